@@ -210,6 +210,17 @@ def test_the_command_writes_the_same_file_and_resumes_it(shell):
     assert ("2 done (1 earlier), 2 failed" in output, "Warning" in output) == (True, False)
 
 
+def test_the_command_counts_the_actors_throttled_requests(shell):
+    async def refuse_once(request):
+        return await shell.reply(request) if request.index else Fault("rate_limit", retry_after=0)
+
+    with Simulator(replies=refuse_once) as sim:
+        shell.rows("a", "b")
+        shell.sim = sim
+        code, output = shell.run("--ray", "--actors", "1")
+    assert (code, "2 done" in output, ", 1 throttled" in output) == (0, True, True)
+
+
 def test_the_command_outlives_an_actor_and_can_be_interrupted(shell):
     def on_cue(request):
         if request.index == 30:

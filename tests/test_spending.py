@@ -248,6 +248,18 @@ async def test_other_strategies_under_a_budget():
         assert (pred.answer, details.stop_reason, details.usage.requests) == ("0", "budget", 3)
 
 
+@pytest.mark.parametrize(("N", "reason"), [(2, "finished"), (3, "budget")])
+async def test_a_users_own_prediction_says_that_the_budget_cut_it_short(N, reason):
+    class Shouter(mw.Module):
+        async def forward(self, question):
+            best = await mw.BestOfN(qa(), N, as_number, 9)(question)
+            return mw.Prediction(answer=best.answer.upper())
+
+    use({"answer": "1"})
+    with mw.context(budget=mw.Budget(requests=2)):
+        assert mw.details(await Shouter()("q")).stop_reason == reason
+
+
 async def test_a_tight_budget_is_not_all_spent_before_the_judges():
     timed(*[(1, "1")] * 8)
     with mw.context(budget=mw.Budget(requests=8)):

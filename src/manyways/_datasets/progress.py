@@ -10,16 +10,10 @@ from typing import Any
 
 import anyio
 
-from .._errors import LMError
 from .._runtime.loops import task_group
 from .result import Result, details_of
 
 _LIVE_SECONDS, _LOG_SECONDS = 0.25, 10.0
-
-
-def refusals(result: Result) -> int:
-    calls = details_of(result).calls
-    return sum(isinstance(c.error, LMError) and c.error.status == 429 for c in calls)
 
 
 class Progress:
@@ -45,7 +39,7 @@ class Progress:
                 requests=usage.requests,
                 tokens=usage.prompt_tokens + usage.completion_tokens,
                 unmetered=usage.unmetered,
-                refused=refusals(result),
+                refused=result._throttled,
             )
             if usage.cost is not None:
                 self._cost = (self._cost or 0) + usage.cost

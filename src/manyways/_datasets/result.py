@@ -20,6 +20,8 @@ class Result:
     restored: bool = False
     # Set by `evaluate`.
     score: float | None = None
+    # How many of its requests got a 429.
+    _throttled: int = field(default=0, repr=False, compare=False)
 
 
 def details_of(result: Result) -> Details:

@@ -1,13 +1,13 @@
 """One row: calling a module on it, scoring it, and what its error says of the other rows."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from typing import Any
 
-from .._details import Span
-from .._errors import Abort, BudgetExceeded, InputError, LMError, QueueFullError, is_permanent
+from .._details import Details
+from .._errors import Abort, InputError, LMError, QueueFullError, is_permanent
 from .._modules.module import Module
 from .._prediction import Prediction, details, with_details
-from .._runtime.budget import spent
+from .._runtime.budget import cut_short
 from .._runtime.loops import now
 from .._runtime.row import Row
 from .._runtime.scope import current, enter
@@ -20,23 +20,22 @@ from .result import Result
 async def call_row(
     module: Module, fields: Mapping[str, Field] | None, index: int, row: Row
 ) -> Result:
-    result, started = Result(index=index, inputs=row), now()
+    started = now()
     try:
         with enter(row=row):
             pred = await module.acall(**inputs_from(row, fields))
     except Exception as error:
-        return replace(result, error=error, usage=details(error).usage, seconds=now() - started)
-    # A user's module that builds its own prediction drops the stop reason of those inside it.
-    if spent(current().accounts) and (span := details(pred)._span) and _was_cut_short(span):
+        return _result(index, row, started, details(error), error=error)
+    # Whatever its last step says, a row that the budget touched is worth running again.
+    if (span := details(pred)._span) and cut_short(current().accounts, span):
         pred = with_details(pred, stop_reason="budget")
-    return replace(result, prediction=pred, usage=details(pred).usage, seconds=now() - started)
+    return _result(index, row, started, details(pred), prediction=pred)
 
 
-def _was_cut_short(span: Span) -> bool:
-    if isinstance(span.error, BudgetExceeded) or span.notes.get("stop_reason") == "budget":
-        return True
-    winners = [c for c in span.children if c.kind == "attempt" and c.subject.passed]
-    return any(map(_was_cut_short, winners or span.children))
+def _result(index: int, row: Row, started: float, found: Details, **outcome: Any) -> Result:
+    throttled = sum(isinstance(c.error, LMError) and c.error.status == 429 for c in found.calls)
+    outcome.update(usage=found.usage, seconds=now() - started, _throttled=throttled)
+    return Result(index=index, inputs=row, **outcome)
 
 
 async def score_row(metric: RewardFn, row: Mapping[str, object], pred: Prediction) -> float:

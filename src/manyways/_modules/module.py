@@ -10,11 +10,12 @@ from .._details import Call
 from .._errors import ConfigurationError
 from .._prediction import Prediction, add_details, details, with_details
 from .._runtime.bridge import block, call_in_progress
+from .._runtime.budget import cut_short
 from .._runtime.invoke import arguments_for, invoke, watched
 from .._runtime.scope import current
 from .._runtime.tracing import span
 from .._signature.fields import Field
-from .._signature.inputs import check_names, name_arguments
+from .._signature.inputs import check_names, name_arguments, with_defaults
 
 Parameters: TypeAlias = Mapping[str, inspect.Parameter]
 _FIXED = ("demos", "config", "instructions", "reward_fn", "fail_count", "concurrency", "lm")
@@ -67,7 +68,10 @@ class Module:
             except Exception as error:
                 add_details(error, calls=calls, _span=opened)
                 raise
-        stop_reason = opened.notes["stop_reason"] = details(result).stop_reason or "finished"
+        stop_reason = details(result).stop_reason
+        if stop_reason is None:  # a prediction that the module built itself
+            stop_reason = "budget" if cut_short(current().accounts, opened) else "finished"
+        opened.notes["stop_reason"] = stop_reason
         return with_details(result, calls=calls, stop_reason=stop_reason, _span=opened)
 
     def _span_name(self) -> str:
@@ -98,7 +102,8 @@ class Module:
 
     def _bind_any(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The same for `forward(**inputs)`, where only a subclass can know the names."""
-        return name_arguments((), args, kwargs)
+        fields = self._input_fields_for_any() or {}
+        return with_defaults(fields, name_arguments(list(fields), args, kwargs))
 
     def _input_fields(self) -> Mapping[str, Field] | None:
         """The inputs that it names, or None if it takes whatever it is given."""

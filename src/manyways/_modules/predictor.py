@@ -16,7 +16,7 @@ from .._runtime.protocols import Message, Model, Request
 from .._runtime.scope import Produced, check_lm, current, nearest_lm
 from .._signature.classes import SignatureLike, resolve
 from .._signature.fields import Field, Spec
-from .._signature.inputs import Inputs, bind_inputs
+from .._signature.inputs import Inputs
 from .._text import shorten
 from .module import Module
 
@@ -50,9 +50,6 @@ class Predictor(Module):
 
     def _input_fields_for_any(self) -> Mapping[str, Field] | None:
         return self.signature.input_fields
-
-    def _bind_any(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        return bind_inputs(self.signature, args, kwargs)
 
     def _question(self, inputs: Inputs) -> Message:
         return Message("user", self._with_hints(self._show(inputs)), inputs.images)

@@ -11,7 +11,7 @@ from functools import partial
 import anyio
 
 from .._checks import number, whole_number
-from .._details import Usage
+from .._details import Span, Usage
 from .._errors import BudgetExceeded
 from .loops import Signal, now
 from .rank import Rank, parked
@@ -182,6 +182,16 @@ def requests_left(accounts: Sequence[Account]) -> float:
 def ran_out(accounts: Sequence[Account], error: BaseException | None) -> bool:
     """Whether the error is from one of these budgets, and not from a block further in."""
     return isinstance(error, BudgetExceeded) and error._account in map(id, accounts)
+
+
+def cut_short(accounts: Sequence[Account], span: Span) -> bool:
+    """Whether a budget has run out, and stopped something that this span's result rests on."""
+    if not spent(accounts):
+        return False
+    if isinstance(span.error, BudgetExceeded) or span.notes.get("stop_reason") == "budget":
+        return True
+    winners = [c for c in span.children if c.kind == "attempt" and c.subject.passed]
+    return any(cut_short(accounts, child) for child in winners or span.children)
 
 
 def within_deadline(accounts: Sequence[Account]) -> AbstractContextManager[None]:

@@ -46,14 +46,10 @@ def check_names(given: Collection[str], known: Collection[str], required: Collec
         )
 
 
-def bind_inputs(spec: Spec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return _with_defaults(spec, name_arguments(list(spec.input_fields), args, kwargs))
-
-
-def _with_defaults(spec: Spec, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def with_defaults(fields: Mapping[str, Field], inputs: Mapping[str, Any]) -> dict[str, Any]:
     defaults = {
         name: declared.make_default()
-        for name, declared in spec.input_fields.items()
+        for name, declared in fields.items()
         if name not in inputs and not declared.required
     }
     return {**inputs, **defaults}
@@ -68,7 +64,7 @@ class Inputs(NamedTuple):
 
 
 def check_inputs(spec: Spec, inputs: Mapping[str, Any]) -> Inputs:
-    inputs = _with_defaults(spec, inputs)
+    inputs = with_defaults(spec.input_fields, inputs)
     check_names(inputs, spec.input_fields, spec.input_fields)
     images: list[str] = []
     values = {name: _check(name, f, inputs[name], images) for name, f in spec.input_fields.items()}

@@ -1,7 +1,7 @@
 """MultiChainComparison: several chains of reasoning at once, then one call that weighs them."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from .._runtime.scope import current
 from .._runtime.tracing import span
 from .._signature.classes import SignatureLike, resolve
 from .._signature.fields import Field
-from .._signature.inputs import Inputs, bind_inputs, check_inputs
+from .._signature.inputs import Inputs, check_inputs
 from .._text import error_text
 from .attempts import Attempts, Models, Temperatures
 from .fanout import FanOut
@@ -160,9 +160,6 @@ class MultiChainComparison(Module):
 
     def _input_fields_for_any(self) -> Mapping[str, Field] | None:
         return self.signature.input_fields
-
-    def _bind_any(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        return bind_inputs(self.signature, args, kwargs)
 
     def _held(self) -> dict[str, Any]:
         return {"inner_module": self.inner_module, "comparison": self._compare}

@@ -18,13 +18,10 @@ from ray import cloudpickle
 from .. import _errors
 from .._datasets.lines import from_line, to_line
 from .._datasets.program import output_fields
-from .._datasets.progress import refusals
 from .._datasets.result import Result
 from .._datasets.values import Rebuilder
-from .._details import Call
-from .._errors import ConfigurationError, LMError
+from .._errors import ConfigurationError
 from .._modules.module import Module
-from .._prediction import add_details, with_details
 from .._runtime.row import Row
 from .._text import error_text
 from ._cluster import size_pool
@@ -69,7 +66,7 @@ class RowActor:
     async def line_for(self, index: int, row: Row) -> tuple[bytes, _Failure | None, int]:
         result = await self._worker.call(index, row)
         failure = None if result.error is None else _Failure.of(result.error)
-        return to_line(result, {}, ""), failure, refusals(result)
+        return to_line(result, {}, ""), failure, result._throttled
 
 
 class Pool:
@@ -100,18 +97,10 @@ class Pool:
         finally:
             self._busy[actor] -= 1
 
-    def _result(self, row: Row, line: bytes, failure: _Failure | None, refused: int) -> Result:
+    def _result(self, row: Row, line: bytes, failure: _Failure | None, throttled: int) -> Result:
         result = from_line(json.loads(line), row, self._rebuilder)
-        # The calls stay in the actor. Progress needs to know only how many were throttled.
-        calls = [Call(model="", messages=[], request={}, error=LMError(status=429), started=0)]
-        if result.prediction is not None:
-            result = replace(
-                result, prediction=with_details(result.prediction, calls=calls * refused)
-            )
-        elif failure:
-            add_details(raised := failure.error(), calls=calls * refused)
-            result = replace(result, error=raised)
-        return replace(result, restored=False)
+        error = failure.error() if failure else None
+        return replace(result, error=error, restored=False, _throttled=throttled)
 
 
 @contextlib.asynccontextmanager
