@@ -157,6 +157,71 @@ def test_export_only_sends_nothing(shell):
         assert [row["answer"] for row in csv.DictReader(file)] == ["a", "", ""]
 
 
+HOLDER = """
+import atexit
+import manyways as mw
+
+places = "default", "critic", "tool", "attribute", "own_strategy"
+lms = {{p: mw.LM(f"vllm/{{p}}", base_url="{url}", price=(0, 1), max_tokens=100) for p in places}}
+lms["critic"] = mw.LM("vllm/critic", base_url="{url}", price=(0, 1000))
+mw.configure(lm=lms["default"])
+atexit.register(lambda: print(*(lm.limits.requests_per_minute for lm in lms.values())))
+
+
+def ask(place=None):
+    return mw.Predict("question -> answer", lm=lms.get(place))
+
+
+class Holder(mw.Module):
+    def __init__(self):
+        self.refine = refine
+        self.agent = mw.ReAct("question -> answer", tools=[mw.Tool(ask("tool"), name="ask")])
+        self.attempts = mw.Attempts(ask("own_strategy"), 2)
+        self.models = {{"spare": [lms["attribute"]]}}
+        self.itself = self
+
+    async def forward(self, question):
+        with mw.context(lm=self.models["spare"][0]):
+            return await ask()(question)
+
+
+refine = mw.Refine(ask(), 2, lambda args, pred: 0, 1, feedback_lm=lms["critic"])
+solve = Holder()
+"""
+
+
+def test_limits_and_the_cache_reach_every_model_that_a_program_holds(shell):
+    (shell.folder / "job.py").write_text(HOLDER.format(url=shell.sim.url))
+    for _ in range(2):
+        options = "--rpm", "6000", "--cache", "c.db", "--restart"
+        code, output = shell.run(*options, program="job.py:solve")
+        assert (code, output.splitlines()[-1].split()) == (0, ["6000.0"] * 5)
+    assert [request.body["model"] for request in shell.sim.requests] == ["attribute"] * 3
+
+
+def test_a_dry_run_allows_for_a_dearer_feedback_model(shell):
+    (shell.folder / "job.py").write_text(HOLDER.format(url=shell.sim.url))
+    output = shell.run("--dry-run", program="job.py:refine")[1]
+    assert ("At most 18 requests" in output, "$1.80" in output) == (True, True)
+
+
+def test_a_program_that_brings_its_own_model_is_not_judged_by_its_repr(shell):
+    own = f"""
+import manyways as mw
+
+class Own(mw.Module):
+    async def forward(self, question):
+        return await mw.Predict("question -> answer", lm=lm)(question)
+
+    def __repr__(self):
+        return "Own(question -> answer)"
+
+lm, solve = mw.LM("vllm/own", base_url="{shell.sim.url}"), Own()
+"""
+    (shell.folder / "job.py").write_text(own)
+    assert (shell.run(program="job.py:solve")[0], shell.answers()) == (0, ["a", "b", "c"])
+
+
 def test_a_dry_run_sends_and_writes_nothing(shell):
     options = [
         "--dry-run",

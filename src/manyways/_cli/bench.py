@@ -12,7 +12,7 @@ import click
 from .._compare.bench import Bench
 from .._compare.comparison import check_suffix
 from .._compare.variants import named_variants
-from .._datasets.program import models_in, output_fields, plan_of
+from .._datasets.program import all_models, output_fields, plan_of
 from .._errors import BudgetExceeded, ConfigurationError, Error
 from .._modules.module import Module, ModuleLike
 from .._modules.predict import Predict
@@ -182,7 +182,7 @@ def _programs(programs: list[str], options: dict[str, Any]) -> dict[str, ModuleL
 def _apply_model(variants: dict[str, Module], options: dict[str, Any]) -> None:
     modules, given = list(variants.values()), pick(ModelOptions, options)
     if any(vars(given).values()):
-        if not (given.model or models_in(*modules)):
+        if not (given.model or all_models(*modules)):
             raise ConfigurationError("--base-url, --param, --price, --rpm and --tpm need --model.")
         given.apply(modules, 8 * options["concurrency"])
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .._datasets.program import models_in
+from .._datasets.program import all_models, output_fields
 from .._errors import ConfigurationError
 from .._lm.cache import open_store
 from .._lm.client import LM
@@ -30,28 +30,26 @@ class ModelOptions:
         """--model sets the default; limits and the cache go to all of the program's models."""
         if self.model:
             params = {name: _value(text) for name, text in pairs("--param", self.param).items()}
-            limits = Limits(max(64, concurrency))
+            wide = Limits(max(64, concurrency))
             configure(
-                lm=LM(self.model, base_url=self.base_url, price=self.price, limits=limits, **params)
+                lm=LM(self.model, base_url=self.base_url, price=self.price, limits=wide, **params)
             )
         elif self.base_url or self.param or self.price:
             raise ConfigurationError("--base-url, --param and --price need --model.")
-        models = [lm for lm in models_in(*modules) if isinstance(lm, LM)]
-        if not models and any("->" in repr(module) for module in modules):
+        models, limits = all_models(*modules), None
+        # A module with no signature is the user's own, whose code may name a model.
+        if not models and any(map(output_fields, modules)):
             raise ConfigurationError("No model is configured. Pass --model, such as gpt-6-luna.")
         if models and (self.rpm or self.tpm):
             old = models[0].limits
-            shared = replace(
+            limits = replace(
                 old,
                 requests_per_minute=self.rpm or old.requests_per_minute,
                 tokens_per_minute=self.tpm or old.tokens_per_minute,
             )
-            for lm in models:
-                lm._sender.limits = shared
-        if self.cache:
-            store = open_store(self.cache, None)
-            for lm in models:
-                lm._store = store
+        store = open_store(self.cache, None)
+        for lm in models:
+            lm._override(limits, store)
 
 
 def _value(text: str) -> Any:

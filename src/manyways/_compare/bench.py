@@ -9,7 +9,7 @@ from typing import Any
 
 from .._checks import whole_number
 from .._datasets.inputs import inputs_from, required_inputs
-from .._datasets.program import models_in, plan_of, program_name
+from .._datasets.program import answering_models, plan_of, program_name
 from .._datasets.progress import Progress
 from .._datasets.result import Result
 from .._datasets.row_call import is_unreachable
@@ -53,7 +53,7 @@ class Bench:
         whole_number("repeats", self.repeats)
         if self.metric is not None:
             check_reward_fn(self.metric, "metric")
-        self.simulated = self._stand_in = not models_in(*self.variants.values())
+        self.simulated = self._stand_in = not answering_models(*self.variants.values())
         self._rows: list[tuple[int, Row]] = []
         self._models: dict[str, None] = {}
         self._judges: list[Call] = []

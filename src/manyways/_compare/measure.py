@@ -14,6 +14,7 @@ from .._runtime.scope import current
 from .._strategies.best_of_n import BestOfN
 from .._strategies.refine import Refine
 from .._strategies.reward import RewardFn
+from .._strategies.run import highest
 from .._text import error_text
 from .figures import Sample
 
@@ -88,6 +89,6 @@ def _leaders(module: Module, found: Details) -> Sequence[Attempt | None]:
     leaders: list[Attempt | None] = []
     for n in range(1, plan._N + 1):
         done = [attempt for attempt in found.attempts[:n] if attempt.status == "completed"]
-        best = max(done, key=lambda attempt: attempt.reward or 0, default=None)
+        best = highest(done) if done else None
         leaders.append(next((attempt for attempt in done if attempt.passed), best))
     return leaders

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._datasets.forecast import ASSUMED_CAP, UNCOUNTED, first_request, most_spent, size_of
-from .._datasets.program import models_in
+from .._datasets.program import all_models
 from .._datasets.row_call import fails_every_row
 from .._details import Usage, add_up
-from .._lm.client import LM
 from .._lm.params import output_cap
 from .._modules.module import Module
 from .._runtime.protocols import Json
@@ -22,9 +21,8 @@ async def worst_case(
     """The most that these modules could spend, each on its inputs, and the models asked first."""
     spends, capped, asked = list[Usage](), True, set[str]()
     for module, rows in inputs.items():
-        for lm in models_in(module):
-            if isinstance(lm, LM):
-                await lm._sender.meter.ready()  # or the first variant's latency would include it
+        for lm in all_models(module):
+            await lm._sender.meter.ready()  # or the first variant's latency would include it
         if found := await _first(module, rows):
             asked.add(found[0]["model"])
             count, size = repeats * len(rows), repeats * sum(map(size_of, rows))

@@ -6,7 +6,6 @@ from typing import Any
 
 from .._details import Usage
 from .._errors import Rehearsed
-from .._lm.client import LM
 from .._lm.params import output_cap
 from .._modules.module import Module
 from .._modules.predictor import Predictor
@@ -18,10 +17,10 @@ from .._strategies.react import ReAct
 from .._strategies.refine import Refine
 from .._strategies.strategy import Strategy
 from .._strategies.toolbox import OBSERVATION_CHARACTERS
-from .program import models_in
+from .program import all_models
 
 ASSUMED_CAP = 4096
-UNCOUNTED = "Retries, judges in a program's rewards and loops in its own code are not counted."
+UNCOUNTED = "Retries, requests by a program's rewards and tools, and its own loops are not counted."
 # Fewer characters to a token than is usual in English, to err on the dear side.
 _BYTES_A_TOKEN = 3
 
@@ -49,7 +48,7 @@ def most_spent(
     frame = max(0, size_of(body) - size_of(inputs))
     prompt = math.ceil(requests * (count * frame + size) / _BYTES_A_TOKEN) + count * carried
     tokens = Tokens(prompt=prompt, completion=count * requests * cap)
-    lms = [lm for lm in models_in(module) if isinstance(lm, LM)]
+    lms = all_models(module)
     costs = [lm._sender.meter.cost(tokens, requests=count * requests) for lm in lms]
     if body["model"] not in (lm.model for lm in lms):  # one that its own code names
         costs.append(None)

@@ -5,17 +5,20 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from .._lm.client import LM
 from .._modules.module import Module, named_modules
 from .._modules.predict import Predict
 from .._modules.predictor import Predictor
+from .._modules.tool import Tool
 from .._runtime.protocols import Model
 from .._runtime.scope import ambient_lm
 from .._signature.fields import Field
 from .._strategies.attempts import Attempts
-from .._strategies.feedback import source_of
+from .._strategies.feedback import Critic, source_of
 from .._strategies.multi_chain_comparison import MultiChainComparison
 from .._strategies.react import ReAct
 from .._strategies.strategy import Strategy
+from .._strategies.toolbox import Toolbox, Toolboxes
 
 
 def output_fields(module: Module) -> Mapping[str, Field]:
@@ -26,7 +29,8 @@ def output_fields(module: Module) -> Mapping[str, Field]:
     return {}
 
 
-def models_in(*modules: Module) -> list[Model]:
+def answering_models(*modules: Module) -> list[Model]:
+    """The default one, and those of the predictors and attempts."""
     found = [ambient_lm()]
     for held in (held for module in modules for held in named_modules(module).values()):
         found += [held.lm] if isinstance(held, Predictor) else []
@@ -34,9 +38,26 @@ def models_in(*modules: Module) -> list[Model]:
     return list({id(lm): lm for lm in found if lm is not None}.values())
 
 
+def all_models(*modules: Module) -> list[LM]:
+    """Those, and any other that is held: by a critic, a tool, or an attribute of the user's."""
+    reached: list[Any] = [*answering_models(*modules), *modules]
+    seen: dict[int, Any] = {}
+    for value in reached:  # it grows as we go
+        if id(value) not in seen:
+            seen[id(value)] = value
+            if isinstance(value, Module | Attempts | Critic | Toolboxes | Toolbox | Tool):
+                reached += vars(value).values()
+            elif isinstance(value, list | tuple | dict) and len(value) <= 100:
+                reached += value.values() if isinstance(value, dict) else value
+    return [value for value in seen.values() if isinstance(value, LM)]
+
+
 def describe(module: Module) -> str:
-    """A name for people, and a hash that changes with the prompts, settings and code."""
-    models: list[Any] = models_in(module)
+    """A name for people, and a hash that changes with the prompts, settings and code.
+
+    Checkpoints store it, so a change here makes each of them warn of a changed program.
+    """
+    models: list[Any] = answering_models(module)
     parts = [_identity(held) for held in named_modules(module).values()]
     parts += [[lm.model, lm._sender.params] for lm in models]
     digest = hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:8]

@@ -8,13 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from .._checks import one_of, positive, whole_number
-from .._details import Usage
 from .._errors import ConfigurationError, Rehearsed
 from .._runtime.bridge import call_in_progress
 from .._runtime.protocols import Reply, Request
 from .._runtime.scope import current
-from .._runtime.tracing import emit
-from ..events import TextDelta
 from .cache import Store, cache_key, dump_reply, load_reply, open_store
 from .credentials import Credentials, KeySource
 from .endpoint import find_endpoint
@@ -141,10 +138,13 @@ class LM:
     def __deepcopy__(self, memo: object) -> Self:
         return self  # a copied module must keep its key and its quota
 
+    def _override(self, limits: Limits | None, store: Store | None) -> None:
+        """For a command's options, which come after the program has built its models."""
+        self._sender.limits, self._store = limits or self.limits, store or self._store
+
     async def _complete(self, request: Request, parse: Callable[[Reply], T]) -> T:
         if current().rehearsal:
-            with self._sender.traced(request):
-                call = self._sender.record(self._sender.prepare(request)[2])
+            call = self._sender.record_unsent(request)
             raise Rehearsed(call.request, call.messages)
         with call_in_progress():
             if self._store and current().cache:
@@ -155,17 +155,13 @@ class LM:
         self, store: Store, request: Request, parse: Callable[[Reply], T]
     ) -> T:
         sender, asked = self._sender, request.second_try_of or request
-        _, _, body = sender.prepare(request)
+        sender.quirks.check_tools(request)
         key = cache_key(sender.endpoint.url(""), self.model, asked, sender.params_for(asked))
         if asked is request and (stored := await store.get(key)):
             # A reply that no longer parses, as after a validator was tightened, is a miss.
             with contextlib.suppress(Exception):
                 result = parse(reply := load_reply(stored))
-                with sender.traced(request) as opened:
-                    call, opened.notes["reply"] = sender.record(body), reply
-                    call.status, call.reply, call.ended = "completed", reply.text, call.started
-                    call.cached, call.usage = True, Usage(cost=0.0)
-                    emit(TextDelta, text=reply.text)
+                sender.record_unsent(request, cached=reply)
                 return result
         result = parse(reply := await sender.send(request))
         if not reply.cut_off:

@@ -14,7 +14,7 @@ from .._runtime.protocols import Json, Reply, Request
 from .._runtime.scope import current
 from .._runtime.tracing import emit, span
 from .._text import shorten, to_json_bytes
-from ..events import RequestFinished
+from ..events import RequestFinished, TextDelta
 from .credentials import Credentials
 from .endpoint import Endpoint
 from .exchange import Unsent, exchange
@@ -76,7 +76,27 @@ class Sender:
                 error = LMError(f"{self.endpoint} refused to answer: {shorten(reply.refusal)}")
             raise error
 
-    def prepare(self, request: Request) -> tuple[Wire, Request, Json]:
+    def record_unsent(self, request: Request, cached: Reply | None = None) -> Call:
+        """Enter a request that the cache has answered, or that a dry run stops at."""
+        with self._traced(request) as opened:
+            call = self._record(self._prepare(request)[2])
+            if cached:
+                opened.notes["reply"] = cached
+                call.status, call.reply, call.ended = "completed", cached.text, call.started
+                call.cached, call.usage = True, Usage(cost=0.0)
+                emit(TextDelta, text=cached.text)
+        return call
+
+    def params_for(self, request: Request) -> dict[str, Any]:
+        return finish(merge(self.params, request.params), request.rollout)
+
+    async def client(self) -> "httpx.AsyncClient":
+        return self.http_client or await client_for(self._route)
+
+    async def aclose(self) -> None:
+        await close_route(self._route)
+
+    def _prepare(self, request: Request) -> tuple[Wire, Request, Json]:
         """The wire format, the request as this model will take it, and its body."""
         sent = self.quirks.adapt(request)
         params = self.params_for(sent)
@@ -97,10 +117,7 @@ class Sender:
         body = WIRES[api].body(sent, self.endpoint, stream)
         return WIRES[api], sent, self.quirks.trim(body, params) | extra
 
-    def params_for(self, request: Request) -> dict[str, Any]:
-        return finish(merge(self.params, request.params), request.rollout)
-
-    def record(self, body: Json) -> Call:
+    def _record(self, body: Json) -> Call:
         """Enter a request in the details of every call and attempt around it."""
         system = body.get("system") or body.get("instructions")
         messages = [{"role": "system", "content": system}] if system else []
@@ -112,14 +129,8 @@ class Sender:
             ledger.append(call)
         return call
 
-    async def client(self) -> "httpx.AsyncClient":
-        return self.http_client or await client_for(self._route)
-
-    async def aclose(self) -> None:
-        await close_route(self._route)
-
     @contextlib.contextmanager
-    def traced(self, request: Request) -> Iterator[Span]:
+    def _traced(self, request: Request) -> Iterator[Span]:
         """A request's span, from when it joins the queue."""
         with span("request", self.endpoint.model) as opened:
             opened.notes.update(endpoint=self.endpoint, messages=request.messages)
@@ -139,19 +150,19 @@ class Sender:
 
     async def _try(self, request: Request) -> Reply:
         self.quirks.check_tools(request)  # refused tools make no request, and so no span
-        with self.traced(request) as opened:
+        with self._traced(request) as opened:
             reply = opened.notes["reply"] = await self._send_once(request)
             return reply
 
     async def _send_once(self, request: Request) -> Reply:
         admitted = None
         while not admitted:
-            wire, sent, body = self.prepare(request)
+            wire, sent, body = self._prepare(request)
             content = to_json_bytes(body)
             key_header = wire.KEY_HEADER or self.endpoint.provider.key_header
             secrets, queued = await self.credentials.secrets(key_header), now()
             admitted = await self._admit(self.meter.estimate(sent, len(content)))
-        (permit, charge), call = admitted, self.record(body)
+        (permit, charge), call = admitted, self._record(body)
         try:
             if call.started - queued > _TOKEN_SECONDS:
                 secrets = await self.credentials.secrets(key_header)
@@ -170,7 +181,7 @@ class Sender:
             if isinstance(wrote := (fault.detail or {}).get("failed_generation"), str):
                 return Reply(text=wrote)  # Groq checks the reply itself; let our parser judge
             mended = self.quirks.mend(request, sent, body, fault)
-            if mended and self.prepare(mended)[2] != body:
+            if mended and self._prepare(mended)[2] != body:
                 raise _Mended(mended) from None
             raise
         except Exception as error:  # from a user's own transport

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -62,8 +62,7 @@ class Run:
             usable = [attempt for attempt in answered if ran_out(self._accounts, attempt.error)]
         if not usable:
             raise self._why_nothing()
-        best = max(usable, key=lambda attempt: attempt.reward or 0)
-        return self.result(best, "budget" if self.out_of_budget else "exhausted")
+        return self.result(highest(usable), "budget" if self.out_of_budget else "exhausted")
 
     def fail(self, attempt: Attempt, error: Exception) -> None:
         """Count a completed attempt as failed after all. Raises the error if that ends the call."""
@@ -148,6 +147,11 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):
             add_details(error, attempts=self.attempts)
+
+
+def highest(attempts: Sequence[Attempt]) -> Attempt:
+    """By reward, ties to the earliest."""
+    return max(attempts, key=lambda attempt: attempt.reward or 0)
 
 
 def _report(attempt: Attempt, at: Span) -> None:
