@@ -87,14 +87,14 @@ def dspy(url: str, width: int) -> Ask:
     return asking(dspy_with(url, width).Predict(SIGNATURE).acall)
 
 
-def dspy_as_installed(url: str, width: int) -> Ask:
+def dspy_as_installed(url: str, width: int, signature: str = SIGNATURE) -> Ask:
     """With only the cache turned off. Its pool keeps it to 100 requests at once."""
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
     import dspy
 
     lm = dspy.LM(f"openai/{MODEL}", model_type="chat", api_base=url, api_key=KEY, cache=False)
     dspy.configure(lm=lm)
-    return asking(dspy.Predict(SIGNATURE).acall)
+    return asking(dspy.Predict(signature).acall)
 
 
 def asking(program: Callable[..., Awaitable[Any]]) -> Ask:

@@ -3,12 +3,12 @@
 import argparse
 import asyncio
 import importlib.util
-import os
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import openai
+from clients import dspy_as_installed
 from harness import Server, quota_used, served, table
 from provider import in_tags
 
@@ -34,16 +34,7 @@ def sdk(server: Server) -> Ask:
 
 
 def with_dspy(server: Server) -> Ask:
-    os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
-    import dspy
-
-    predict = dspy.Predict("question -> answer")
-    predict.set_lm(
-        dspy.LM(
-            "openai/simulated", model_type="chat", api_base=server.url, api_key="none", cache=False
-        )
-    )
-    return lambda question: predict.acall(question=question)
+    return dspy_as_installed(server.url, width=100, signature="question -> answer")
 
 
 async def burst(ask: Ask, calls: int) -> tuple[int, float]:

@@ -46,6 +46,12 @@ def test_a_benchmark_prints_its_tables(command, tables):
     assert run(command).count("\n| --- |") == tables
 
 
+@pytest.mark.ray
+@pytest.mark.skipif(not find_spec("ray"), reason='Ray is missing; run: pip install ".[ray]"')
+def test_the_ray_benchmark_runs():
+    assert "Ray, one actor killed" in run("ray_job.py --rows 100")
+
+
 def test_a_short_soak_leaves_nothing_behind():
     assert "Nothing was left" in run("soak.py --calls 400")
 

@@ -179,10 +179,3 @@ def test_the_waterfall_example(tmp_path):
 def test_frozen_programs_still_run(path, provider):
     done = run(path)
     assert (done.returncode, done.stderr) == (0, "")
-
-
-@pytest.mark.parametrize("rows", [pytest.param("100", marks=NEEDS_RAY)])
-def test_the_ray_benchmark_runs(rows):
-    command = [sys.executable, ROOT / "benchmarks/ray_job.py", "--rows", rows]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, "Ray, one actor killed" in done.stdout) == (0, True), done.stderr

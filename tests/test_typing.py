@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,25 @@ with dspy.stream(qa, question="Why?") as events:
         print(event.prediction)  # wrong
 """
 
+# Checked and not run: the frozen programs that run these import DSPy, which has no types.
+EXTRAS = """\
+from collections.abc import Callable
+from typing import assert_type
+
+import ray.data
+
+import manyways as mw
+import manyways.blocking
+from manyways.ray import connect, map_rows
+
+
+def job(program: Callable[..., object], rows: ray.data.Dataset) -> None:
+    module = assert_type(mw.from_dspy(program, models={"openai/own": mw.LM("m")}), mw.Module)
+    assert_type(manyways.blocking.from_dspy(program)("Why?"), mw.Prediction)
+    connect(num_cpus=2)
+    assert_type(map_rows(module, rows, concurrency=8, actors=2), ray.data.Dataset)
+"""
+
 
 def mypy(folder):
     output = check(folder, "mypy", "--strict", "--output", "json", ".")
@@ -69,6 +89,8 @@ def test_programs_pass_and_mistakes_are_caught(checker, tmp_path):
     for program in PROGRAMS:
         shutil.copy(program, tmp_path)
     (tmp_path / "mistakes.py").write_text(MISTAKES)
+    if find_spec("ray"):
+        (tmp_path / "extras.py").write_text(EXTRAS)
     # An editor completes these, and knows of each that it is exported.
     names = [f"print(mw.{name}, dspy.{name})" for name in mw.__all__]
     (tmp_path / "names.py").write_text("\n".join([*MISTAKES.splitlines()[:2], *names]))
