@@ -18,7 +18,7 @@ from ..events import TextDelta
 from .credentials import Secrets
 from .endpoint import Endpoint
 from .faults import Fault, error_inside, sort_fault
-from .pool import post
+from .http_clients import post
 from .sse import EventReader
 from .wire import Wire
 

@@ -19,11 +19,11 @@ from .credentials import Credentials
 from .endpoint import Endpoint
 from .exchange import Unsent, exchange
 from .faults import Fault
+from .http_clients import client_for, close_route
 from .limiter import Permit
 from .limits import Limits
 from .meter import Meter
 from .params import finish, merge
-from .pool import client_for, close_route
 from .quirks import Quirks
 from .quota import NOTHING, Load
 from .retry import with_retries
