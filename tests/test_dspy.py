@@ -6,6 +6,7 @@ import pickle
 import re
 import subprocess
 import sys
+import threading
 
 import anyio
 import cloudpickle
@@ -187,6 +188,30 @@ async def test_errors_that_end_a_call_get_past_dspy(program, width):
     mw.configure(lm=None)
     with pytest.raises(mw.ConfigurationError, match="No model is configured"):
         await module("q")
+
+
+async def test_dspys_threads_send_nothing_once_an_error_has_ended_the_call():
+    ended, tried = threading.Event(), threading.Event()
+
+    def late(question):
+        ended.wait()
+        try:
+            return dspy.Predict(QA)(question=question)
+        finally:
+            tried.set()
+
+    def program(question):
+        pairs = [(step, {"question": question}) for step in (late, dspy.Predict(QA))]
+        return dspy.Parallel(num_threads=2, disable_progress_bar=True)(pairs)[0]
+
+    lm = use(Fault("bad_key"))
+    try:
+        with pytest.raises(mw.AuthenticationError):
+            await mw.from_dspy(program)("q")
+    finally:
+        ended.set()
+    await anyio.to_thread.run_sync(tried.wait)
+    assert len(lm.requests) == 1
 
 
 async def test_other_errors_are_dspys_inside_and_ours_outside():

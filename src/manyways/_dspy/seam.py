@@ -113,6 +113,8 @@ class _Engine:
             return await self.send(request)
 
     async def send(self, theirs: Any) -> Any:
+        if self._run.fatal:  # DSPy does not wait for its other threads, which outlive the call
+            raise Stop(self._run.fatal)
         request, tag = our_request(theirs, self._run.echoes), next(self._candidates)
         if tag or self._rollout_id is not None:  # DSPy's own attempts must differ in our cache too
             request = replace(request, rollout=(zlib.crc32(f"{self._rollout_id} {tag}".encode()),))
