@@ -18,6 +18,7 @@ nav:
       - agents.md
       - testing.md
       - dspy.md
+      - extending.md
   - Running:
       - datasets.md
       - services.md

@@ -12,7 +12,7 @@ BASELINE = ROOT / ".ci/public_api.txt"
 HEADER = "# The public API in outline. `python .ci/api.py --update` writes this file."
 # Users are handed these, and never import them.
 HANDED_OUT = {
-    "_strategies.fanout.FanOut": "run",
+    "_engine.run.Run": "run",
     "_observe.waterfall.Waterfall": "waterfall",
     "_compare.figures.Variant": "variant",
     "_compare.figures.Sample": "sample",
@@ -30,7 +30,9 @@ def outline():
         for name in sorted(map(str, module.exports)):
             if (member := module[name]).is_module:
                 continue
-            if first := seen.get(member.canonical_path):
+            if name == "Run":  # it is handed out, and described below
+                lines.append("    Run: ...")
+            elif first := seen.get(member.canonical_path):
                 lines.append(f"    {name} = {first}")
             else:
                 seen[member.canonical_path] = f"{module.name}.{name}"

@@ -11,18 +11,18 @@ def pytest_collectreport(report):
         _problems.append(f"{report.nodeid} was skipped")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    report = yield
-    if marks := REQUIRED & {mark.name for mark in item.iter_markers()}:
+def pytest_runtest_logreport(report):
+    # Reports, unlike tests, reach the main process from parallel workers.
+    if marks := REQUIRED & report.keywords.keys():
         if report.skipped:
-            _problems.append(f"{item.nodeid} was skipped")
+            _problems.append(f"{report.nodeid} was skipped")
         elif report.passed and report.when == "call":
             _passed.update(marks)
-    return report
 
 
 def pytest_sessionfinish(session):
+    if hasattr(session.config, "workerinput"):
+        return
     _problems.extend(f"no test marked {mark} passed" for mark in sorted(REQUIRED - _passed))
     if _problems and not session.exitstatus:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED

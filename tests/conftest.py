@@ -20,17 +20,20 @@ settings.load_profile("seeded")
 # Everything of ours that may block an event loop.
 MAY_BLOCK = {
     # Set-up, which programs do before they serve, and tests do anywhere.
-    "manyways/_lm/client.py": ["__init__", "from_openai", "openai_client"],
-    "manyways/_strategies/refine.py": ["__init__"],
+    "manyways/_models/lm.py": ["__init__", "from_openai", "openai_client"],
+    "manyways/_engine/critic.py": ["__init__"],
     "manyways/_observe/instrument.py": ["instrument"],
     "manyways/_observe/waterfall.py": ["save"],
     "manyways/testing/_simulator.py": ["__enter__", "__exit__"],
     "manyways/testing/_local.py": ["local_model"],
     "manyways/_runtime/bridge.py": ["block"],
-    "manyways/_lm/prices.py": ["start_loading"],
+    "manyways/_models/prices.py": ["start_loading"],
     # Buffered reads and writes of one row; see docs/datasets.md.
     "manyways/_datasets/journal.py": ["get", "append", "__exit__"],
     "manyways/_datasets/readers/__init__.py": ["read_rows", "with_errors"],
+    # The commands own their loop.
+    "manyways/_cli/console.py": ["say"],
+    "manyways/_cli/batch_job.py": ["_inputs_to_run"],
     # Other people's log handlers and lazy imports.
     "pydantic/plugin/_loader.py": ["get_plugins"],
     "openai/_base_client.py": ["get_platform"],
@@ -39,7 +42,18 @@ MAY_BLOCK = {
 }
 
 
-@pytest.fixture(params=["asyncio", "trio", "uvloop"])
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if marks & {"downloads", "ray", "redis", "release"}:
+            item.add_marker(pytest.mark.slow)
+        # One worker takes all the tests that share a cluster, or the local model.
+        for group in marks & {"ray", "downloads"}:
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.fixture(params=["asyncio", "trio", pytest.param("uvloop", marks=pytest.mark.slow)])
 def anyio_backend(request):
     return ("asyncio", {"use_uvloop": True}) if request.param == "uvloop" else request.param
 
@@ -68,7 +82,7 @@ def clean_settings(monkeypatch):
 def connection_kind(request, monkeypatch):
     """Requests go through httpx's stock transport if it is patched, as they do behind a proxy."""
     # Ports are used again, and an earlier test's server may have been marked as odd.
-    monkeypatch.setattr("manyways._lm.connection._odd_servers", set())
+    monkeypatch.setattr("manyways._transport.connection._odd_servers", set())
     if request.param == "stock":
         send = httpx.AsyncHTTPTransport.handle_async_request
         monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", lambda *a: send(*a))

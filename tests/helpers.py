@@ -1,14 +1,25 @@
+import ast
 import asyncio
+import contextlib
+import re
 import selectors
+import signal
 import ssl
+import sys
+import warnings
+from pathlib import Path
+from unittest import mock
 
 import anyio
 import httpx
 import pytest
 import trio.testing
 import trustme
+from click.testing import CliRunner
 
 import manyways as mw
+from manyways._cli import loading
+from manyways._cli.main import main
 from manyways.testing import FakeLM
 
 URL = "http://model.test/v1"
@@ -118,3 +129,37 @@ def server_tls(tmp_path, monkeypatch):
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
     return context
+
+
+def command(folder, *arguments):
+    """Run `manyways` in this process, and put back what it changes. Gives (exit code, output)."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    with contextlib.chdir(folder), warnings.catch_warnings(), mock.patch("sys.path", sys.path[:]):
+        warnings.simplefilter("default")
+        try:
+            done = CliRunner().invoke(main, arguments, catch_exceptions=False)
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            mw.configure(lm=None)
+            loading._run_file.cache_clear()
+            for name, module in list(sys.modules.items()):
+                if str(vars(module).get("__file__")).startswith(str(folder)):
+                    del sys.modules[name]
+    return done.exit_code, done.output
+
+
+def manual(page):
+    """The classes that a page of the manual defines, so that tests try those very lines."""
+    text = (Path(__file__).parent.parent / "docs" / page).read_text("utf-8")
+    source = "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S))
+    tree = ast.parse(source)
+    tree.body = [
+        node
+        for node in tree.body
+        if isinstance(node, ast.Import | ast.ImportFrom | ast.ClassDef)
+        or ast.unparse(node).startswith("log =")
+    ]
+    names = {"__name__": "manual"}
+    exec(compile(tree, page, "exec"), names)
+    return names

@@ -8,6 +8,7 @@ import threading
 
 import anyio
 import pytest
+from helpers import command
 
 from manyways.testing import Fault, Simulator
 
@@ -41,17 +42,17 @@ class Shell:
     def rows(self, *questions):
         (self.folder / "in.csv").write_text("question,label\n" + ",a\n".join([*questions, ""]))
 
-    def start(self, *arguments, model=True, stdin=subprocess.DEVNULL):
+    def arguments(self, arguments, model=True):
         named = ["--model", "vllm/m", "--base-url", self.sim.url] if model else []
-        command = [sys.executable, "-m", "manyways", "bench", *arguments, "-o", "out.json", *named]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(command, cwd=self.folder, stdin=stdin, **pipes)
+        return ["bench", *arguments, "-o", "out.json", *named]
 
-    def run(self, *arguments, **how):
-        with self.start(*arguments, **how) as process:
-            output = process.communicate()[0]
-        assert "Traceback" not in output
-        return process.returncode, output
+    def start(self, *arguments, stdin=subprocess.DEVNULL):
+        line = [sys.executable, "-m", "manyways", *self.arguments(arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(line, cwd=self.folder, stdin=stdin, **pipes)
+
+    def run(self, *arguments, model=True):
+        return command(self.folder, *self.arguments(arguments, model))
 
     def figure(self, name):
         variants = json.loads((self.folder / "out.json").read_text())["variants"]
@@ -90,18 +91,21 @@ def test_strategies_and_sizes_for_a_signature(shell):
 
 
 @pytest.mark.parametrize("arguments", [[], ["job.py:careful", "in.csv"]])
+@pytest.mark.slow
 def test_with_no_model_it_simulates(shell, arguments):
     code, output = shell.run(*arguments, "--limit", "1", model=False)
     assert (code, output.count("simulator stands in")) == (0, 2)
     assert shell.figure("calls") == {"sequential": 1, "concurrent": 1, "hedged": 1}
 
 
+@pytest.mark.slow
 def test_a_dry_run_and_a_refusal_send_nothing(shell):
     code, output = shell.run("job.py:careful", "in.csv", "--dry-run")
     assert (code, "At most 24 requests" in output) == (0, True)
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"n\n")
-    code, output = shell.run("job.py:careful", "in.csv", stdin=terminal)
+    with shell.start("job.py:careful", "in.csv", stdin=terminal) as process:
+        output, code = process.communicate()[0], process.returncode
     os.close(keyboard)
     os.close(terminal)
     assert (code, "Start?" in output, shell.sim.requests) == (130, True, [])
@@ -118,6 +122,7 @@ def test_what_was_measured_is_kept_however_it_ends(shell, last, options, code, c
     assert shell.figure("calls") == {"quick": calls, "careful": calls}
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_reports_its_whole_rounds(shell):
     shell.rows("a", "hang")
     with shell.start("job.py:careful", "in.csv", "--concurrency", "1") as process:

@@ -15,7 +15,7 @@ PEERS = pytest.mark.skipif(
 )
 REDIS = [pytest.mark.redis, pytest.mark.skipif(not PROGRAM, reason=MISSING)]
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.release, pytest.mark.timeout(600)]
 
 
 def run(command):
@@ -31,6 +31,7 @@ def run(command):
     ("command", "tables"),
     [
         ("quota.py --calls 5 --no-peers", 1),
+        ("against_release.py --calls 32 --rounds 1", 1),
         ("spending.py --scale 0.005", 3),
         ("datasets_at_scale.py --rows 100", 2),
         pytest.param("latency.py --calls 2 --latency 0.01", 2, marks=PEERS),

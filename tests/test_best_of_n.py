@@ -118,6 +118,7 @@ async def test_temperatures():
         await mw.BestOfN(qa(temperature=0), 2, as_number)("q")
 
 
+@pytest.mark.slow
 async def test_one_instance_serves_1000_calls_with_nothing_mixed_up():
     async def reply(request):
         number = int(request.prompt.split()[-1])

@@ -113,6 +113,7 @@ for i in itertools.count():
 """
 
 
+@pytest.mark.slow
 def test_several_processes_and_kill_9(tmp_path):
     path, reported = tmp_path / "c.db", []
     with contextlib.ExitStack() as stack:

@@ -13,6 +13,7 @@ from functools import partial
 import anyio
 import pyarrow.parquet
 import pytest
+from helpers import command
 
 from manyways.testing import Fault, Simulator
 
@@ -44,13 +45,19 @@ class Shell:
         with (self.folder / "in.csv").open("w", newline="") as file:
             csv.writer(file).writerows([["Question", "label"], *([q, q] for q in questions)])
 
-    def start(self, *options, program=SIGNATURE, **popen):
+    def arguments(self, options, program):
         model = ["--model", "vllm/m", "--base-url", self.sim.url] if "->" in program else []
-        command = [sys.executable, "-m", "manyways", "batch", program, "in.csv", "-o", "out.jsonl"]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen([*command, *model, *options], cwd=self.folder, **pipes | popen)
+        return ["batch", program, "in.csv", "-o", "out.jsonl", *model, *options]
 
-    def run(self, *options, **how):
+    def start(self, *options, program=SIGNATURE, **popen):
+        line = [sys.executable, "-m", "manyways", *self.arguments(options, program)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(line, cwd=self.folder, **pipes | popen)
+
+    def run(self, *options, program=SIGNATURE):
+        return command(self.folder, *self.arguments(options, program))
+
+    def spawn(self, *options, **how):
         with self.start(*options, **how) as process:
             output = process.communicate()[0]
         assert "Traceback" not in output
@@ -114,6 +121,7 @@ def test_failed_rows_and_faults(shell):
     assert (shell.run()[0], shell.answers()) == (0, ["a", "b"])
 
 
+@pytest.mark.slow
 def test_on_a_terminal_a_failure_is_written_above_the_bar(shell, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     shell.rows("bad")
@@ -190,18 +198,20 @@ solve = Holder()
 """
 
 
+@pytest.mark.slow
 def test_limits_and_the_cache_reach_every_model_that_a_program_holds(shell):
     (shell.folder / "job.py").write_text(HOLDER.format(url=shell.sim.url))
     for _ in range(2):
         options = "--rpm", "6000", "--cache", "c.db", "--restart"
-        code, output = shell.run(*options, program="job.py:solve")
+        code, output = shell.spawn(*options, program="job.py:solve")
         assert (code, output.splitlines()[-1].split()) == (0, ["6000.0"] * 5)
     assert [request.body["model"] for request in shell.sim.requests] == ["attribute"] * 3
 
 
+@pytest.mark.slow
 def test_a_dry_run_allows_for_a_dearer_feedback_model(shell):
     (shell.folder / "job.py").write_text(HOLDER.format(url=shell.sim.url))
-    output = shell.run("--dry-run", program="job.py:refine")[1]
+    output = shell.spawn("--dry-run", program="job.py:refine")[1]
     assert ("At most 18 requests" in output, "$1.80" in output) == (True, True)
 
 
@@ -278,6 +288,7 @@ def test_mistakes_exit_with_2(program, options, words, shell):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_interruption_keeps_the_finished_rows(stop, shell):
     shell.rows("a", "hang")
     in_the_background = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
@@ -288,17 +299,19 @@ def test_an_interruption_keeps_the_finished_rows(stop, shell):
     assert (process.returncode, shell.answers(), "Traceback" in output) == (130, ["a"], False)
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_it_resumes(shell):
     def fill_the_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
 
     shell.rows(*range(20))
-    code, output = shell.run("--concurrency", "1", preexec_fn=fill_the_disk)
+    code, output = shell.spawn("--concurrency", "1", preexec_fn=fill_the_disk)
     assert (code, "Cannot write" in output, 0 < len(shell.lines()) < 20) == (3, True, True)
     assert shell.run()[0] == 0
     assert (shell.answers(), len(shell.sim.requests)) == ([str(n) for n in range(20)], 21)
 
 
+@pytest.mark.slow
 def test_killed_again_and_again_until_the_output_is_whole(shell):
     def kill_on_cue(request):
         if request.index == cue:

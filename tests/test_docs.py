@@ -94,6 +94,7 @@ def shell(code):
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("page", list(pages_with_code()))
+@pytest.mark.slow
 async def test_every_code_block_runs(page, page_blocks, provider, tmp_path, anyio_backend):
     names = {"__name__": "__main__"}
     for language, name, code in page_blocks:
@@ -122,6 +123,7 @@ def test_no_block_escapes_the_tests(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_scripts_and_options_that_a_page_names_exist(page):
     named = re.findall(
         r"python ((?:benchmarks|examples|\.ci)/\w+\.py)([^`#\n]*)", page.read_text("utf-8")
@@ -165,17 +167,20 @@ def run(script, *arguments):
         ("vote", "Answer: positive"),
     ],
 )
+@pytest.mark.slow
 def test_examples_run_on_a_named_model(name, words, provider):
     done = run(f"examples/{name}.py", "--model", "m", "--base-url", provider.url)
     assert (done.stderr, words in done.stdout) == ("", True)
 
 
+@pytest.mark.slow
 def test_the_waterfall_example(tmp_path):
     done = run("examples/waterfall.py", tmp_path / "run.html")
     assert (done.stderr, "attempt 0" in (tmp_path / "run.html").read_text("utf-8")) == ("", True)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "tests/frozen").glob("*.py")), ids=lambda p: p.name)
+@pytest.mark.slow
 def test_frozen_programs_still_run(path, provider):
     done = run(path)
     assert (done.returncode, done.stderr) == (0, "")

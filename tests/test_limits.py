@@ -112,6 +112,7 @@ async def test_headers_teach_the_limit(headers, adaptive, wait, respx_mock):
 
 
 @pytest.mark.parametrize("told", ["truly", "a minute's worth", "nothing"])
+@pytest.mark.slow
 async def test_a_provider_that_enforces_by_the_second_loses_no_call(told, respx_mock):
     async def provider(request):
         bucket["level"] = min(10, bucket["level"] + (clock() - bucket["at"]) * 10)

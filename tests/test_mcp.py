@@ -9,6 +9,8 @@ import manyways as mw
 import manyways.blocking as blocking
 from manyways.testing import ToolCall
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, Path(__file__).with_name("mcp_server.py")]
 
 

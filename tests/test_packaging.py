@@ -37,7 +37,7 @@ def test_importing_is_light():
     assert loaded & set(heavy.split()) == set()
 
 
-@pytest.mark.downloads
+@pytest.mark.release
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
@@ -68,12 +68,13 @@ def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
         ("_modules/module.py", "def sync(", "def wait(", "manyways.BestOfN.sync:"),
         ("_strategies/vote.py", "  confidence: ", "  certainty: ", "Vote.__init__(confidence):"),
         # **params would take it, and send it to the provider.
-        ("_lm/client.py", "max_retries: int = 4,", "", "LM.__init__(max_retries):"),
-        ("_details.py", "    unmetered: int = 0\n", "", "Usage.unmetered:"),
+        ("_models/lm.py", "max_retries: int = 4,", "", "LM.__init__(max_retries):"),
+        ("_usage.py", "    unmetered: int = 0\n", "", "Usage.unmetered:"),
         ("_modules/retrieve.py", "k: int = 3", "k: int", "Retrieve.__init__(k):"),
         ("_modules/retrieve.py", "k: int = 3", "k: int = 3, more: bool = False", None),
     ],
 )
+@pytest.mark.slow
 def test_the_api_check_fails_on_a_removal_only(file, old, new, named, tmp_path):
     for folder in "src", ".ci":
         shutil.copytree(ROOT / folder, tmp_path / folder)
@@ -93,6 +94,7 @@ def test_the_api_check_fails_on_a_removal_only(file, old, new, named, tmp_path):
         ("def test_c(): pytest.skip()", None),
     ],
 )
+@pytest.mark.slow
 def test_ci_fails_when_a_redis_or_ray_test_is_skipped(more, problem, tmp_path):
     shutil.copy(ROOT / ".ci/no_skips.py", tmp_path / "conftest.py")
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers =\n redis\n ray")
@@ -100,6 +102,6 @@ def test_ci_fails_when_a_redis_or_ray_test_is_skipped(more, problem, tmp_path):
         "import pytest\n@pytest.mark.redis\n@pytest.mark.ray\ndef test_a(): pass"
     )
     (tmp_path / "test_more.py").write_text(f"import pytest\n{more}")
-    command = [sys.executable, "-m", "pytest"]
+    command = [sys.executable, "-m", "pytest", "-n", "1"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, (problem or "") in done.stdout) == (1 if problem else 0, True)

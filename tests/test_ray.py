@@ -201,11 +201,11 @@ def test_the_command_writes_the_same_file_and_resumes_it(shell):
         return [line | {"seconds": 0} for line in shell.lines()]
 
     shell.rows("a", "bad", "odd", "d")
-    assert shell.run(program="code/job.py:solve")[0] == 1
+    assert shell.spawn(program="code/job.py:solve")[0] == 1
     without = lines()
     (shell.folder / "out.jsonl").unlink()
-    assert shell.run("--limit", "1", program="code/job.py:solve")[0] == 0
-    code, output = shell.run("--ray", "--actors", "1", program="code/job.py:solve")
+    assert shell.spawn("--limit", "1", program="code/job.py:solve")[0] == 0
+    code, output = shell.spawn("--ray", "--actors", "1", program="code/job.py:solve")
     assert (code, lines()) == (1, without)
     assert ("2 done (1 earlier), 2 failed" in output, "Warning" in output) == (True, False)
 
@@ -217,7 +217,7 @@ def test_the_command_counts_the_actors_throttled_requests(shell):
     with Simulator(replies=refuse_once) as sim:
         shell.rows("a", "b")
         shell.sim = sim
-        code, output = shell.run("--ray", "--actors", "1")
+        code, output = shell.spawn("--ray", "--actors", "1")
     assert (code, "2 done" in output, ", 1 throttled" in output) == (0, True, True)
 
 
@@ -235,21 +235,21 @@ def test_the_command_outlives_an_actor_and_can_be_interrupted(shell):
         output = process.communicate()[0]
     assert (process.returncode, "Traceback" in output) == (130, False)
     assert (len(shell.lines()) > 60, {line["error"] for line in shell.lines()}) == (True, {None})
-    assert shell.run(program="code/job.py:with_pid")[0] == 0
+    assert shell.spawn(program="code/job.py:with_pid")[0] == 0
     assert (shell.answers(), len(shell.sim.requests) <= 400 + 2 * 4) == (texts, True)
 
 
 def test_a_row_that_kills_its_actor_fails_alone(shell):
     shell.rows("a", "fatal", "c")
-    code, output = shell.run("--ray", "--actors", "1", program="code/job.py:with_pid")
+    code, output = shell.spawn("--ray", "--actors", "1", program="code/job.py:with_pid")
     assert (code, shell.answers(), "actor died" in output) == (1, ["a", None, "c"], True)
 
 
 def test_the_command_stops_on_a_bad_key_and_refuses_a_budget(shell):
     shell.rows("locked")
-    code, output = shell.run("--ray", "--actors", "1")
+    code, output = shell.spawn("--ray", "--actors", "1")
     assert (code, "401" in output) == (3, True)
-    code, output = shell.run("--ray", "--budget-cost", "1")
+    code, output = shell.spawn("--ray", "--budget-cost", "1")
     assert (code, "cannot go with --ray" in output) == (2, True)
 
 

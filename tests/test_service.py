@@ -12,6 +12,8 @@ from helpers import gather
 
 from manyways.testing import Fault, Simulator
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parent.parent / "examples/service.py"
 LONG = "word " * 40
 

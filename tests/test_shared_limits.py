@@ -23,9 +23,9 @@ from helpers import URL, completion, gather, passes, qa
 from redis_server import MISSING, PROGRAM, RedisServer, Relay
 
 import manyways as mw
-from manyways._lm.limits import pickled_into
-from manyways._lm.shared import worker
-from manyways._lm.shared.ledger import Ledger
+from manyways._limits.limits import pickled_into
+from manyways._limits.shared import worker
+from manyways._limits.shared.ledger import Ledger
 from manyways.testing import FakeLM, Fault
 
 pytestmark = [pytest.mark.redis, pytest.mark.skipif(not PROGRAM, reason=MISSING)]
@@ -223,7 +223,7 @@ import sys, time
 time.time = lambda real=time.time: real() + 86400
 time.monotonic = lambda real=time.monotonic: real() + 86400
 import manyways as mw
-from manyways._lm.shared import worker
+from manyways._limits.shared import worker
 from manyways.testing import FakeLM
 
 def reply(request):
@@ -260,7 +260,7 @@ def test_the_slots_of_a_worker_that_ends_come_back(ending, lease, relay):
 FORKS = """
 import multiprocessing, sys, threading
 import manyways as mw
-from manyways._lm.shared import worker
+from manyways._limits.shared import worker
 from manyways.testing import FakeLM
 
 def reply(request):

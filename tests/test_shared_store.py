@@ -15,11 +15,11 @@ from helpers import qa
 from redis_server import MISSING, PROGRAM, RedisServer
 
 import manyways as mw
-from manyways._lm.headers import Reading
-from manyways._lm.quota import Load
-from manyways._lm.shared.ledger import Ledger
-from manyways._lm.shared.redis import SCRIPT, read_answer
-from manyways._lm.shared.store import Report, Sighting, Terms
+from manyways._limits.headers import Reading
+from manyways._limits.quota import Load
+from manyways._limits.shared.ledger import Ledger
+from manyways._limits.shared.redis import SCRIPT, read_answer
+from manyways._limits.shared.store import Report, Sighting, Terms
 from manyways.testing import FakeLM
 
 pytestmark = [pytest.mark.redis, pytest.mark.skipif(not PROGRAM, reason=MISSING)]

@@ -91,6 +91,7 @@ async def by_task_cancel(call, turns):
         (("asyncio", {"use_uvloop": True}), by_task_cancel),
     ],
 )
+@pytest.mark.slow
 async def test_a_storm_of_cancellations_over_tls_leaves_the_client_whole(
     anyio_backend, cancel, connection_kind, tmp_path, monkeypatch
 ):
@@ -162,6 +163,7 @@ async def test_the_simulator_is_seeded():
     assert sum(draw.passes for draw in draws) / 4001 == pytest.approx(0.3, abs=0.03)
 
 
+@pytest.mark.slow
 async def test_the_simulators_faults_and_quota_are_survived():
     with Simulator(fault_rate=0.3, requests_per_minute=60_000, burst=0.002, headers=False) as sim:
         ask = qa(lm=sim.lm(max_retries=30))

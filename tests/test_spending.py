@@ -63,6 +63,7 @@ def nested(concurrency):
         (nested, {"concurrency": 8}),
     ],
 )
+@pytest.mark.slow
 async def test_a_saturated_service_pays_what_the_sequential_run_pays(build, limits):
     spent = []
     for concurrency in 1, 8:
@@ -120,6 +121,7 @@ async def test_a_hedge_adds_an_attempt_when_one_is_slow_or_falls_short(ordered):
 
 
 @pytest.mark.parametrize(("pass_rate", "low", "high"), [(0.9, 1.02, 1.2), (0.15, 1.2, 1.7)])
+@pytest.mark.slow
 async def test_auto_hedging_learns_the_pass_rate(pass_rate, low, high):
     sent = []
     for options in {"concurrency": 1}, {"hedge": "auto"}:
@@ -361,6 +363,7 @@ def test_ordered_equals_the_sequential_run(backend, plan, options, threshold, fa
     st.lists(st.floats(0, 9), min_size=1, max_size=6),
     st.integers(),
 )
+@pytest.mark.slow
 def test_no_limit_is_passed_and_nothing_is_left_behind(
     backend, options, slots, cap, patience, seed
 ):

@@ -85,6 +85,7 @@ def check(folder, *command):
 
 
 @pytest.mark.parametrize("checker", [mypy, pyright])
+@pytest.mark.slow
 def test_programs_pass_and_mistakes_are_caught(checker, tmp_path):
     for program in PROGRAMS:
         shutil.copy(program, tmp_path)

@@ -133,6 +133,7 @@ def test_cost_comes_from_the_offline_price_list():
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic", "openrouter", "groq", "together"])
 @pytest.mark.parametrize("prompt", [1, 16_000, 300_000])
+@pytest.mark.slow
 def test_every_listed_model_costs_what_the_list_says(provider, prompt):
     import genai_prices
 

@@ -3,8 +3,13 @@
 import importlib
 import typing
 
-from . import events
-from ._details import Attempt, Call, Details, Step, Usage
+from . import events, lowlevel
+from ._agent.react import ReAct
+from ._agent.tool import Tool
+from ._details import Attempt, Call, Details, Step, as_dict, details
+from ._engine.attempts import Attempts
+from ._engine.reward import Score
+from ._engine.strategy import Strategy
 from ._errors import (
     Abort,
     AuthenticationError,
@@ -21,35 +26,32 @@ from ._errors import (
 )
 from ._history import History
 from ._image import Image
-from ._lm.client import LM
-from ._lm.limits import Limits
+from ._limits.limits import Limits
+from ._models.lm import LM
 from ._modules.module import Module
 from ._modules.predict import ChainOfThought, Predict
 from ._modules.retrieve import Retrieve
-from ._modules.tool import Tool
-from ._prediction import Prediction, as_dict, details
+from ._prediction import Prediction
+from ._result import Result
 from ._runtime.budget import Budget
 from ._runtime.scope import configure, context
 from ._signature.classes import Signature
 from ._signature.fields import InputField, OutputField
-from ._strategies.attempts import Attempts
 from ._strategies.best_of_n import BestOfN
 from ._strategies.multi_chain_comparison import MultiChainComparison
-from ._strategies.react import ReAct
 from ._strategies.refine import Refine
-from ._strategies.reward import Score
 from ._strategies.vote import Vote
+from ._usage import Usage
 
 if typing.TYPE_CHECKING:
+    from ._agent.mcp import mcp_tools
     from ._compare.comparison import Comparison
     from ._compare.run import compare
     from ._datasets.batch import as_completed, batch
     from ._datasets.evaluate import Evaluation, evaluate
     from ._datasets.readers import read_rows
-    from ._datasets.result import Result
     from ._dspy import from_dspy
     from ._modules.bm25 import BM25
-    from ._modules.mcp import mcp_tools
     from ._observe.instrument import instrument
     from ._observe.stream import stream
     from ._observe.waterfall import waterfall
@@ -63,10 +65,9 @@ else:
         "Evaluation": "._datasets.evaluate",
         "evaluate": "._datasets.evaluate",
         "read_rows": "._datasets.readers",
-        "Result": "._datasets.result",
         "from_dspy": "._dspy",
         "BM25": "._modules.bm25",
-        "mcp_tools": "._modules.mcp",
+        "mcp_tools": "._agent.mcp",
         "instrument": "._observe.instrument",
         "stream": "._observe.stream",
         "waterfall": "._observe.waterfall",
@@ -121,6 +122,7 @@ __all__ = [
     "Score",
     "Signature",
     "Step",
+    "Strategy",
     "Tool",
     "Usage",
     "Vote",
@@ -135,6 +137,7 @@ __all__ = [
     "events",
     "from_dspy",
     "instrument",
+    "lowlevel",
     "mcp_tools",
     "read_rows",
     "stream",

@@ -12,6 +12,7 @@ from ._errors import ConfigurationError
 
 
 def whole_number(name: str, value: object, *, least: int = 1) -> int:
+    """The value of the argument `name`. Raises ConfigurationError unless it is a whole number."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ConfigurationError(f"{name} must be a whole number, {least} or more; got {value!r}.")
     return int(value)

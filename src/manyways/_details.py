@@ -2,33 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-if TYPE_CHECKING:
-    from ._history import History
-    from ._prediction import Prediction
+from ._errors import InputError
+from ._history import History
+from ._jsonable import jsonable
+from ._prediction import DETAILS, Prediction
+from ._protocols import Model
+from ._usage import Usage, add_up
+
+_UNMETERED = Usage(requests=1, unmetered=1)
 
 StopReason = Literal["threshold", "exhausted", "budget", "agreement", "finished", "max_iters"]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Usage:
-    """Requests, tokens and dollars.
-
-    Cached and reasoning tokens are part of the prompt and completion counts. `unmetered` counts
-    the requests that may be billed but reported no usage, such as cancelled ones; the other
-    figures leave them out. `cost` is None when no request's cost is known.
-    """
-
-    requests: int = 0
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    cached_tokens: int = 0
-    reasoning_tokens: int = 0
-    cost: float | None = None
-    unmetered: int = 0
 
 
 @dataclass(slots=True, kw_only=True)
@@ -43,14 +31,28 @@ class Call:
     response: dict[str, Any] | None = field(default=None, repr=False)
     error: Exception | None = None
     cached: bool = False
-    usage: Usage = Usage(requests=1, unmetered=1)
+    usage: Usage = _UNMETERED
     started: float
     ended: float | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Produced:
+    """What one predictor was given and gave back."""
+
+    predictor: Any
+    lm: Model
+    inputs: Mapping[str, Any]
+    outputs: Mapping[str, Any]
+
+
 @dataclass(slots=True, kw_only=True)
 class Attempt:
-    """One run of a strategy's module, with its reward. Times are monotonic seconds."""
+    """One run of a strategy's module, with its reward. Times are monotonic seconds.
+
+    `parent` is the attempt that it builds on, and `lm` the model that its predictors use unless
+    they have their own. `rollout` is the id that keeps it apart from the others in the cache.
+    """
 
     index: int
     status: Literal["completed", "failed", "cancelled"] = "cancelled"
@@ -62,6 +64,11 @@ class Attempt:
     calls: list[Call] = field(default_factory=list, repr=False)
     started: float
     ended: float | None = None
+    threshold: float | None = field(default=None, repr=False)
+    parent: Attempt | None = field(default=None, repr=False, compare=False)
+    lm: Model | None = field(default=None, repr=False)
+    rollout: tuple[int, ...] = field(default=(), repr=False)
+    trace: list[Produced] = field(default_factory=list, repr=False, compare=False)
 
     @property
     def usage(self) -> Usage:
@@ -109,7 +116,7 @@ class Details:
     trajectory: list[Step] = field(default_factory=list)
     history: History | None = field(default=None, repr=False)
     calls: list[Call] = field(default_factory=list, repr=False)
-    _span: Span | None = field(default=None, repr=False, compare=False)
+    span: Span | None = field(default=None, repr=False, compare=False)
 
     @property
     def usage(self) -> Usage:
@@ -117,15 +124,36 @@ class Details:
         return add_up(call.usage for call in self.calls)
 
 
-def add_up(usages: Iterable[Usage]) -> Usage:
-    parts = list(usages)
-    costs = [part.cost for part in parts if part.cost is not None]
-    return Usage(
-        requests=sum(part.requests for part in parts),
-        prompt_tokens=sum(part.prompt_tokens for part in parts),
-        completion_tokens=sum(part.completion_tokens for part in parts),
-        cached_tokens=sum(part.cached_tokens for part in parts),
-        reasoning_tokens=sum(part.reasoning_tokens for part in parts),
-        cost=sum(costs) if costs else None,
-        unmetered=sum(part.unmetered for part in parts),
-    )
+def as_dict(pred: Prediction, mode: Literal["python", "json"] = "python") -> dict[str, Any]:
+    """The fields of a prediction; with `mode="json"`, as JSON types."""
+    if not isinstance(pred, Prediction):
+        raise _not_a_prediction("as_dict", pred)
+    if mode not in ("python", "json"):
+        raise InputError(f"mode must be 'python' or 'json'; got {mode!r}.")
+    fields = dict(vars(pred))
+    return {name: jsonable(value) for name, value in fields.items()} if mode == "json" else fields
+
+
+def details(result: Prediction | BaseException) -> Details:
+    """What happened in the call that returned this prediction, or raised this error."""
+    if not isinstance(result, Prediction | BaseException):
+        raise _not_a_prediction("details", result)
+    return getattr(result, DETAILS, None) or Details()
+
+
+def with_details(pred: Prediction, **changes: Any) -> Prediction:
+    """A fresh prediction with the same fields and amended details."""
+    fresh = object.__new__(type(pred))
+    vars(fresh).update(vars(pred))
+    setattr(fresh, DETAILS, replace(details(pred), **changes))
+    return fresh
+
+
+def add_details(error: BaseException, **changes: Any) -> None:
+    # Through vars(), which also works on a frozen exception class.
+    vars(error)[DETAILS] = replace(details(error), **changes)
+
+
+def _not_a_prediction(function: str, value: object) -> InputError:
+    advice = " Await the module's call first." if inspect.isawaitable(value) else ""
+    return InputError(f"{function}() takes a Prediction, not a {type(value).__name__}.{advice}")

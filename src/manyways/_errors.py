@@ -1,10 +1,9 @@
 """The error tree."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from ._datasets.result import Result
+from ._result import Result
 
 
 class Error(Exception):
@@ -15,7 +14,7 @@ class Error(Exception):
     """
 
     permanent: bool = False
-    results: "Sequence[Result]" = ()
+    results: Sequence[Result] = ()
 
     def __init__(self, *args: object, permanent: bool | None = None) -> None:
         super().__init__(*args)
@@ -43,9 +42,6 @@ class ParseError(Error):
 
 class BudgetExceeded(Error):
     """A budget ran out, and there was no answer yet to return."""
-
-    # The id of the block's account, by which a strategy knows its own budget from an inner one.
-    _account = 0
 
 
 class Abort(Error):

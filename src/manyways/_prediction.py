@@ -1,23 +1,14 @@
-"""A module's result, and the functions that read it."""
+"""A module's result."""
 
-import inspect
-import json
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-from pydantic_core import to_jsonable_python
-
-from ._details import Details
-from ._errors import InputError
-from ._image import Image
-from ._text import to_json
-
-_DETAILS = "_manyways_details"
+DETAILS = "_manyways_details"
 # What people try, coming from DSPy, dicts or pydantic.
 _AS_DICT = {"toDict", "to_dict", "as_dict", "dict", "model_dump", "items", "keys", "values", "get"}
-_IN_DETAILS = {name: name for name in dir(Details) if not name.startswith("_")} | {
+_IN_DETAILS = {
+    **{name: name for name in ("reward", "passed", "stop_reason", "attempts", "tally")},
+    **{name: name for name in ("trajectory", "history", "calls", "usage")},
     "get_lm_usage": "usage",
     "cost": "usage.cost",
     "completions": "attempts",
@@ -31,7 +22,7 @@ class Prediction:
     """
 
     # The details have a slot so that vars(), and whatever serialises through it, sees only fields.
-    __slots__ = ("__dict__", _DETAILS)
+    __slots__ = ("__dict__", DETAILS)
 
     def __init__(self, /, **fields: Any) -> None:
         self.__dict__.update(fields)
@@ -74,72 +65,3 @@ class Prediction:
         if detail := _IN_DETAILS.get(name):
             return f"{message} Write mw.details(pred).{detail}."
         return message
-
-
-def as_dict(pred: Prediction, mode: Literal["python", "json"] = "python") -> dict[str, Any]:
-    """The fields of a prediction; with `mode="json"`, as JSON types."""
-    if not isinstance(pred, Prediction):
-        raise _not_a_prediction("as_dict", pred)
-    if mode not in ("python", "json"):
-        raise InputError(f"mode must be 'python' or 'json'; got {mode!r}.")
-    fields = dict(vars(pred))
-    return {name: jsonable(value) for name, value in fields.items()} if mode == "json" else fields
-
-
-def details(result: Prediction | BaseException) -> Details:
-    """What happened in the call that returned this prediction, or raised this error."""
-    if not isinstance(result, Prediction | BaseException):
-        raise _not_a_prediction("details", result)
-    return getattr(result, _DETAILS, None) or Details()
-
-
-def with_details(pred: Prediction, **changes: Any) -> Prediction:
-    """A fresh prediction with the same fields and amended details."""
-    fresh = object.__new__(type(pred))
-    vars(fresh).update(vars(pred))
-    setattr(fresh, _DETAILS, replace(details(pred), **changes))
-    return fresh
-
-
-def add_details(error: BaseException, **changes: Any) -> None:
-    # Through vars(), which also works on a frozen exception class.
-    vars(error)[_DETAILS] = replace(details(error), **changes)
-
-
-def jsonable(value: Any, images: list[str] | None = None) -> Any:
-    """The value as JSON types. Raises ValueError or TypeError where it has no such form.
-
-    Given a list, each image's URL is moved into it and a numbered mark is left in its place.
-    """
-    return to_jsonable_python(value, fallback=partial(_unusual, images))
-
-
-def json_or_repr(value: Any) -> Any:
-    """Any value as strict JSON types, for a record that must be written whatever it holds."""
-
-    def unusual(item: Any) -> Any:
-        try:
-            return jsonable(item)
-        except (TypeError, ValueError):
-            return repr(item)
-
-    plain = to_jsonable_python(value, fallback=unusual, bytes_mode="base64", inf_nan_mode="strings")
-    return json.loads(to_json(plain), parse_constant=str)
-
-
-def _unusual(images: list[str] | None, value: Any) -> Any:
-    if isinstance(value, Image):
-        if images is None:
-            return value.url
-        images.append(value.url)
-        return f"[image {len(images)}]"
-    if isinstance(value, Prediction):
-        return vars(value)
-    if hasattr(value, "tolist"):  # numpy and pandas
-        return value.tolist()
-    raise TypeError(f"a {type(value).__name__} has no JSON form")
-
-
-def _not_a_prediction(function: str, value: object) -> InputError:
-    advice = " Await the module's call first." if inspect.isawaitable(value) else ""
-    return InputError(f"{function}() takes a Prediction, not a {type(value).__name__}.{advice}")

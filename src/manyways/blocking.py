@@ -50,15 +50,16 @@ from manyways import (
     details,
     events,
     instrument,
+    lowlevel,
     read_rows,
     waterfall,
 )
 
+from ._engine.reward import RewardFn
 from ._modules.module import ModuleLike
+from ._protocols import Model
 from ._runtime.bridge import block, blocking_context, blocking_iterator, would_deadlock
 from ._runtime.invoke import async_on_loop
-from ._runtime.protocols import Model
-from ._strategies.reward import RewardFn
 
 __all__ = [
     "BM25",
@@ -100,6 +101,7 @@ __all__ = [
     "Score",
     "Signature",
     "Step",
+    "Strategy",
     "Tool",
     "Usage",
     "Vote",
@@ -114,6 +116,7 @@ __all__ = [
     "events",
     "from_dspy",
     "instrument",
+    "lowlevel",
     "mcp_tools",
     "read_rows",
     "stream",
@@ -144,6 +147,10 @@ class _BuiltIn(Module):
         built_in: Any = super()  # the class that this one is mixed into
         pred: Prediction = _finish(partial(built_in.forward, *args, **inputs))
         return pred
+
+
+class Strategy(Module, _mw.Strategy):
+    __doc__ = _mw.Strategy.__doc__
 
 
 class Predict(_BuiltIn, _mw.Predict):

@@ -4,8 +4,10 @@ import json
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from ._details import Usage
-from ._prediction import Prediction, details, json_or_repr
+from ._details import details
+from ._jsonable import json_or_repr
+from ._prediction import Prediction
+from ._usage import Usage
 
 __all__ = [
     "AnyEvent",

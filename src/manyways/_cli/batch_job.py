@@ -14,9 +14,10 @@ from .._datasets.inputs import inputs_from
 from .._datasets.journal import Journal
 from .._datasets.lines import is_done
 from .._datasets.runner import Job, run
+from .._details import details
 from .._errors import BudgetExceeded, ConfigurationError, Error, InputError
+from .._modules.description import describe
 from .._modules.module import Module
-from .._prediction import details
 from .._runtime.budget import Budget, spent
 from .._runtime.scope import context, current
 from .._text import error_text
@@ -58,7 +59,7 @@ class BatchJob:
                 "A budget is counted in one process, so it cannot go with --ray. Bound the job "
                 "with --limit and --param max_tokens=N, and see its highest cost with --dry-run."
             )
-        self._fields = module._input_fields()
+        self._fields = describe(module).inputs
         self._file = pick(InputFile, self.options, modules=[module])
         # Read it through once, so that a broken file costs nothing.
         total = sum(1 for _ in self._file.rows())
@@ -170,7 +171,7 @@ class BatchJob:
                     if cut_short or isinstance(result.error, BudgetExceeded):
                         out_of_budget = True
                         if spent(current().accounts):
-                            results._start_no_more_rows()
+                            job.backlog.close()
                     elif result.error is not None:
                         failed += 1
                         if failed <= _ERRORS_SHOWN:

@@ -12,13 +12,14 @@ import click
 from .._compare.bench import Bench
 from .._compare.comparison import check_suffix
 from .._compare.variants import named_variants
-from .._datasets.program import all_models, output_fields, plan_of
+from .._datasets.program import all_models
+from .._engine.reward import RewardFn
 from .._errors import BudgetExceeded, ConfigurationError, Error
-from .._modules.module import Module, ModuleLike
+from .._modules.description import describe
+from .._modules.module import Module, ModuleLike, forward_of
 from .._modules.predict import Predict
 from .._runtime.scope import context
 from .._strategies.best_of_n import BestOfN
-from .._strategies.reward import RewardFn
 from .batch import batch
 from .console import (
     INTERRUPTED,
@@ -191,13 +192,12 @@ def _metric(variants: dict[str, Module], options: dict[str, Any]) -> RewardFn | 
     if options["match"] and options["judge"]:
         raise ConfigurationError("Give one of --match and --judge.")
     if options["metric"]:
-        return load_named(options["metric"])._forward()
+        return forward_of(load_named(options["metric"]))
     module = next(iter(variants.values()))
-    plans = [plan_of(module) for module in variants.values()]
-    built_with_it = options["strategy"] and all(plan and plan._reward_fn for plan in plans)
+    built_with_it = options["strategy"] and set(options["strategy"]) <= set(REWARDED)
     if built_with_it or not (options["match"] or options["judge"]):
         return None
-    if not output_fields(module):
+    if not describe(module).outputs:
         raise ConfigurationError("This program has no signature. Score it with --metric.")
     return reward_for(module, options["match"], options["judge"])
 

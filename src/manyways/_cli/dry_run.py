@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from .._datasets.forecast import ASSUMED_CAP, UNCOUNTED, first_request, most_spent, size_of
-from .._lm.params import output_cap
+from .._datasets.forecast import ASSUMED_CAP, first_request, most_spent, size_of, wording
+from .._models.params import output_cap
 from .._modules.module import Module
 from .._prompting.messages import show
 from .._runtime.budget import Budget
@@ -35,12 +35,13 @@ async def report(
     cost = "an unknown cost (give --price)" if most.cost is None else f"${most.cost:,.2f}"
     tokens, length = most.prompt_tokens + most.completion_tokens, output_cap(body)
     caps = [f"--budget-{name} {cap:.12g}" for name, cap in vars(budget).items() if cap is not None]
-    click.echo(f"---\n\nAt most {most.requests:,} requests, {tokens:,} tokens and {cost}.")
+    opening, left_out = wording(module)
+    click.echo(f"---\n\n{opening} {most.requests:,} requests, {tokens:,} tokens and {cost}.")
     for note in (
         "That is if every attempt is made, every reply must be asked for twice, and each is "
         f"{length or ASSUMED_CAP:,} tokens long"
         + ("." if length else " (assumed; bound it with --param max_tokens=N)."),
-        UNCOUNTED,
+        left_out,
         f"It stops at {' or '.join(caps)}." if caps else "For a hard cap, set --budget-cost.",
     ):
         click.echo(click.wrap_text(note, initial_indent="- ", subsequent_indent="  "))

@@ -11,6 +11,7 @@ from .._datasets.inputs import required_inputs
 from .._datasets.readers import read_rows, with_errors
 from .._datasets.source import Source
 from .._errors import ConfigurationError, InputError
+from .._modules.description import describe
 from .._modules.module import Module
 from .._runtime.row import Row, find_column
 from .._text import fold_name
@@ -33,7 +34,7 @@ class InputFile:
 
     def __post_init__(self) -> None:
         self._columns = pairs("--map", self.maps)
-        fields = [module._input_fields() for module in self.modules]
+        fields = [describe(module).inputs for module in self.modules]
         for name in self._columns:
             if all(each and name not in each for each in fields):
                 raise ConfigurationError(f"--map: the program has no input {name!r}.")

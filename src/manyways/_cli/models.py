@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .._datasets.program import all_models, output_fields
+from .._datasets.program import all_models
 from .._errors import ConfigurationError
-from .._lm.cache import open_store
-from .._lm.client import LM
-from .._lm.limits import Limits
+from .._limits.limits import Limits
+from .._models.lm import LM
+from .._modules.description import describe
 from .._modules.module import Module
 from .._runtime.scope import configure
 from .options import pairs
@@ -36,10 +36,11 @@ class ModelOptions:
             )
         elif self.base_url or self.param or self.price:
             raise ConfigurationError("--base-url, --param and --price need --model.")
-        models, limits = all_models(*modules), None
+        found, limits = all_models(*modules), None
         # A module with no signature is the user's own, whose code may name a model.
-        if not models and any(map(output_fields, modules)):
+        if not found and any(describe(module).outputs for module in modules):
             raise ConfigurationError("No model is configured. Pass --model, such as gpt-6-luna.")
+        models = [lm for lm in found if isinstance(lm, LM)]
         if models and (self.rpm or self.tpm):
             old = models[0].limits
             limits = replace(
@@ -47,9 +48,8 @@ class ModelOptions:
                 requests_per_minute=self.rpm or old.requests_per_minute,
                 tokens_per_minute=self.tpm or old.tokens_per_minute,
             )
-        store = open_store(self.cache, None)
         for lm in models:
-            lm._override(limits, store)
+            lm.update(limits=limits, cache=self.cache)
 
 
 def _value(text: str) -> Any:

@@ -3,17 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._datasets.program import output_fields
+from .._details import as_dict
+from .._engine.reward import RewardFn
 from .._errors import ConfigurationError
+from .._modules.description import describe
 from .._modules.module import Module
 from .._modules.predict import ChainOfThought, Predict
-from .._prediction import Prediction, as_dict
+from .._prediction import Prediction
 from .._prompting.messages import show
 from .._signature.classes import resolve
 from .._strategies.best_of_n import BestOfN
 from .._strategies.multi_chain_comparison import MultiChainComparison
 from .._strategies.refine import Refine
-from .._strategies.reward import RewardFn
 from .._strategies.vote import Vote
 from .loading import home_of, load_named
 
@@ -69,7 +70,7 @@ class ProgramOptions:
 
 def reward_for(module: Module, match: str | None, requirement: str | None) -> RewardFn:
     """What --match or --judge asks for, of a module that has a signature."""
-    inputs, output = list(module._input_fields() or ()), list(output_fields(module))[-1]
+    inputs, output = list(describe(module).inputs or ()), list(describe(module).outputs)[-1]
     column = match or ""
     judge = ChainOfThought(
         "inputs, outputs -> passes: bool",

@@ -9,23 +9,26 @@ from typing import Any
 
 from .._checks import whole_number
 from .._datasets.inputs import inputs_from, required_inputs
-from .._datasets.program import answering_models, plan_of, program_name
+from .._datasets.program import has_answering_model, program_name
 from .._datasets.progress import Progress
-from .._datasets.result import Result
 from .._datasets.row_call import is_unreachable
 from .._datasets.source import Source
-from .._details import Call, add_up
+from .._details import Call
+from .._engine.reward import RewardFn, check_function
 from .._errors import InputError
+from .._modules.description import describe
 from .._modules.module import Module
+from .._result import Result
 from .._runtime.bridge import call_in_progress
 from .._runtime.loops import now, task_group
 from .._runtime.row import Row
 from .._runtime.scope import context, current, enter
-from .._strategies.reward import RewardFn, check_reward_fn
+from .._usage import add_up
 from .comparison import Comparison, caveats
 from .figures import Sample, summarize
 from .measure import Trial
 from .notice import worst_case
+from .variants import Paced
 
 _SIMULATOR, _LATENCY, _PASS_RATE = "simulated", 0.25, 0.3
 _BUSY = 0.3
@@ -52,8 +55,8 @@ class Bench:
         whole_number("concurrency", self.concurrency)
         whole_number("repeats", self.repeats)
         if self.metric is not None:
-            check_reward_fn(self.metric, "metric")
-        self.simulated = self._stand_in = not answering_models(*self.variants.values())
+            check_function("metric", self.metric, "row, pred")
+        self.simulated = self._stand_in = not has_answering_model(*self.variants.values())
         self._rows: list[tuple[int, Row]] = []
         self._models: dict[str, None] = {}
         self._judges: list[Call] = []
@@ -85,7 +88,7 @@ class Bench:
     async def _read(self, rows: Any) -> dict[Module, list[dict[str, Any]]]:
         """Keep the rows that every variant can take, and return each one's inputs from them."""
         modules = list(self.variants.values())
-        fields = [module._input_fields() for module in modules]
+        fields = [describe(module).inputs for module in modules]
         skipped: list[InputError] = []
         inputs: dict[Module, list[dict[str, Any]]] = {}
         async with contextlib.aclosing(Source(rows, required_inputs(*modules))) as source:
@@ -125,7 +128,8 @@ class Bench:
         for name in _order(list(self.variants), number):
             trials[name] = [Trial(self.variants[name], *row) for row in rows]
             cpu, wall = time.process_time(), now()
-            await _together(Trial.run, trials[name], made)
+            with enter(pace=name if isinstance(self.variants, Paced) else None):
+                await _together(Trial.run, trials[name], made)
             self._cpu[name] += time.process_time() - cpu
             self._wall[name] += now() - wall
             if not self.calls:
@@ -147,10 +151,9 @@ class Bench:
         floor = min(0.0, *(s.reward or 0.0 for samples in everything for s in samples))
         variants = {}
         for name, module in self.variants.items():
-            plan = plan_of(module)
             variants[name] = summarize(
                 program_name(module),
-                plan._N if plan else None,
+                describe(module).attempts,
                 self._samples[name],
                 baseline,
                 floor,

@@ -4,14 +4,14 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from .._errors import ConfigurationError
 from .._text import printable, shorten
 from . import page, table
-from .figures import Variant, calls_needed
+from .figures import Figures, Variant, calls_needed
 
 FORMAT = 1
 # The share of a variant's time spent in our limiter's queue, above which that is worth saying.
@@ -19,18 +19,11 @@ _QUEUED = 0.05
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Comparison:
+class Comparison(Figures):
     """The figures of each variant, by name. Print it, show it in a notebook, or `save` it.
 
     `notes` are the warnings that go with the figures, such as too few rows for a percentile.
     """
-
-    variants: dict[str, Variant]
-    rows: int
-    concurrency: int
-    models: list[str]
-    simulated: bool
-    notes: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return printable(table.text(self))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from .._datasets.summary import percentile, score_interval, t_interval
-from .._details import Usage, add_up
+from .._usage import Usage, add_up
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +48,18 @@ class Variant:
     reward_interval: tuple[float, float] | None
     reward_by_n: list[float]
     samples: list[Sample] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Figures:
+    """A whole comparison's figures, which its table and its page show."""
+
+    variants: dict[str, Variant]
+    rows: int
+    concurrency: int
+    models: list[str]
+    simulated: bool
+    notes: list[str] = field(default_factory=list)
 
 
 def summarize(

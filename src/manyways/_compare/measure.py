@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from .._datasets.result import Result, details_of
-from .._datasets.row_call import call_row, fails_every_row, score_row
-from .._details import Attempt, Details, Span
+from .._datasets.row_call import call_row, details_of, fails_every_row, score_row
+from .._details import Attempt, Span, details
+from .._engine.outcomes import highest
+from .._engine.reward import RewardFn
 from .._errors import BudgetExceeded
+from .._modules.description import describe
 from .._modules.module import Module
+from .._prediction import Prediction
+from .._result import Result
 from .._runtime.budget import spent
 from .._runtime.row import Row
 from .._runtime.scope import current
-from .._strategies.best_of_n import BestOfN
-from .._strategies.refine import Refine
-from .._strategies.reward import RewardFn
-from .._strategies.run import highest
 from .._text import error_text
 from .figures import Sample
 
@@ -30,7 +30,7 @@ class Trial:
     sample: Sample = field(init=False)
 
     async def run(self) -> None:
-        result = await call_row(self.module, self.module._input_fields(), self.index, self.row)
+        result = await call_row(self.module, describe(self.module).inputs, self.index, self.row)
         if result.error is not None:
             _raise_if_fatal(result.error)
         found = details_of(result)
@@ -41,7 +41,7 @@ class Trial:
             row=self.index,
             seconds=result.seconds,
             usage=result.usage,
-            queued=next(_queued(found._span), 0.0) if found._span else 0.0,
+            queued=next(_queued(found.span), 0.0) if found.span else 0.0,
             error=None if result.error is None else error_text(result.error),
         )
 
@@ -49,7 +49,7 @@ class Trial:
         if self.result.prediction is None:
             return
         found = details_of(self.result)
-        leaders = _leaders(self.module, found)
+        leaders = _leaders(self.module, self.result.prediction)
         reward, rewards = found.reward, {each.index: each.reward for each in leaders if each}
         try:
             if metric:
@@ -78,17 +78,25 @@ def _queued(span: Span) -> Iterator[float]:
         yield from _queued(child)
 
 
-def _leaders(module: Module, found: Details) -> Sequence[Attempt | None]:
-    """The attempt that N = 1, 2 ... would have returned. A race does not tell: it hides losers."""
-    if not isinstance(module, BestOfN | Refine) or found.stop_reason == "budget":
-        return []
-    plan = module._attempts
-    in_order = isinstance(module, Refine) or plan._concurrency == 1 or plan._ordered
-    if not in_order and plan._threshold is not None:
+def _leaders(module: Module, pred: Prediction) -> Sequence[Attempt | None]:
+    """The attempt that N = 1, 2 ... would have returned, where the run tells.
+
+    It tells if it took the first pass or else the best, and cancelled no attempt before that one.
+    """
+    found = details(pred)
+    if found.stop_reason not in ("threshold", "exhausted") or found.reward is None or found.tally:
         return []
     leaders: list[Attempt | None] = []
-    for n in range(1, plan._N + 1):
+    for n in range(1, (describe(module).attempts or 0) + 1):
         done = [attempt for attempt in found.attempts[:n] if attempt.status == "completed"]
         best = highest(done) if done else None
         leaders.append(next((attempt for attempt in done if attempt.passed), best))
-    return leaders
+    last = leaders[-1] if leaders else None
+    # The result is a copy of its attempt's prediction, with the very same values.
+    if last is None or any(
+        vars(pred).get(name) is not value for name, value in last.prediction or ()
+    ):
+        return []
+    before = found.attempts[: last.index]
+    plain = all(a.index == i and a.parent is None for i, a in enumerate(found.attempts))
+    return leaders if plain and all(a.status != "cancelled" for a in before) else []

@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._datasets.forecast import ASSUMED_CAP, UNCOUNTED, first_request, most_spent, size_of
+import anyio.to_thread
+
+from .._datasets.forecast import ASSUMED_CAP, first_request, most_spent, size_of, wording
 from .._datasets.program import all_models
 from .._datasets.row_call import fails_every_row
-from .._details import Usage, add_up
-from .._lm.params import output_cap
+from .._models.params import output_cap
 from .._modules.module import Module
-from .._runtime.protocols import Json
+from .._protocols import Json, Tokens
+from .._usage import Usage, add_up
 
 # Rows on which to try for a first request, since some may be faulty or need no model.
 _TRIES = 3
@@ -21,8 +23,8 @@ async def worst_case(
     """The most that these modules could spend, each on its inputs, and the models asked first."""
     spends, capped, asked = list[Usage](), True, set[str]()
     for module, rows in inputs.items():
-        for lm in all_models(module):
-            await lm._sender.meter.ready()  # or the first variant's latency would include it
+        for lm in all_models(module):  # or loading the price list would slow the first variant
+            await anyio.to_thread.run_sync(lm.description.cost, Tokens(prompt=0, completion=0))
         if found := await _first(module, rows):
             asked.add(found[0]["model"])
             count, size = repeats * len(rows), repeats * sum(map(size_of, rows))
@@ -34,9 +36,10 @@ async def worst_case(
     priced = all(spend.cost is not None for spend in spends)
     cost = f"${most.cost:,.2f}" if priced else "an unknown cost (the model has no price)"
     length = "as long as allowed" if capped else f"{ASSUMED_CAP:,} tokens long (set max_tokens)"
+    opening, left_out = wording(*inputs)
     return (
-        f"At most {most.requests:,} requests, {most.prompt_tokens + most.completion_tokens:,} "
-        f"tokens and {cost},\nif every attempt is made, asked for twice, and {length}.\n{UNCOUNTED}"
+        f"{opening} {most.requests:,} requests, {most.prompt_tokens + most.completion_tokens:,} "
+        f"tokens and {cost},\nif every attempt is made, asked for twice, and {length}.\n{left_out}"
     ), asked
 
 

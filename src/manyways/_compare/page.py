@@ -1,17 +1,11 @@
 """A comparison as HTML. It has no script, and loads nothing."""
 
-from __future__ import annotations
-
 from html import escape
-from typing import TYPE_CHECKING
 
 from .._observe.markup import in_frame, whole_page
 from . import table
-from .figures import if_all_billed
+from .figures import Figures, if_all_billed
 from .plot import Mark, Point, colour, plot
-
-if TYPE_CHECKING:
-    from .comparison import Comparison
 
 _STYLE = """
 :root { color-scheme: light dark; --soft: color-mix(in srgb, currentColor 14%, transparent) }
@@ -33,7 +27,7 @@ g path { fill: none; stroke: currentColor; stroke-width: 2 } circle { fill: curr
 """
 
 
-def document(result: Comparison) -> str:
+def document(result: Figures) -> str:
     notes = "".join(f"<li>{escape(note)}</li>" for note in result.notes)
     programs = "".join(
         f"<p>{_key(i, name)}: {escape(variant.program)}</p>"
@@ -47,7 +41,7 @@ def document(result: Comparison) -> str:
     return whole_page(table.heading(result), _STYLE, body, head=viewport)
 
 
-def frame(result: Comparison) -> str:
+def frame(result: Figures) -> str:
     return in_frame("Comparison", document(result), 760)
 
 
@@ -55,7 +49,7 @@ def _key(series: int, name: str) -> str:
     return f'<i style="background: {colour(series)}"></i>{escape(name)}'
 
 
-def _table(result: Comparison) -> str:
+def _table(result: Figures) -> str:
     (_, *names), *lines = table.cells(result)
     head = "".join(f"<th>{_key(i, name)}</th>" for i, name in enumerate(names))
     body = "".join(
@@ -70,7 +64,7 @@ def _section(title: str, svg: str, caption: str, otherwise: str) -> str:
     return f"<section><h2>{title}</h2>{svg}<p>{caption if svg else otherwise}</p></section>"
 
 
-def _latency(result: Comparison) -> str:
+def _latency(result: Figures) -> str:
     marks = []
     for i, (name, variant) in enumerate(result.variants.items()):
         seconds = sorted(sample.seconds for sample in variant.samples if not sample.error)
@@ -84,7 +78,7 @@ def _latency(result: Comparison) -> str:
     )
 
 
-def _spend(result: Comparison) -> str:
+def _spend(result: Figures) -> str:
     usages = [variant.usage for variant in result.variants.values()]
     priced = all(usage.cost is not None for usage in usages) and any(u.cost for u in usages)
     marks = []
@@ -103,7 +97,7 @@ def _spend(result: Comparison) -> str:
     )
 
 
-def _quality(result: Comparison) -> str:
+def _quality(result: Figures) -> str:
     marks = []
     for i, (name, variant) in enumerate(result.variants.items()):
         curve: list[Point] = list(enumerate(variant.reward_by_n, 1))

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._checks import one_of
+from .._engine.reward import RewardFn
 from .._modules.module import ModuleLike
-from .._strategies.reward import RewardFn
 from .bench import Bench
 from .comparison import Comparison
 from .variants import named_variants

@@ -1,18 +1,12 @@
 """The table of figures, which the terminal and the report share."""
 
-from __future__ import annotations
-
 import math
 import textwrap
-from typing import TYPE_CHECKING
 
-from .figures import Variant, calls_needed, if_all_billed
-
-if TYPE_CHECKING:
-    from .comparison import Comparison
+from .figures import Figures, Variant, calls_needed, if_all_billed
 
 
-def heading(result: Comparison) -> str:
+def heading(result: Figures) -> str:
     repeats = math.ceil(next(iter(result.variants.values())).calls / result.rows)
     return (
         f"{result.rows:,} row{'s' * (result.rows > 1)}{f', {repeats} times each' * (repeats > 1)} "
@@ -20,14 +14,14 @@ def heading(result: Comparison) -> str:
     )
 
 
-def cells(result: Comparison) -> list[list[str]]:
+def cells(result: Figures) -> list[list[str]]:
     """A column for each variant, and a line for each measure that any of them has."""
     columns = [_column(variant) for variant in result.variants.values()]
     lines = [[label, *(column[label] for column in columns)] for label in columns[0]]
     return [["", *result.variants], *(line for line in lines if any(line[1:]))]
 
 
-def text(result: Comparison) -> str:
+def text(result: Figures) -> str:
     lines = cells(result)
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     rows = [

@@ -5,8 +5,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from .._modules.module import ModuleLike
-from .result import Result
-from .runner import Job, Results, run
+from .._result import Result
+from .._runtime.loops import Items
+from .runner import Job, run
 
 
 def as_completed(
@@ -17,7 +18,7 @@ def as_completed(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     max_errors: int | None = None,
-) -> AbstractAsyncContextManager[Results]:
+) -> AbstractAsyncContextManager[Items[Result]]:
     """Like `batch`, but yields each result as it finishes, and holds only the rows in flight.
 
     ```python

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from .._image import Image
-from .._prediction import json_or_repr
-from .._runtime.protocols import Json
+from .._jsonable import json_or_repr
+from .._protocols import Json
 from .._text import fold_name
 
 # Their JSON says all that there is to them.

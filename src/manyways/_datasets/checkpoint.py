@@ -9,28 +9,33 @@ import anyio
 import anyio.to_thread
 
 from .._errors import ConfigurationError
+from .._modules.description import describe
 from .._modules.module import Module
-from .._runtime.protocols import Json
+from .._protocols import Json
+from .._result import Result
 from .._runtime.row import Row
 from .cells import changed_columns, record
+from .fingerprint import fingerprint
+from .fingerprint_v1 import fingerprint_v1, is_v1
 from .journal import Journal
 from .lines import from_line, is_done, to_line
-from .program import describe, output_fields
-from .result import Result
 from .values import Rebuilder
 
 
 class Checkpoint:
     def __init__(self, journal: Journal, module: Module) -> None:
         self._journal = journal
-        outputs = output_fields(module)
-        self._program, self._rebuilder = describe(module), Rebuilder(outputs)
-        self._inputs = module._input_fields()
+        outputs = describe(module).outputs
+        self._program, self._rebuilder = fingerprint(module), Rebuilder(outputs)
+        self._inputs = describe(module).inputs
         self._warned_of: set[str] = set()
         self._warned_of_a_change = False
         self._written = self._synced = 0
         self._syncing = anyio.Lock(fast_acquire=True)
-        if others := sorted(journal.programs.keys() - {self._program}):
+        same = {self._program}
+        if any(map(is_v1, journal.programs)):
+            same.add(fingerprint_v1(module))
+        if others := sorted(journal.programs.keys() - same):
             for other in others:
                 if lacking := outputs.keys() - journal.programs[other] - {"reasoning"}:
                     raise ConfigurationError(

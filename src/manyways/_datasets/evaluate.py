@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from .._details import Call, Usage, add_up
+from .._details import Call
+from .._engine.reward import RewardFn, check_function
 from .._errors import InputError
 from .._modules.module import ModuleLike
+from .._result import Result
 from .._runtime.scope import current, enter
-from .._strategies.reward import RewardFn, check_reward_fn
 from .._text import error_text
+from .._usage import Usage, add_up
 from .batch import collect
-from .result import Result
 from .row_call import fails_every_row, score_row
 from .runner import Job
 from .summary import percentile, score_interval
@@ -62,7 +63,7 @@ async def evaluate(
     max_errors: int | None = None,
 ) -> Evaluation:
     """Run a batch and score each row with `metric(row, pred)`. A failed row scores 0."""
-    check_reward_fn(metric, "metric")
+    check_function("metric", metric, "row, pred")
     job = Job(module, rows, concurrency, checkpoint, progress, max_errors)
     results = await collect(replace(job, then=partial(_scored, metric)))
     if not results:

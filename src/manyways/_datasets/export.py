@@ -8,13 +8,13 @@ from typing import Any
 
 from .._checks import import_extra
 from .._errors import ConfigurationError, Error, InputError
-from .._runtime.protocols import Json
+from .._protocols import Json
+from .._result import Result
 from .._runtime.row import Row
 from .._text import fold_name, to_json
 from .cells import changed_columns, record
 from .journal import Journal
 from .lines import as_record
-from .result import Result
 
 SUFFIXES = (".csv", ".parquet")
 

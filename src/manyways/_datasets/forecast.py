@@ -4,23 +4,17 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from .._details import Usage
 from .._errors import Rehearsed
-from .._lm.params import output_cap
+from .._models.params import output_cap
+from .._modules.description import describe, workload
 from .._modules.module import Module
-from .._modules.predictor import Predictor
 from .._prompting.messages import show
-from .._runtime.protocols import Json, Tokens
+from .._protocols import Json, Tokens
 from .._runtime.scope import enter
-from .._strategies.multi_chain_comparison import MultiChainComparison
-from .._strategies.react import ReAct
-from .._strategies.refine import Refine
-from .._strategies.strategy import Strategy
-from .._strategies.toolbox import OBSERVATION_CHARACTERS
+from .._usage import Usage
 from .program import all_models
 
 ASSUMED_CAP = 4096
-UNCOUNTED = "Retries, requests by a program's rewards and tools, and its own loops are not counted."
 # Fewer characters to a token than is usual in English, to err on the dear side.
 _BYTES_A_TOKEN = 3
 
@@ -43,41 +37,34 @@ def most_spent(
     module: Module, body: Json, inputs: Mapping[str, Any], count: int, size: int, judged: bool
 ) -> Usage:
     """For `count` rows whose inputs have `size` in all, given one's inputs and first request."""
-    cap = output_cap(body) or ASSUMED_CAP
-    requests, carried = _most(module, cap, judged)
-    frame = max(0, size_of(body) - size_of(inputs))
-    prompt = math.ceil(requests * (count * frame + size) / _BYTES_A_TOKEN) + count * carried
-    tokens = Tokens(prompt=prompt, completion=count * requests * cap)
-    lms = all_models(module)
-    costs = [lm._sender.meter.cost(tokens, requests=count * requests) for lm in lms]
-    if body["model"] not in (lm.model for lm in lms):  # one that its own code names
+    cap, about = output_cap(body) or ASSUMED_CAP, describe(module)
+    each, replies, characters, _ = workload(about)
+    each = each or 2  # a function's modules cannot be seen
+    if judged:  # a judge reads each attempt, and may be asked twice
+        each, replies = each + 2 * (about.attempts or 0), replies + 3 * (about.attempts or 0)
+    frame, requests = max(0, size_of(body) - size_of(inputs)), count * each
+    prompt = math.ceil((each * (count * frame + size) + count * characters) / _BYTES_A_TOKEN)
+    prompt += count * replies * cap
+    # List prices rise for a long prompt, and not for many short ones.
+    mean = Tokens(prompt=math.ceil(prompt / requests), completion=cap)
+    models = [lm.description for lm in all_models(module)]
+    costs = [model.cost(mean) for model in models]
+    if body["model"] not in (model.name for model in models):  # one that its own code names
         costs.append(None)
     return Usage(
-        requests=count * requests,
-        prompt_tokens=tokens.prompt,
-        completion_tokens=tokens.completion,
-        cost=max(filter(None, costs), default=0.0) if costs and None not in costs else None,
+        requests=requests,
+        prompt_tokens=prompt,
+        completion_tokens=requests * cap,
+        cost=None if None in costs else requests * max(filter(None, costs), default=0.0),
     )
 
 
-def _most(module: Module, cap: int, judged: bool = False) -> tuple[int, int]:
-    """A row's requests, and the tokens of earlier replies and observations in their prompts."""
-    if isinstance(module, ReAct):
-        steps, step = module.max_iters + 2, cap + OBSERVATION_CHARACTERS // _BYTES_A_TOKEN
-        return steps, step * steps * (steps - 1) // 2
-    if isinstance(module, Predictor):
-        return 2, cap
-    if isinstance(module, MultiChainComparison):
-        requests, carried = _most(module.inner_module, cap)
-        return module.M * requests + 2, module.M * (carried + 2 * cap) + cap
-    if isinstance(module, Strategy):
-        requests, carried = _most(module.module, cap)
-        if judged:
-            requests, carried = requests + 2, carried + 3 * cap
-        critics = module.N - 1 if isinstance(module, Refine) else 0
-        shown_to_critics = critics * (2 * requests + 1) * cap
-        return module.N * requests + 2 * critics, module.N * carried + shown_to_critics
-    # A user's own module: each part once, fed by a reply of the one before.
-    parts = [_most(held, cap) for held in module._held().values() if isinstance(held, Module)]
-    requests = sum(part[0] for part in parts) or 2
-    return requests, sum(part[1] for part in parts) + requests * cap
+def wording(*modules: Module) -> tuple[str, str]:
+    """How a forecast opens, and what it leaves out."""
+    left_out = "Retries, and requests by a program's rewards and tools, are not counted."
+    if all(describe(module).max_requests is not None for module in modules):
+        return "At most", left_out
+    return "If each part of the program runs once:", (
+        "The program has code of its own, which may loop, so it could spend far more. To get an "
+        f"upper bound, build it on mw.Strategy(module, attempts=N). {left_out}"
+    )

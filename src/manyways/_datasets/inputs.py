@@ -8,15 +8,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .._errors import InputError
+from .._jsonable import jsonable
+from .._modules.description import describe
 from .._modules.module import Module
-from .._prediction import jsonable
 from .._runtime.row import Row, copied
 from .._signature.fields import Field
 
 
 def required_inputs(*modules: Module) -> list[str]:
     """The names of the columns that rows must have for all of these modules."""
-    fields = [pair for module in modules for pair in (module._input_fields() or {}).items()]
+    fields = [pair for module in modules for pair in (describe(module).inputs or {}).items()]
     return list(dict.fromkeys(name for name, field in fields if field.required))
 
 

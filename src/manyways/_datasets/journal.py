@@ -10,7 +10,7 @@ from typing import Self
 import filelock
 
 from .._errors import ConfigurationError, Error
-from .._runtime.protocols import Json
+from .._protocols import Json
 from .lines import FORMAT_VERSION, OPENING, is_done
 
 _KEYS = {"index", "inputs", "outputs", "reward", "stop_reason", "error", "usage", "format"}

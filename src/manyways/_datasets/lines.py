@@ -4,13 +4,14 @@ import warnings
 from dataclasses import asdict, fields
 from typing import Any
 
-from .._details import Usage
+from .._details import details, with_details
 from .._history import History
-from .._prediction import Prediction, details, with_details
-from .._runtime.protocols import Json
+from .._prediction import Prediction
+from .._protocols import Json
+from .._result import Result
 from .._text import error_text, to_json
+from .._usage import Usage
 from .cells import readable
-from .result import Result
 from .values import Rebuilder, type_of
 
 FORMAT_VERSION = 1

@@ -10,8 +10,9 @@ from typing import Any
 
 import anyio
 
+from .._result import Result
 from .._runtime.loops import task_group
-from .result import Result, details_of
+from .row_call import details_of
 
 _LIVE_SECONDS, _LOG_SECONDS = 0.25, 10.0
 
@@ -39,7 +40,7 @@ class Progress:
                 requests=usage.requests,
                 tokens=usage.prompt_tokens + usage.completion_tokens,
                 unmetered=usage.unmetered,
-                refused=result._throttled,
+                refused=result.throttled,
             )
             if usage.cost is not None:
                 self._cost = (self._cost or 0) + usage.cost

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._details import Details
+from .._details import Details, details, with_details
+from .._engine.reward import RewardFn, score
 from .._errors import Abort, InputError, LMError, QueueFullError, is_permanent
 from .._modules.module import Module
-from .._prediction import Prediction, details, with_details
+from .._prediction import Prediction
+from .._result import Result
 from .._runtime.budget import cut_short
 from .._runtime.loops import now
 from .._runtime.row import Row
 from .._runtime.scope import current, enter
 from .._signature.fields import Field
-from .._strategies.reward import RewardFn, score
 from .inputs import inputs_from
-from .result import Result
 
 
 async def call_row(
@@ -27,14 +27,14 @@ async def call_row(
     except Exception as error:
         return _result(index, row, started, details(error), error=error)
     # Whatever its last step says, a row that the budget touched is worth running again.
-    if (span := details(pred)._span) and cut_short(current().accounts, span):
+    if (span := details(pred).span) and cut_short(current().accounts, span):
         pred = with_details(pred, stop_reason="budget")
     return _result(index, row, started, details(pred), prediction=pred)
 
 
 def _result(index: int, row: Row, started: float, found: Details, **outcome: Any) -> Result:
     throttled = sum(isinstance(c.error, LMError) and c.error.status == 429 for c in found.calls)
-    outcome.update(usage=found.usage, seconds=now() - started, _throttled=throttled)
+    outcome.update(usage=found.usage, seconds=now() - started, throttled=throttled)
     return Result(index=index, inputs=row, **outcome)
 
 
@@ -50,3 +50,9 @@ def fails_every_row(error: Exception) -> bool:
 def is_unreachable(error: Exception | None) -> bool:
     """Whether the server gave no answer at all."""
     return type(error) is LMError and error.status is None
+
+
+def details_of(result: Result) -> Details:
+    """Those of its prediction, or else of its error."""
+    outcome = result.prediction or result.error
+    return Details() if outcome is None else details(outcome)

@@ -4,9 +4,9 @@ import contextlib
 import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import anyio
 
@@ -16,16 +16,17 @@ from .._errors import (
     Error,
     InputError,
 )
+from .._modules.description import describe
 from .._modules.module import ModuleLike, as_module
+from .._result import Result
 from .._runtime.bridge import call_in_progress
-from .._runtime.loops import Group, task_group
+from .._runtime.loops import Group, Items, task_group
 from .._runtime.rank import Backlog, Rank
 from .._runtime.row import Row
 from .._runtime.scope import current, enter
 from .._text import error_text
 from .inputs import required_inputs
 from .progress import Progress
-from .result import Result
 from .row_call import call_row, fails_every_row, is_unreachable
 from .source import Source
 
@@ -48,21 +49,21 @@ class Job:
     call: Callable[[int, Row], Awaitable[Result]] | None = None
     # Whether a row has succeeded in another part of the same job.
     proven: Callable[[], bool] = lambda: False
+    # Closing it starts no more rows.
+    backlog: Backlog = field(default_factory=Backlog)
 
 
-class Results:
-    """An async iterator over results as they finish. It raises the error that stops a run."""
-
+class _Runner:
     def __init__(self, job: Job) -> None:
         self._job, self._module = job, as_module(job.module)
-        self._call = job.call or partial(call_row, self._module, self._module._input_fields())
+        self._call = job.call or partial(call_row, self._module, describe(self._module).inputs)
         self._slots = anyio.Semaphore(whole_number("concurrency", job.concurrency))
         if job.max_errors is not None:
             whole_number("max_errors", job.max_errors, least=0)
         one_of("progress", job.progress, (None, True, False))
         self._source = Source(job.rows, required_inputs(self._module))
         self._send, self._receive = anyio.create_memory_object_stream[Result](math.inf)
-        self._backlog, self._rank = Backlog(), Rank(current().rank, on_unpark=lambda: None)
+        self._backlog, self._rank = job.backlog, Rank(current().rank, on_unpark=lambda: None)
         self._rank.promote()
         total = self._source.total if job.total is None else job.total
         self._progress = Progress(total, waiting=lambda: self._rank.parked)
@@ -70,10 +71,8 @@ class Results:
         self._stopped_by: Exception | None = None
         self._errors = self._unreachable = self._misfits = self._successes = 0
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Result:
+    async def _next(self) -> Result:
+        """Results as they finish, and then the error that stopped the run, if one did."""
         try:
             result = await self._receive.receive()
         except anyio.EndOfStream:
@@ -83,8 +82,25 @@ class Results:
         self._slots.release()  # only now, so that a slow reader holds the run back
         return result
 
-    def _start_no_more_rows(self) -> None:
-        self._backlog.close()
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[Items[Result]]:
+        job = self._job
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(call_in_progress())
+            stack.enter_context(self._receive)
+            stack.enter_context(self._send)
+            stack.push_async_callback(self._source.aclose)
+            await self._source.check_columns()
+            if job.checkpoint is not None:
+                from .checkpoint import open_checkpoint
+
+                opened = open_checkpoint(job.checkpoint, self._module)
+                self._checkpoint = await stack.enter_async_context(opened)
+            await stack.enter_async_context(self._progress.shown(job.progress))
+            async with task_group() as group:
+                group.start_soon(self._feed)
+                yield Items(self._next)
+                group.cancel_scope.cancel()
 
     async def _feed(self) -> None:
         with self._send, enter(rank=self._rank, backlog=self._backlog):
@@ -152,22 +168,5 @@ class Results:
             ) from error
 
 
-@contextlib.asynccontextmanager
-async def run(job: Job) -> AsyncIterator[Results]:
-    results = Results(job)
-    async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(call_in_progress())
-        stack.enter_context(results._receive)
-        stack.enter_context(results._send)
-        stack.push_async_callback(results._source.aclose)
-        await results._source.check_columns()
-        if job.checkpoint is not None:
-            from .checkpoint import open_checkpoint
-
-            opened = open_checkpoint(job.checkpoint, results._module)
-            results._checkpoint = await stack.enter_async_context(opened)
-        await stack.enter_async_context(results._progress.shown(job.progress))
-        async with task_group() as group:
-            group.start_soon(results._feed)
-            yield results
-            group.cancel_scope.cancel()
+def run(job: Job) -> contextlib.AbstractAsyncContextManager[Items[Result]]:
+    return _Runner(job).running()

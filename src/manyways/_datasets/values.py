@@ -120,6 +120,7 @@ class Rebuilder:
         return self._adapters[name].validate_json(json.dumps(value))
 
     def _class(self, name: str) -> Any:
+        name = name.replace("manyways._strategies.reward:", "manyways._engine.reward:")  # 0.1.0's
         if name not in self._classes:
             self._classes[name] = next((k for k in _loaded_classes() if name_of(k) == name), None)
         if self._classes[name] is None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._modules.module import Module
-from .._runtime.protocols import Model
+from .._protocols import Model
 
 
 def from_dspy(program: Callable[..., Any], *, models: Mapping[str, Model] | None = None) -> Module:

@@ -5,18 +5,20 @@ import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import sniffio
 
+from .._details import Produced
 from .._errors import ConfigurationError, ParseError
+from .._modules.description import ModuleDescription, describe
 from .._modules.module import Module
 from .._prediction import Prediction
+from .._protocols import Model, ToolsRefused
 from .._runtime.bridge import THREADS_PER_DEPTH, block, in_thread
-from .._runtime.protocols import Model, ToolsRefused
-from .._runtime.scope import Produced, check_lm, current
-from .._signature.fields import Field
+from .._runtime.scope import check_lm, current
 from .._signature.inputs import check_names, name_arguments
 from .._text import shorten
 from .seam import Run, Stop, model_for
@@ -102,16 +104,14 @@ class Program(Module):
     def _span_name(self) -> str:
         return getattr(self._program, "__name__", type(self._program).__name__)
 
-    def _held(self) -> dict[str, Any]:
-        return dict(self._steps)
-
-    def _input_fields_for_any(self) -> Mapping[str, Field] | None:
+    def __describe__(self) -> ModuleDescription:
         fields = declared_inputs(self._program)
-        return plain_forward(self._program)._input_fields() if fields is None else fields
+        inputs = describe(plain_forward(self._program)).inputs if fields is None else fields
+        return replace(super().__describe__(), inputs=inputs, children=self._steps, runs=None)
 
     def _bind_any(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if (fields := declared_inputs(self._program)) is None:
-            return plain_forward(self._program)._bind(args, kwargs)
+            return describe(plain_forward(self._program)).bind(args, kwargs)
         inputs = name_arguments(list(fields), args, kwargs)
         given = inputs.keys() - ({"history", "max_iters", "config", "demos"} - fields.keys())
         check_names(given, fields, [name for name, field in fields.items() if field.required])

@@ -16,8 +16,8 @@ from typing import Any, Self
 
 from .._checks import import_extra
 from .._errors import BudgetExceeded, ConfigurationError, is_permanent
+from .._protocols import Echo, Model, ToolsRefused
 from .._runtime.bridge import block
-from .._runtime.protocols import Echo, Model, ToolsRefused
 from .._runtime.scope import current, enter
 from .step import Step
 from .wire import dspy, our_request, their_error, their_response

@@ -4,11 +4,12 @@ import hashlib
 from dataclasses import replace
 from typing import Any
 
-from .._lm.params import merge
+from .._models.ask import ask
+from .._models.params import merge
 from .._modules.predictor import Predictor
 from .._prediction import Prediction
 from .._prompting.messages import show
-from .._runtime.protocols import Model, Request
+from .._protocols import Model, Request
 from .._runtime.scope import nearest_lm
 from .._signature.fields import Field, Spec
 
@@ -37,7 +38,7 @@ class Step(Predictor):
             rollout=(*steered.rollout, *request.rollout),
         )
         lm = nearest_lm(lm)
-        return Prediction(reply=await lm._complete(request, lambda reply: reply), lm=lm)
+        return Prediction(reply=await ask(lm, request, lambda reply: reply), lm=lm)
 
     def _span_name(self) -> str:
         return self._name

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._checks import import_extra
 from .._errors import ConfigurationError, ContextWindowError, LMTimeoutError, RateLimitError
-from .._runtime.protocols import Echo, Json, Message, Reply, Request, Schema, ToolCall, ToolSpec
+from .._protocols import Echo, Json, Message, Reply, Request, Schema, ToolCall, ToolSpec
 
 dspy = import_extra("dspy", "dspy")
 lm15 = import_extra("dspy.lm15", "dspy")
@@ -29,7 +29,7 @@ def our_request(request: Any, echoes: Mapping[str, Echo | None]) -> Request:
     form = params.pop("response_format", {})
     shape = form.get("json_schema")
     return Request(
-        messages,
+        messages=messages,
         schema=shape and Schema(shape["schema"], bool(shape.get("strict")), json.dumps(shape)),
         any_json=form.get("type") == "json_object",
         tools=tools,
@@ -86,8 +86,8 @@ def _message(message: Json, echoes: Mapping[str, Echo | None]) -> Message:
     return Message(
         "system" if message["role"] == "developer" else message["role"],
         "".join(texts),
-        images,
-        calls,
+        images=images,
+        tool_calls=calls,
         answers=message.get("tool_call_id", ""),
         echo=echoes.get(calls[0].id) if calls else None,
     )

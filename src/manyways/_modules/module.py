@@ -6,9 +6,10 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._checks import is_from_dspy
-from .._details import Call
+from .._details import Call, Span, add_details, details, with_details
 from .._errors import ConfigurationError
-from .._prediction import Prediction, add_details, details, with_details
+from .._prediction import Prediction
+from .._protocols import is_model
 from .._runtime.bridge import block, call_in_progress
 from .._runtime.budget import cut_short
 from .._runtime.invoke import arguments_for, invoke, watched
@@ -16,6 +17,7 @@ from .._runtime.scope import current
 from .._runtime.tracing import span
 from .._signature.fields import Field
 from .._signature.inputs import check_names, name_arguments, with_defaults
+from .description import ModuleDescription, Part, attributes, describe, is_part
 
 Parameters: TypeAlias = Mapping[str, inspect.Parameter]
 _FIXED = ("demos", "config", "instructions", "reward_fn", "fail_count", "concurrency", "lm")
@@ -42,10 +44,31 @@ class Module:
         """Call the module and wait, from a script, a notebook or plain code inside a strategy."""
         return block(functools.partial(self._call, args, kwargs))
 
+    def __describe__(self) -> ModuleDescription:
+        """What it says of itself: by default, what `forward` takes and what its attributes hold.
+
+        To say more, return `dataclasses.replace(super().__describe__(), ...)`.
+        """
+        forward, held = forward_of(self), list(attributes(self))
+        named, takes_any = _named_parameters(forward)
+        children = {name: value for name, value in held if is_part(value)}
+        helpers = _helpers(children)
+        return ModuleDescription(
+            inputs=None if takes_any and not named else {p.name: _as_field(p) for p in named},
+            children=children,
+            models=[value for _, value in held if is_model(value)],
+            settings={"code": None if is_ours(forward) else forward},
+            # Only the author of a `forward` knows whether it loops.
+            runs=dict.fromkeys(children, 1) if is_ours(forward) else None,
+            attempts=next((helper.attempts for helper in helpers if helper.attempts), None),
+            paces=[pace for helper in helpers for pace in helper.paces],
+            bind=self._bind,
+        )
+
     if not TYPE_CHECKING:  # or a type checker would allow any attribute
 
         def __setattr__(self, name, value):
-            built_in = type(self).__module__.startswith("manyways.")
+            built_in = is_ours(type(self))
             if built_in and name in _FIXED and not (name == "lm" and hasattr(self, "_params")):
                 raise ConfigurationError(
                     f"Setting .{name} would have no effect. Pass it when you build the module."
@@ -60,34 +83,26 @@ class Module:
             span(self._span_kind, self._span_name(), ledgers=ledgers) as opened,
         ):
             try:
-                forward = self._forward()
+                forward = forward_of(self)
                 args, kwargs = arguments_for(_parameters(forward), self._bind(args, kwargs))
                 result = await invoke(forward, *args, **kwargs)
                 if not isinstance(result, Prediction):
                     raise _not_a_prediction(forward, result)
             except Exception as error:
-                add_details(error, calls=calls, _span=opened)
+                add_details(error, **_recorded(calls, opened))
                 raise
         stop_reason = details(result).stop_reason
         if stop_reason is None:  # a prediction that the module built itself
             stop_reason = "budget" if cut_short(current().accounts, opened) else "finished"
         opened.notes["stop_reason"] = stop_reason
-        return with_details(result, calls=calls, stop_reason=stop_reason, _span=opened)
+        return with_details(result, stop_reason=stop_reason, **_recorded(calls, opened))
 
     def _span_name(self) -> str:
         return type(self).__name__.lstrip("_")
 
-    def _forward(self) -> Callable[..., Any]:
-        for owner in self, *type(self).__mro__:  # a subclass's choice beats its parent's
-            for name in "aforward", "forward":
-                if name in vars(owner):
-                    forward: Callable[..., Any] = getattr(self, name)
-                    return forward
-        raise ConfigurationError(f"{type(self).__name__} needs a forward method.")
-
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """A call's arguments by name, with defaults filled in."""
-        forward = self._forward()
+        forward = forward_of(self)
         named, takes_any = _named_parameters(forward)
         if takes_any and not named:
             return self._bind_any(args, kwargs)
@@ -101,23 +116,37 @@ class Module:
         return inputs
 
     def _bind_any(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The same for `forward(**inputs)`, where only a subclass can know the names."""
-        fields = self._input_fields_for_any() or {}
-        return with_defaults(fields, name_arguments(list(fields), args, kwargs))
+        """The same for `forward(**inputs)`, where only the description can give the names."""
+        about = describe(self)
+        if about.inputs is not None:
+            return with_defaults(about.inputs, name_arguments(list(about.inputs), args, kwargs))
+        # A module that only hands its inputs to an Attempts names them as the module in that does.
+        helpers = _helpers(about.children) if args else []
+        names = next((list(helper.inputs) for helper in helpers if helper.inputs), [])
+        return name_arguments(names, args, kwargs)
 
-    def _input_fields(self) -> Mapping[str, Field] | None:
-        """The inputs that it names, or None if it takes whatever it is given."""
-        named, takes_any = _named_parameters(self._forward())
-        if takes_any and not named:
-            return self._input_fields_for_any()
-        return {parameter.name: _as_field(parameter) for parameter in named}
 
-    def _input_fields_for_any(self) -> Mapping[str, Field] | None:
-        return None
+def _recorded(calls: list[Call], opened: Span) -> dict[str, Any]:
+    """A call's details have the attempts of all its runs; with none, they keep an inner call's."""
+    attempts = opened.notes.get("attempts")
+    return {"calls": calls, "span": opened} | ({"attempts": attempts} if attempts else {})
 
-    def _held(self) -> dict[str, Any]:
-        """Where to look for the modules inside this one."""
-        return dict(vars(self))
+
+def forward_of(module: Module) -> Callable[..., Any]:
+    for owner in module, *type(module).__mro__:  # a subclass's choice beats its parent's
+        for name in "aforward", "forward":
+            if name in vars(owner):
+                forward: Callable[..., Any] = getattr(module, name)
+                return forward
+    raise ConfigurationError(f"{type(module).__name__} needs a forward method.")
+
+
+def is_ours(value: object) -> bool:
+    return str(getattr(value, "__module__", "")).startswith("manyways.")
+
+
+def _helpers(children: Mapping[str, Part]) -> list[ModuleDescription]:
+    return [describe(child) for child in children.values() if not isinstance(child, Module)]
 
 
 ModuleLike: TypeAlias = Module | Callable[..., Any]
@@ -135,9 +164,10 @@ class _Function(Module):
 
 
 def as_module(module: ModuleLike, name: str = "module") -> Module:
+    """A module as it is, or a function as a module. `name` is the argument's, for the error."""
     if isinstance(module, Module):
-        module._forward()
-        if not type(module).__call__.__module__.startswith("manyways."):
+        forward_of(module)
+        if not is_ours(type(module).__call__):
             raise ConfigurationError(
                 f"{type(module).__name__} overrides __call__, which a strategy does not go "
                 "through. Move that code into forward."
@@ -159,23 +189,6 @@ def as_module(module: ModuleLike, name: str = "module") -> Module:
     raise ConfigurationError(
         f"{name} must be a mw.Module, or a function that returns a Prediction. {advice}"
     )
-
-
-def named_modules(root: Module) -> dict[str, Module]:
-    """The module and all that it holds, directly or in lists and dicts, by path."""
-    found: dict[int, tuple[str, Module]] = {}
-
-    def visit(path: str, value: Any, nesting: int) -> None:
-        if isinstance(value, Module) and id(value) not in found:
-            found[id(value)] = path, value
-            for name, member in value._held().items():
-                visit(f"{path}.{name}", member, 0)
-        elif isinstance(value, list | tuple | dict) and nesting < 2 and len(value) <= 100:
-            for key, member in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                visit(f"{path}.{key}", member, nesting + 1)
-
-    visit("", root, 0)
-    return {path.lstrip("."): module for path, module in found.values()}
 
 
 def _named_parameters(forward: Callable[..., Any]) -> tuple[list[inspect.Parameter], bool]:

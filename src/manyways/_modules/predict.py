@@ -6,15 +6,17 @@ from typing import Any
 
 from .._checks import suggestion
 from .._errors import ConfigurationError
-from .._prediction import Prediction, jsonable
+from .._jsonable import jsonable
+from .._prediction import Prediction
 from .._prompting.conversation import Past
 from .._prompting.messages import describe_reply, describe_task, show_fields
 from .._prompting.shape import Shape
-from .._runtime.protocols import Message, Model
+from .._protocols import Message, Model
 from .._signature.classes import SignatureLike
 from .._signature.fields import Field, Spec
 from .._signature.inputs import Inputs, check_inputs
 from .._text import to_json
+from .description import ModuleDescription
 from .predictor import Predictor, instructed
 
 
@@ -44,6 +46,11 @@ class Predict(Predictor):
 
     async def forward(self, /, **inputs: Any) -> Prediction:
         return await self._answer(check_inputs(self.signature, inputs))
+
+    def __describe__(self) -> ModuleDescription:
+        about = super().__describe__()
+        demos = [[message.text, *message.images] for message in self._opening[1:]]
+        return replace(about, settings={**about.settings, "demos": demos})
 
     async def _answer(self, inputs: Inputs) -> Prediction:
         question = self._question(inputs)
@@ -84,4 +91,7 @@ def _demo_turns(spec: Spec, number: int, demo: Mapping[str, Any] | Prediction) -
     for name in fields.keys() - inputs.keys() - outputs.keys():
         if hint := suggestion(str(name), absent):
             raise ConfigurationError(f"Demo {number} has an unknown field {name!r}.{hint}")
-    return [Message("user", show_fields(inputs), images), Message("assistant", to_json(outputs))]
+    return [
+        Message("user", show_fields(inputs), images=images),
+        Message("assistant", to_json(outputs)),
+    ]

@@ -5,19 +5,22 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from .._details import Produced, with_details
 from .._errors import ConfigurationError, ContextWindowError
-from .._lm.param_checks import check_params
-from .._lm.params import merge
-from .._prediction import Prediction, with_details
+from .._models.ask import ask
+from .._models.param_checks import check_params
+from .._models.params import merge
+from .._prediction import Prediction
 from .._prompting.conversation import with_turn
 from .._prompting.messages import ask_again, show_fields, with_hint
 from .._prompting.shape import Shape, Unreadable
-from .._runtime.protocols import Message, Model, Request
-from .._runtime.scope import Produced, check_lm, current, nearest_lm
+from .._protocols import Message, Model, Request
+from .._runtime.scope import check_lm, current, nearest_lm
 from .._signature.classes import SignatureLike, resolve
-from .._signature.fields import Field, Spec
-from .._signature.inputs import Inputs
+from .._signature.fields import Spec
+from .._signature.inputs import Inputs, name_arguments, with_defaults
 from .._text import shorten
+from .description import ModuleDescription
 from .module import Module
 
 T = TypeVar("T")
@@ -48,11 +51,28 @@ class Predictor(Module):
     def __repr__(self) -> str:
         return f"{type(self).__name__}('{self.signature}')"
 
-    def _input_fields_for_any(self) -> Mapping[str, Field] | None:
-        return self.signature.input_fields
+    def __describe__(self) -> ModuleDescription:
+        about, spec = super().__describe__(), self.signature
+        settings = {
+            "instructions": spec.instructions,
+            "params": self._params,
+            "fields": {**spec.input_fields, **spec.output_fields},
+            "lm": [self.lm] if self.lm else [],
+        }
+        return replace(
+            about,
+            inputs=spec.input_fields if about.inputs is None else about.inputs,
+            outputs=spec.output_fields,
+            settings={**about.settings, **settings},
+            requests=2,  # an unusable reply is asked for again
+        )
+
+    def _bind_any(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        fields = self.signature.input_fields
+        return with_defaults(fields, name_arguments(list(fields), args, kwargs))
 
     def _question(self, inputs: Inputs) -> Message:
-        return Message("user", self._with_hints(self._show(inputs)), inputs.images)
+        return Message("user", self._with_hints(self._show(inputs)), images=inputs.images)
 
     def _with_hints(self, prompt: str) -> str:
         hints = filter(None, (hint_for(self) for hint_for in current().steering.hints))
@@ -70,27 +90,27 @@ class Predictor(Module):
                 stacklevel=2,
             )
         params = merge(steering.params, self._params)
-        return Request(messages, params=params, rollout=steering.rollout, **parts)
+        return Request(messages=messages, params=params, rollout=steering.rollout, **parts)
 
     async def _ask(self, shape: Shape, messages: Sequence[Message]) -> dict[str, Any]:
         """Get an object of this shape. After a bad reply, ask once more and say what was wrong."""
         lm, request = nearest_lm(self.lm), self._request(messages, schema=shape.response_schema)
         try:
-            return await lm._complete(request, shape.parse)
+            return await ask(lm, request, shape.parse)
         except Unreadable as bad:
             said = Message("assistant", shorten(bad.raw, _SHOWN_BACK).strip() or "(no reply)")
             messages = [*messages, said, Message("user", ask_again(bad.reason))]
         try:
             again = replace(request, messages=messages, second_try_of=request)
-            return await lm._complete(again, shape.parse)
+            return await ask(lm, again, shape.parse)
         except Unreadable as bad:
             raise bad.as_error() from None
 
-    async def _fitting(self, ask: Callable[[], Awaitable[T]], shrink: Callable[[], bool]) -> T:
+    async def _fitting(self, send: Callable[[], Awaitable[T]], shrink: Callable[[], bool]) -> T:
         """Ask; while the prompt overflows the context and can be trimmed, ask again."""
         while True:
             try:
-                return await ask()
+                return await send()
             except ContextWindowError:
                 if not shrink():
                     raise

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 from opentelemetry import trace
 
 from .._details import Attempt, Call, Span
-from .._lm.params import output_cap
+from .._models.params import output_cap
 from .._prompting.messages import show
-from .._runtime.protocols import Json, Message
+from .._protocols import Json, Message
 from .._runtime.tracing import for_logs, settings
 
 _OPERATIONS = {
@@ -71,11 +71,11 @@ def _outcome(span: Span) -> Iterator[tuple[str, Any]]:
 
 
 def _request(span: Span) -> Iterator[tuple[str, Any]]:
-    endpoint = span.notes["endpoint"]
-    url = urlsplit(endpoint.base_url)
-    yield "gen_ai.provider.name", endpoint.provider.telemetry_name
-    yield "server.address", url.hostname
-    yield "server.port", url.port or (443 if url.scheme == "https" else 80)
+    if endpoint := span.notes.get("endpoint"):  # a user's own model has none
+        url = urlsplit(endpoint.base_url)
+        yield "gen_ai.provider.name", endpoint.provider.telemetry_name
+        yield "server.address", url.hostname
+        yield "server.port", url.port or (443 if url.scheme == "https" else 80)
     if not isinstance(call := span.subject, Call):  # it never left the queue
         return
     yield "manyways.queued", call.started - span.started

@@ -1,15 +1,25 @@
 """A waterfall as HTML. It has no script, and loads nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
+from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING
 
 from .markup import in_frame, whole_page
 
-if TYPE_CHECKING:
-    from .waterfall import Line
+
+@dataclass(frozen=True)
+class Line:
+    depth: int
+    label: str
+    kind: str
+    status: str
+    # As shares of the whole call: when it began, left the queue, and ended.
+    edges: tuple[float, float, float]
+    seconds: float
+    note: str
+    # Titled texts: the exact prompt and reply.
+    texts: list[tuple[str, str]]
+
 
 _STYLE = """
 :root { color-scheme: light dark; --soft: color-mix(in srgb, currentColor 8%, transparent) }

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import anyio.lowlevel
 
 from .._modules.module import Module, ModuleLike, as_module
-from .._runtime.loops import Signal, now, task_group
+from .._runtime.loops import Items, Signal, now, task_group
 from .._runtime.scope import current, enter
 from ..events import AnyEvent, Dropped, Result, TextDelta
 
@@ -29,10 +29,7 @@ class Events:
         self._arrived = Signal()
         self._end: Exception | None = None
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> AnyEvent:
+    async def next(self) -> AnyEvent:
         await anyio.lowlevel.checkpoint()
         while True:
             with self._lock:
@@ -69,7 +66,7 @@ class Events:
                 self._dropped += 1
         self._arrived.set()
 
-    async def _run(self, module: Module, args: tuple[Any, ...], inputs: dict[str, Any]) -> None:
+    async def run(self, module: Module, args: tuple[Any, ...], inputs: dict[str, Any]) -> None:
         try:
             with enter(listeners=(*current().listeners, self._put)):
                 pred = await module.acall(*args, **inputs)
@@ -78,24 +75,26 @@ class Events:
         except Exception as error:
             self._end = error
         finally:
-            self._close()
+            self.close()
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self._end = self._end or StopAsyncIteration()
         self._arrived.set()
 
 
 @asynccontextmanager
-async def stream(module: ModuleLike, /, *args: Any, **inputs: Any) -> AsyncIterator[Events]:
+async def stream(
+    module: ModuleLike, /, *args: Any, **inputs: Any
+) -> AsyncIterator[Items[AnyEvent]]:
     """Call a module, and iterate over its events. Leaving the block cancels the call.
 
     The last event has the type "result" and a `prediction`; if the call fails, iterating raises.
     """
     events, module = Events(), as_module(module)
     async with task_group() as group:
-        group.start_soon(events._run, module, args, inputs)
+        group.start_soon(events.run, module, args, inputs)
         try:
-            yield events
+            yield Items(events.next)
         finally:
-            events._close()  # the call may be cancelled before it has begun
+            events.close()  # the call may be cancelled before it has begun
         group.cancel_scope.cancel()

@@ -1,32 +1,20 @@
 """A finished call as a waterfall: its rows, and how they look in a terminal."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from .._details import Attempt, Call, Span
+from .._details import Attempt, Call, Span, details
 from .._errors import InputError
-from .._prediction import Prediction, details
+from .._prediction import Prediction
 from .._prompting.messages import show
 from .._text import printable, shorten, to_json
 from . import page
+from .page import Line
 
 _BAR = 32
-
-
-@dataclass(frozen=True)
-class Line:
-    depth: int
-    label: str
-    kind: str
-    status: str
-    # As shares of the whole call: when it began, left the queue, and ended.
-    edges: tuple[float, float, float]
-    seconds: float
-    note: str
-    # Titled texts: the exact prompt and reply.
-    texts: list[tuple[str, str]]
 
 
 class Waterfall:
@@ -34,18 +22,18 @@ class Waterfall:
 
     def __init__(self, result: Prediction | BaseException) -> None:
         found = details(result)
-        if found._span is None:
+        if found.span is None:
             raise InputError(
                 "This has no run to show. Pass what a module returned or raised in this process; "
                 "a prediction restored from a checkpoint keeps no requests or times."
             )
-        self._lines = list(_lines(found._span, found._span, 0))
+        self._lines = list(_lines(found.span, found.span, 0))
         usage = found.usage
         parts = [f"{self._lines[0].seconds:.2f} s", f"{usage.requests} requests"]
         parts.append(f"{usage.prompt_tokens + usage.completion_tokens:,} tokens")
         if usage.cost is not None:
             parts.append(f"{'at least ' if usage.unmetered else ''}${usage.cost:.4f}")
-        self._title = f"{found._span.name}: {', '.join(parts)}"
+        self._title = f"{found.span.name}: {', '.join(parts)}"
 
     def __repr__(self) -> str:
         labels = [shorten(printable("  " * line.depth + line.label), 40) for line in self._lines]
@@ -119,10 +107,24 @@ def _lines(span: Span, root: Span, depth: int) -> Iterator[Line]:
     yield Line(
         depth, label, span.kind, span.status, edges, ended - span.started, ", ".join(notes), texts
     )
-    for child in span.children:
+    for child, generation in _as_tree(span.children):
         instant = child.ended is not None and child.ended - child.started < 0.005
         if not (child.kind == "reward" and instant and not child.children and not child.error):
-            yield from _lines(child, root, depth + 1)
+            yield from _lines(child, root, depth + 1 + generation)
+
+
+def _as_tree(spans: list[Span]) -> Iterator[tuple[Span, int]]:
+    """Each attempt after its parent, with the number of its ancestors."""
+    begun = {id(span.subject) for span in spans if span.kind == "attempt"}
+    below = defaultdict[int | None, list[Span]](list)
+    for span in spans:
+        parent = id(span.subject.parent) if span.kind == "attempt" else None
+        below[parent if parent in begun else None].append(span)
+    pending = [(span, 0) for span in reversed(below[None])]
+    while pending:
+        span, generation = pending.pop()
+        yield span, generation
+        pending += [(child, generation + 1) for child in reversed(below[id(span.subject)])]
 
 
 def _exchange(call: Call, span: Span) -> Iterator[tuple[str, str]]:

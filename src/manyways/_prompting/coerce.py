@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
-from .._runtime.protocols import Json
+from .._protocols import Json
 from .._text import fold_name, shorten, whole_characters
 from .json_text import MAX_DEPTH, Written, read_json
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._history import History
-from .._runtime.protocols import Json, Message, ToolCall
+from .._protocols import Json, Message, ToolCall
 from .._signature.inputs import Inputs
 from .messages import show, show_fields
 
@@ -21,7 +21,9 @@ class Past:
                 self._turns.append([])
             calls = [ToolCall(c["id"], **c["function"]) for c in stored.get("tool_calls", ())]
             answers = stored.get("tool_call_id", "")
-            self._turns[-1].append(Message(stored["role"], stored["content"], (), calls, answers))
+            self._turns[-1].append(
+                Message(stored["role"], stored["content"], tool_calls=calls, answers=answers)
+            )
         size = 0
         for kept, turn in enumerate(reversed(self._turns)):
             size += sum(len(m.text) + sum(len(c.arguments) for c in m.tool_calls) for m in turn)

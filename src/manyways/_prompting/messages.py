@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._prediction import jsonable
-from .._runtime.protocols import Json
+from .._jsonable import jsonable
+from .._protocols import Json
 from .._signature.fields import Spec
 from .._text import to_json, whole_characters
 from .shape import Shape

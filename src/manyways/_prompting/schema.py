@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from .._runtime.protocols import Json, Schema
+from .._protocols import Json, Schema
 from .._signature.fields import Field
 from .._text import map_subschemas
 

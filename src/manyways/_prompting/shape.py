@@ -9,7 +9,7 @@ from typing import Any
 import pydantic
 
 from .._errors import ParseError
-from .._runtime.protocols import Json, Reply
+from .._protocols import Json, Reply
 from .._signature.fields import Field, explain
 from .._text import shorten, to_json_bytes
 from .coerce import coerce, match_keys

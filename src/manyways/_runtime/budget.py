@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,8 +12,9 @@ from functools import partial
 import anyio
 
 from .._checks import number, whole_number
-from .._details import Span, Usage
+from .._details import Span
 from .._errors import BudgetExceeded
+from .._usage import Usage
 from .loops import Signal, now
 from .rank import Rank, parked
 
@@ -52,6 +54,8 @@ class Account:
         self.speculative = defaultdict[str, float](float)
         self.in_flight, self.last_active = 0, now()
         self.waiters: set[Signal] = set()
+        # By these, a strategy tells its own budget from one that an attempt has opened.
+        self.errors = weakref.WeakSet[BudgetExceeded]()
 
     def has_room_to_speculate(self, estimate: Mapping[str, float]) -> bool:
         # Speculation may hold half of what would be left without it.
@@ -67,7 +71,7 @@ class Account:
             f"The budget of {name}={getattr(self.budget, name):g} ran out before there was an "
             "answer. Raise it, or ask for less."
         )
-        error._account = id(self)
+        self.errors.add(error)
         return error
 
 
@@ -121,11 +125,15 @@ class Charge:
             held = self._amounts
             if not usage.unmetered:
                 tokens = usage.prompt_tokens + usage.completion_tokens
-                self._amounts = {"requests": 1, "tokens": tokens, "cost": usage.cost or 0}
+                self._amounts = {
+                    "requests": usage.requests,
+                    "tokens": tokens,
+                    "cost": usage.cost or 0,
+                }
             for account in self._accounts:
                 account.in_flight, account.last_active = account.in_flight - 1, now()
                 _add(account.pending, {**held, "requests": 0}, -1)
-                _add(account.spent, {**self._amounts, "requests": 0})
+                _add(account.spent, {**self._amounts, "requests": usage.requests - 1})
                 if account in self._speculative_in:
                     _add(account.speculative, held, -1)
                     _add(account.speculative, self._amounts)
@@ -181,7 +189,7 @@ def requests_left(accounts: Sequence[Account]) -> float:
 
 def ran_out(accounts: Sequence[Account], error: BaseException | None) -> bool:
     """Whether the error is from one of these budgets, and not from a block further in."""
-    return isinstance(error, BudgetExceeded) and error._account in map(id, accounts)
+    return isinstance(error, BudgetExceeded) and any(error in a.errors for a in accounts)
 
 
 def cut_short(accounts: Sequence[Account], span: Span) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import textwrap
 from collections.abc import Callable, Coroutine, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -38,7 +39,7 @@ def watched(coroutine: C) -> C:
 
 
 async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Await an async function; run a plain one in a thread, and await what it returns if needed."""
+    """Call a user's function: await an async one, and run a plain one in a thread."""
     made: list[Coroutine[Any, Any, Any]] = []
     outer = _made.get()
     _made.set(made)
@@ -87,6 +88,20 @@ def arguments_for(
     kwargs = dict(values)
     args = [kwargs.pop(p.name) for p in parameters.values() if p.kind is p.POSITIONAL_ONLY]
     return args, kwargs
+
+
+def routine_of(function: Any) -> Any:
+    """The function behind a partial, or behind an object that can be called."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function if inspect.isroutine(function) else type(function).__call__
+
+
+def source_of(function: Any) -> str:
+    try:
+        return textwrap.dedent(inspect.getsource(routine_of(function))).strip()
+    except (OSError, TypeError, SyntaxError, AttributeError):  # a REPL, or compiled code
+        return ""
 
 
 def _is_async(function: Any) -> bool:

@@ -7,12 +7,14 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
 import anyio
 import sniffio
 from anyio.abc import TaskGroup
 from anyio.lowlevel import RunVar, current_token
+
+T = TypeVar("T")
 
 _offset: RunVar[float] = RunVar("manyways.clock_offset")
 
@@ -86,6 +88,19 @@ class Signal:
             with anyio.move_on_after(until - now()):
                 await self._event.wait()
         return self._event.is_set()
+
+
+class Items(Generic[T]):
+    """An async iterator for users, which shows nothing else of the object that feeds it."""
+
+    def __init__(self, take: Callable[[], Awaitable[T]]) -> None:
+        self._take = take
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        return await self._take()
 
 
 _own_task: ContextVar[int | None] = ContextVar("manyways.own_task", default=None)

@@ -13,10 +13,10 @@ class Rank:
     def __init__(self, parent: "Rank | None", on_unpark: Callable[[], object]) -> None:
         # How many of its requests are waiting for capacity.
         self.parked = 0
-        self._chain: tuple[Rank, ...] = (self, *parent._chain) if parent else (self,)
-        self._promoted = False
-        self._on_unpark = on_unpark
-        self._listeners: list[Callable[[], object]] = []
+        self.chain: tuple[Rank, ...] = (self, *parent.chain) if parent else (self,)
+        self.promoted = False
+        self.on_unpark = on_unpark
+        self.listeners: list[Callable[[], object]] = []
 
     @property
     def needed(self) -> bool:
@@ -24,15 +24,15 @@ class Rank:
 
     def needed_within(self, outer: "Rank | None") -> bool:
         """Whether it is needed, if one takes an attempt around it for granted."""
-        return all(rank._promoted for rank in self._inside(outer))
+        return all(rank.promoted for rank in self._inside(outer))
 
     def _inside(self, outer: "Rank | None") -> tuple["Rank", ...]:
-        return self._chain[: -len(outer._chain)] if outer else self._chain
+        return self.chain[: -len(outer.chain)] if outer else self.chain
 
     def promote(self) -> None:
         with _lock:
-            self._promoted = True
-            listeners, self._listeners = self._listeners, []
+            self.promoted = True
+            listeners, self.listeners = self.listeners, []
         for listener in listeners:
             listener()
 
@@ -40,8 +40,8 @@ class Rank:
         """Call back once, now or on the thread that makes this attempt needed."""
         with _lock:
             for rank in self._inside(within):
-                if not rank._promoted:
-                    rank._listeners.append(lambda: self.when_needed(callback, within))
+                if not rank.promoted:
+                    rank.listeners.append(lambda: self.when_needed(callback, within))
                     return
         callback()
 
@@ -49,7 +49,7 @@ class Rank:
 @contextmanager
 def parked(rank: Rank | None) -> Iterator[None]:
     """Tell the fan-outs around a request that it is waiting, so they start no more like it."""
-    chain = rank._chain if rank else ()
+    chain = rank.chain if rank else ()
     with _lock:
         for each in chain:
             each.parked += 1
@@ -60,7 +60,7 @@ def parked(rank: Rank | None) -> Iterator[None]:
             for each in chain:
                 each.parked -= 1
         for each in chain:
-            each._on_unpark()
+            each.on_unpark()
 
 
 class Backlog:

@@ -1,27 +1,19 @@
 """The one ContextVar that carries settings down through nested calls."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import EllipsisType, MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from .._details import Call, Span
+from .._details import Call, Produced, Span
 from .._errors import ConfigurationError
+from .._protocols import Model, is_model
 from .budget import Account, Budget
-from .protocols import Model, Retriever
 from .rank import Backlog, Rank
 
-
-@dataclass(frozen=True, slots=True)
-class Produced:
-    """What one predictor was given and gave back."""
-
-    predictor: Any
-    lm: Model
-    inputs: Mapping[str, Any]
-    outputs: Mapping[str, Any]
+Retriever: TypeAlias = Callable[[str, int], Sequence[str] | Awaitable[Sequence[str]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +45,10 @@ class Scope(NamedTuple):  # a tuple, since each call copies it several times
     # Whether a strategy may run this code more than once, and whether it may cancel it.
     repeated: bool = False
     racing: bool = False
+    # How `compare` wants attempts scheduled: "sequential", "concurrent" or "hedged".
+    pace: str | None = None
+    # Takes back the entry made for a user's model, if that turns out to wrap a metered one.
+    withdraw: Callable[[], None] | None = None
 
 
 _defaults = Scope()
@@ -141,7 +137,12 @@ def nearest_retriever() -> Retriever | None:
 
 
 def check_lm(lm: Model | None, name: str = "lm") -> Model | None:
-    if lm is not None and (isinstance(lm, type) or not isinstance(lm, Model)):
+    if lm is not None and not is_model(lm):
+        if hasattr(type(lm), "complete"):
+            raise ConfigurationError(
+                f"{name} needs a `description` that is a lowlevel.ModelDescription. In a wrapper, "
+                "write self.description = inner.description."
+            )
         example = repr(lm) if isinstance(lm, str) else "'model-name'"
         kind = f"{type(lm).__module__}.{type(lm).__name__}".removeprefix("builtins.")
         raise ConfigurationError(f"{name} must be a model such as mw.LM({example}), not a {kind}.")

@@ -10,7 +10,7 @@ import pydantic
 from .._checks import suggestion
 from .._errors import InputError
 from .._history import History
-from .._prediction import jsonable
+from .._jsonable import jsonable
 from .._text import whole_characters
 from .fields import Field, Spec, explain
 

@@ -2,14 +2,21 @@
 
 from typing import Any
 
-from .._modules.module import ModuleLike
+from .._engine.attempts import Attempts
 from .._prediction import Prediction
-from .attempts import DEFAULT_TEMPERATURE, Attempts, Hedge, Models, Temperatures
-from .reward import RewardFn, check_reward_fn
-from .strategy import RewardedStrategy
+from ..lowlevel import (
+    DEFAULT_TEMPERATURE,
+    Hedge,
+    Models,
+    ModuleLike,
+    RewardFn,
+    Temperatures,
+    check_function,
+)
+from .base import Repeating
 
 
-class BestOfN(RewardedStrategy):
+class BestOfN(Repeating):
     """Return the first of N attempts whose reward reaches the threshold, or else the best.
 
     `concurrency=1` is the sequential run; `ordered=True` returns what that run would, sooner.
@@ -31,8 +38,8 @@ class BestOfN(RewardedStrategy):
         ordered: bool = False,
         hedge: Hedge = None,
     ) -> None:
-        check_reward_fn(reward_fn)
-        self._attempts = Attempts(
+        check_function("reward_fn", reward_fn)
+        attempts = Attempts(
             module,
             N,
             reward_fn,
@@ -44,6 +51,7 @@ class BestOfN(RewardedStrategy):
             ordered=ordered,
             hedge=hedge,
         )
+        super().__init__(attempts)
 
     async def forward(self, /, **inputs: Any) -> Prediction:
         async with self._attempts.start(inputs) as run:

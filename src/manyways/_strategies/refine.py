@@ -1,22 +1,26 @@
 """Refine: one attempt at a time, each with advice drawn from the one before."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
-from .._modules.module import ModuleLike
+from .._engine.attempts import Attempts
 from .._prediction import Prediction
-from .._runtime.protocols import Model
-from .._runtime.scope import Produced, check_lm, current, enter
-from .._runtime.tracing import emit
-from ..events import Feedback
-from .attempts import DEFAULT_TEMPERATURE, Attempts, Models, Temperatures
-from .feedback import Advice, Critic
-from .reward import RewardFn, check_reward_fn
-from .run import Run
-from .strategy import RewardedStrategy
+from ..lowlevel import (
+    DEFAULT_TEMPERATURE,
+    Critic,
+    Model,
+    Models,
+    ModuleDescription,
+    ModuleLike,
+    RewardFn,
+    Temperatures,
+    check_function,
+)
+from .base import Repeating
 
 
-class Refine(RewardedStrategy):
+class Refine(Repeating):
     """Return the first of N attempts whose reward reaches the threshold, or else the best.
 
     Between attempts a model writes a hint for each predictor. It is shown the source of
@@ -36,28 +40,33 @@ class Refine(RewardedStrategy):
         feedback_lm: Model | None = None,
         show_reward_source: bool = True,
     ) -> None:
-        check_reward_fn(reward_fn)
-        self._attempts = Attempts(
-            module, N, reward_fn, threshold, fail_count, temperature=temperature, lm=lm
+        check_function("reward_fn", reward_fn)
+        # A hedge that never expires starts only the attempts that are needed.
+        attempts = Attempts(
+            module,
+            N,
+            reward_fn,
+            threshold,
+            fail_count,
+            temperature=temperature,
+            lm=lm,
+            hedge=math.inf,
         )
-        self._critic = Critic(
-            self._attempts, check_lm(feedback_lm, "feedback_lm"), show_reward_source
-        )
+        super().__init__(attempts)
+        shown = reward_fn if show_reward_source else None
+        self._critic = Critic(self.module, shown, lm=feedback_lm)
 
     async def forward(self, /, **inputs: Any) -> Prediction:
-        outer, advice = current().steering, Advice()
-        with Run(self._attempts, inputs) as run:
-            while len(run.attempts) < self.N and not run.out_of_budget:
-                attempt, trace = run._begin(), list[Produced]()
-                hints, traces = (*outer.hints, advice.hint_for), (*outer.traces, trace)
-                with enter(steering=replace(outer, hints=hints, traces=traces)):
-                    await run._make(attempt)
-                if not run._count(attempt):
-                    continue
+        async with self._attempts.start(inputs) as run:
+            run.needed = 1
+            async for attempt in run:
                 if attempt.passed:
                     return run.result(attempt, "threshold")
                 if len(run.attempts) < self.N:
-                    advice = await self._critic.advise(inputs, attempt, trace) or advice
-                    if attempt.feedback:
-                        emit(Feedback, index=attempt.index, text=attempt.feedback)
+                    run.hint = await self._critic.advise(inputs, attempt) or run.hint
             return run.best()
+
+    def __describe__(self) -> ModuleDescription:
+        about = super().__describe__()
+        runs = about.runs and {**about.runs, "_critic": self.N - 1}
+        return replace(about, runs=runs, paces=())

@@ -4,21 +4,29 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Set
+from numbers import Real
 from typing import Any
 
 import pydantic
 
-from .._checks import accepts, number
-from .._details import Attempt, StopReason
+from .._details import Attempt
+from .._engine.attempts import Attempts
 from .._errors import ConfigurationError
-from .._modules.module import ModuleLike
-from .._prediction import Prediction, with_details
-from .._runtime.invoke import invoke
-from .attempts import DEFAULT_TEMPERATURE, Attempts, Models, Temperatures
-from .strategy import Strategy
+from .._prediction import Prediction
+from ..lowlevel import (
+    DEFAULT_TEMPERATURE,
+    Models,
+    ModuleDescription,
+    ModuleLike,
+    StopReason,
+    Temperatures,
+    check_function,
+    invoke,
+)
+from .base import Repeating
 
 
-class Vote(Strategy):
+class Vote(Repeating):
     """Return the most common answer among up to N. `key(pred)` says what counts as the same.
 
     It stops once the leader is the true mode with probability `confidence`, or cannot be caught.
@@ -35,13 +43,13 @@ class Vote(Strategy):
         temperature: Temperatures = DEFAULT_TEMPERATURE,
         lm: Models = None,
     ) -> None:
-        if key is not None and not (callable(key) and accepts(key, 1)):
-            raise ConfigurationError(f"key must be a function of one prediction; got {key!r}.")
-        if confidence is not None and not 0.5 < number("confidence", confidence) < 1:
+        if key is not None:
+            check_function("key", key, "pred")
+        if confidence is not None and not (isinstance(confidence, Real) and 0.5 < confidence < 1):
             raise ConfigurationError(f"confidence must lie between 0.5 and 1; got {confidence!r}.")
         self._key, self._confidence = key, confidence
         # In launch order, since finish order favours short answers; and with no speculation.
-        self._attempts = Attempts(
+        attempts = Attempts(
             module,
             N,
             concurrency=concurrency,
@@ -50,6 +58,7 @@ class Vote(Strategy):
             ordered=True,
             hedge=math.inf,
         )
+        super().__init__(attempts)
 
     async def forward(self, /, **inputs: Any) -> Prediction:
         tally: Counter[Hashable] = Counter()
@@ -73,8 +82,13 @@ class Vote(Strategy):
             early = not run.needed and attempt.index < self.N - 1
             agreed = early or self._is_safe(*_top_two(tally), left=self.N)
             stop: StopReason = "agreement" if agreed else "exhausted"
-            result = run.result(first[winner], "budget" if run.out_of_budget else stop)
-        return with_details(result, tally=dict(ranking))
+            stop = "budget" if run.out_of_budget else stop
+            return run.result(first[winner], stop, tally=dict(ranking))
+
+    def __describe__(self) -> ModuleDescription:
+        about = super().__describe__()
+        own = {"key": self._key, "confidence": self._confidence}
+        return dataclasses.replace(about, settings={**about.settings, **own})
 
     async def _answer(self, pred: Any) -> Hashable:
         if self._key is not None:

@@ -8,10 +8,10 @@ import pyarrow  # type: ignore[import-untyped]
 
 from .._datasets.export import column_names
 from .._datasets.lines import as_record
-from .._datasets.program import output_fields
-from .._datasets.result import Result
+from .._modules.description import describe
 from .._modules.module import Module
-from .._runtime.protocols import Json
+from .._protocols import Json
+from .._result import Result
 from .._text import to_json
 
 _TEXT, _WHOLE, _REAL = pyarrow.string(), pyarrow.int64(), pyarrow.float64()
@@ -24,7 +24,7 @@ class Columns:
     def __init__(self, module: Module) -> None:
         # None stands for JSON text.
         self._declared: dict[str, Any] = {}
-        for name, field in output_fields(module).items():
+        for name, field in describe(module).outputs.items():
             schema = field.adapter.json_schema(mode="serialization")
             self._declared[name] = _arrow_type(schema, schema.get("$defs", {}))
         self._seen = dict.fromkeys(self._declared)

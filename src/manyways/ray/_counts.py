@@ -8,9 +8,9 @@ from typing import Any
 
 import ray
 
-from .._lm.limits import Limits
-from .._lm.shared.ledger import Ledger
-from .._lm.shared.store import Answer, Report
+from .._limits.limits import Limits
+from .._limits.shared.ledger import Ledger
+from .._limits.shared.store import Answer, Report
 
 _TIMEOUT_SECONDS = 5
 

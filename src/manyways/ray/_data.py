@@ -11,11 +11,11 @@ import ray.data
 
 from .._datasets.batch import collect
 from .._datasets.inputs import required_inputs
-from .._datasets.result import Result
 from .._datasets.runner import Job
 from .._datasets.source import missing_column
 from .._errors import InputError
 from .._modules.module import ModuleLike, as_module
+from .._result import Result
 from .._runtime.bridge import block
 from .._runtime.row import Row, find_column
 from ._cluster import size_pool

@@ -17,11 +17,11 @@ from ray import cloudpickle
 
 from .. import _errors
 from .._datasets.lines import from_line, to_line
-from .._datasets.program import output_fields
-from .._datasets.result import Result
 from .._datasets.values import Rebuilder
 from .._errors import ConfigurationError
+from .._modules.description import describe
 from .._modules.module import Module
+from .._result import Result
 from .._runtime.row import Row
 from .._text import error_text
 from ._cluster import size_pool
@@ -66,14 +66,14 @@ class RowActor:
     async def line_for(self, index: int, row: Row) -> tuple[bytes, _Failure | None, int]:
         result = await self._worker.call(index, row)
         failure = None if result.error is None else _Failure.of(result.error)
-        return to_line(result, {}, ""), failure, result._throttled
+        return to_line(result, {}, ""), failure, result.throttled
 
 
 class Pool:
     def __init__(self, actors: list[Any], module: Module) -> None:
         self._busy = dict.fromkeys(actors, 0)
         self._suspect = anyio.Lock()
-        self._rebuilder = Rebuilder(output_fields(module))
+        self._rebuilder = Rebuilder(describe(module).outputs)
 
     async def call(self, index: int, row: Row) -> Result:
         for tried in range(TRIES):
@@ -100,7 +100,7 @@ class Pool:
     def _result(self, row: Row, line: bytes, failure: _Failure | None, throttled: int) -> Result:
         result = from_line(json.loads(line), row, self._rebuilder)
         error = failure.error() if failure else None
-        return replace(result, error=error, restored=False, _throttled=throttled)
+        return replace(result, error=error, restored=False, throttled=throttled)
 
 
 @contextlib.asynccontextmanager

@@ -4,11 +4,12 @@ import pickle
 
 from ray import cloudpickle
 
-from .._datasets.result import Result
 from .._datasets.row_call import call_row
 from .._errors import ConfigurationError, Error
-from .._lm.limits import pickled_into
+from .._limits.limits import pickled_into
+from .._modules.description import describe
 from .._modules.module import Module
+from .._result import Result
 from .._runtime.budget import Budget
 from .._runtime.rank import Backlog
 from .._runtime.row import Row
@@ -45,7 +46,7 @@ def pack(module: Module) -> bytes:
 class Worker:
     def __init__(self, packed: bytes) -> None:
         self.module, self._settings = pickle.loads(packed)
-        self._fields = self.module._input_fields()
+        self._fields = describe(self.module).inputs
         # Never closed: an actor cannot know that no rows are to come, so it does not speculate.
         self._backlog = Backlog()
 

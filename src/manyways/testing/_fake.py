@@ -7,8 +7,10 @@ from typing import Any
 import anyio.lowlevel
 import httpx
 
-from .._lm.client import LM
-from ._script import Replies, Request, Script, render
+from .._models.lm import LM
+from ._formats import api_at
+from ._render import render
+from ._script import Replies, Request, Script
 
 
 class FakeLM(LM):
@@ -29,7 +31,8 @@ class FakeLM(LM):
 
     async def _answer(self, sent: httpx.Request) -> httpx.Response:
         with self._lock:
-            request = Request(body=json.loads(sent.content), index=len(self.requests))
+            api = api_at(sent.url.path) or "chat"
+            request = Request(body=json.loads(sent.content), index=len(self.requests), api=api)
             self.requests.append(request)
         try:
             await anyio.lowlevel.checkpoint()

@@ -15,8 +15,8 @@ import httpx
 
 from .._checks import import_extra, whole_number
 from .._errors import LMError
-from .._lm.client import LM
-from .._lm.limits import Limits
+from .._limits.limits import Limits
+from .._models.lm import LM
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CONTEXT_PER_SLOT = 4096

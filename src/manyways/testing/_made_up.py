@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from .._runtime.protocols import Json
+from .._protocols import Json
 from ._script import Request, ToolCall
 
 
 def made_up(request: Request, passes: bool) -> Any:
     if tools := request.body.get("tools"):
-        last = tools[-1]["function"]  # ReAct's `finish`
-        schema = last.get("parameters", {})
+        last = tools[-1].get("function", tools[-1])  # ReAct's `finish`
+        schema = last.get("parameters") or last.get("input_schema") or {}
         return ToolCall(last["name"], _example(schema, schema, passes))
     return _example(request.schema or {"type": "string"}, request.schema, passes)
 

@@ -1,8 +1,6 @@
-"""Scripted replies, and their form on the wire (Chat Completions)."""
+"""What a test server is asked, and the script from which it answers."""
 
 import inspect
-import json
-import math
 import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -11,8 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from .._checks import one_of
 from .._errors import ConfigurationError
-from .._prediction import jsonable
-from .._runtime.protocols import Json
+from .._protocols import Json
 
 
 @dataclass(kw_only=True)
@@ -20,6 +17,7 @@ class Request:
     """A request as the server saw it. `status` is "open" until it is answered or dropped.
 
     `arrived` is in monotonic seconds. `tokens` counts its prompt and reply, once it is answered.
+    `api` is its wire format: "chat", "responses" or "anthropic".
     """
 
     body: Json = field(repr=False)
@@ -27,22 +25,40 @@ class Request:
     status: Literal["open", "answered", "refused", "disconnected"] = "open"
     arrived: float = field(default_factory=time.monotonic, repr=False)
     tokens: int = 0
+    api: str = "chat"
 
     @property
     def messages(self) -> list[Json]:
-        """The conversation, as role and content dicts."""
-        return list(self.body["messages"])
+        """The conversation as it was sent, with any system prompt first."""
+        system = self.body.get("system") or self.body.get("instructions")
+        turns = self.body["input" if self.api == "responses" else "messages"]
+        if isinstance(turns, str):
+            turns = [{"role": "user", "content": turns}]
+        return [{"role": "system", "content": system}, *turns] if system else list(turns)
 
     @property
     def prompt(self) -> str:
-        """The text of the last user message."""
-        content = next((m["content"] for m in self.messages[::-1] if m["role"] == "user"), "")
-        return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+        """The text of the last user turn, which may be several messages in a row."""
+        texts: list[str] = []
+        for message in reversed(self.messages):
+            parts = parts_of(message) if message.get("role") == "user" else []
+            if said := [part["text"] for part in parts if "text" in part]:
+                texts.insert(0, "".join(said))
+            elif texts:
+                break
+        return "\n\n".join(texts)
 
     @property
     def schema(self) -> Json:
         """The JSON schema that the reply should fit, or {}."""
-        return dict(self.body.get("response_format", {}).get("json_schema", {}).get("schema", {}))
+        holder = self.body.get("output_config") or self.body.get("text") or {}
+        form = holder.get("format") or self.body.get("response_format", {}).get("json_schema", {})
+        return dict(form.get("schema", {}))
+
+
+def parts_of(message: Json) -> list[Json]:
+    content = message.get("content")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
 @dataclass(frozen=True)
@@ -54,7 +70,7 @@ class ToolCall:
     id: str | None = None
 
 
-_FAULTS: dict[str, tuple[int, str | None, str]] = {
+FAULTS: dict[str, tuple[int, str | None, str]] = {
     "rate_limit": (429, "rate_limit_exceeded", "Too many requests."),
     "no_credit": (429, "insufficient_quota", "The account has no credit left."),
     "bad_key": (401, "invalid_api_key", "The key is not valid."),
@@ -81,7 +97,7 @@ class Fault:
     retry_after: float | None = None
 
     def __post_init__(self) -> None:
-        one_of("kind", self.kind, _FAULTS)
+        one_of("kind", self.kind, FAULTS)
 
 
 Scripted: TypeAlias = str | Mapping[str, Any] | ToolCall | Sequence[ToolCall] | Fault | Exception
@@ -111,89 +127,3 @@ class Script:
                     f"The script has {len(self._replies)} replies; this is request {self._used}."
                 )
             return self._replies[self._used - 1]
-
-
-@dataclass
-class Rendered:
-    """An HTTP response. Status 0 stands for a dropped connection."""
-
-    status: int
-    headers: dict[str, str]
-    chunks: list[bytes]
-
-
-def count_tokens(value: Any) -> int:
-    return math.ceil(len(json.dumps(value)) / 4)
-
-
-def render(reply: Any, request: Request) -> Rendered:
-    if isinstance(reply, Exception):
-        raise reply
-    if isinstance(reply, Fault):
-        return _render_fault(reply)
-    message = _message(reply, request)
-    prompt, completion = count_tokens(request.messages), count_tokens(message)
-    usage = {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-    }
-    request.tokens = prompt + completion
-    head = {"id": f"reply-{request.index}", "created": 0, "model": request.body.get("model")}
-    finish = "tool_calls" if "tool_calls" in message else "stop"
-    if not request.body.get("stream"):
-        choices = [{"index": 0, "message": message, "finish_reason": finish}]
-        body = json.dumps({**head, "object": "chat.completion", "choices": choices, "usage": usage})
-        return Rendered(200, _content("application/json"), [body.encode()])
-    text = message["content"] or ""
-    deltas: list[Json] = [{"content": text[i : i + 16]} for i in range(0, len(text), 16)]
-    deltas += [
-        {"tool_calls": [{"index": i, **c}]} for i, c in enumerate(message.get("tool_calls", ()))
-    ]
-    events: list[Json] = [
-        *({"choices": [{"index": 0, "delta": d}]} for d in ({"role": "assistant"}, *deltas)),
-        {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]},
-        {"choices": [], "usage": usage},
-    ]
-    lines = [json.dumps({**head, "object": "chat.completion.chunk", **event}) for event in events]
-    chunks = [f"data: {line}\n\n".encode() for line in (*lines, "[DONE]")]
-    return Rendered(200, _content("text/event-stream"), chunks)
-
-
-def _message(reply: Any, request: Request) -> Json:
-    if isinstance(reply, str | Mapping):
-        text = reply if isinstance(reply, str) else json.dumps(jsonable(reply))
-        return {"role": "assistant", "content": text}
-    calls = reply if isinstance(reply, list | tuple) else [reply]
-    if not all(isinstance(call, ToolCall) for call in calls):
-        raise ConfigurationError(
-            f"A scripted reply is a str, dict, ToolCall, Fault or exception; got {reply!r}."
-        )
-    tool_calls = [_call(call, f"call-{request.index}-{i}") for i, call in enumerate(calls)]
-    return {"role": "assistant", "content": None, "tool_calls": tool_calls}
-
-
-def _call(call: ToolCall, default_id: str) -> Json:
-    given = call.arguments
-    arguments = given if isinstance(given, str) else json.dumps(jsonable(given or {}))
-    return {
-        "id": default_id if call.id is None else call.id,
-        "type": "function",
-        "function": {"name": call.name, "arguments": arguments},
-    }
-
-
-def _render_fault(fault: Fault) -> Rendered:
-    status, code, message = _FAULTS[fault.kind]
-    headers = _content("application/json")
-    body = json.dumps({"error": {"message": fault.message or message, "code": code}})
-    if fault.kind == "html_gateway":
-        headers, body = _content("text/html"), f"<html><title>{fault.message or message}</title>"
-    if fault.retry_after is not None:
-        headers["retry-after"] = str(math.ceil(fault.retry_after))
-        headers["retry-after-ms"] = str(math.ceil(fault.retry_after * 1000))
-    return Rendered(status, headers, [body.encode()])
-
-
-def _content(kind: str) -> dict[str, str]:
-    return {"content-type": kind}

@@ -5,12 +5,23 @@ import ssl
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import h11
 
-from ._script import Rendered
+from ._render import Rendered
 
-Handler = Callable[[str, bytes], Awaitable[Rendered]]
+
+class Received(NamedTuple):
+    method: str
+    path: str
+    headers: dict[str, str]
+    body: bytes
+
+
+# Sends a response, with its chunks spread over that many seconds.
+Send = Callable[[Rendered, float], Awaitable[None]]
+Handler = Callable[[Received, Send], Awaitable[None]]
 
 
 class Server:
@@ -62,7 +73,7 @@ class _Connection(asyncio.Protocol):
     def __init__(self, server: Server, tls: ssl.SSLContext | None) -> None:
         self._server = server
         self._http = h11.Connection(h11.SERVER)
-        self._path, self._body = "", bytearray()
+        self._body = bytearray()
         self._task: asyncio.Task[None] | None = None
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = tls and tls.wrap_bio(self._incoming, self._outgoing, server_side=True)
@@ -87,7 +98,7 @@ class _Connection(asyncio.Protocol):
                 self._http.receive_data(data)
             while (event := self._http.next_event()) not in (h11.NEED_DATA, h11.PAUSED):
                 if isinstance(event, h11.Request):
-                    self._path, self._body = event.target.decode(), bytearray()
+                    self._head, self._body = event, bytearray()
                 elif isinstance(event, h11.Data):
                     self._body += event.data
                 elif isinstance(event, h11.EndOfMessage):
@@ -96,26 +107,39 @@ class _Connection(asyncio.Protocol):
             self.abort()
 
     async def _respond(self) -> None:
-        rendered = await self._server.handler(self._path, bytes(self._body))
+        head = self._head
+        headers = {name.decode(): value.decode() for name, value in head.headers}
+        path = head.target.decode().partition("?")[0]
+        received = Received(head.method.decode(), path, headers, bytes(self._body))
+        await self._server.handler(received, self._send)
+
+    async def _send(self, rendered: Rendered, seconds: float) -> None:
         if not rendered.status:
             return self.abort()
-        headers = list(rendered.headers.items())
-        if len(rendered.chunks) == 1:
-            headers.append(("content-length", str(len(rendered.chunks[0]))))
-        events: list[h11.Event] = [
-            h11.Response(status_code=rendered.status, headers=headers),
-            *(h11.Data(data=chunk) for chunk in rendered.chunks),
-            h11.EndOfMessage(),
-        ]
+        headers, chunks = list(rendered.headers.items()), rendered.chunks
+        events: list[h11.Event] = []
+        if len(chunks) == 1:
+            headers.append(("content-length", str(len(chunks[0]))))
+        events.append(h11.Response(status_code=rendered.status, headers=headers))
+        loop = asyncio.get_running_loop()
+        started = loop.time()
+        for position, chunk in enumerate(chunks):
+            if seconds and position:
+                self._write(events)
+                events = []
+                await asyncio.sleep(started + seconds * position / (len(chunks) - 1) - loop.time())
+            events.append(h11.Data(data=chunk))
+        self._write([*events, h11.EndOfMessage()])
+        if self._http.our_state is h11.MUST_CLOSE:
+            return self._transport.close()
+        return self._http.start_next_cycle()
+
+    def _write(self, events: list[h11.Event]) -> None:
         data = b"".join(self._http.send(event) or b"" for event in events)
         if self._tls:
             self._tls.write(data)
             data = self._outgoing.read()
         self._transport.write(data)
-        if self._http.our_state is h11.MUST_CLOSE:
-            return self._transport.close()
-        self._http.start_next_cycle()
-        return None
 
     def _decrypt(self, data: bytes) -> bytes:
         if not self._tls:

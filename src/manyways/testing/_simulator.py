@@ -10,12 +10,14 @@ from typing import Any, NamedTuple, Self
 
 from .._checks import number, positive
 from .._errors import ConfigurationError
-from .._lm.client import LM
+from .._models.lm import LM
 from .._runtime.loops import Signal
+from ._formats import api_at
 from ._made_up import made_up
 from ._quota import ServerQuota
-from ._script import Fault, Rendered, Replies, Request, Script, count_tokens, render
-from ._server import Server
+from ._render import Rendered, count_tokens, render
+from ._script import Fault, Replies, Request, Script
+from ._server import Received, Send, Server
 
 _PASSING_FAULTS = ("server_error", "overloaded", "html_gateway", "error_in_200", "disconnect")
 
@@ -26,7 +28,7 @@ class Draw(NamedTuple):
 
 
 class Simulator:
-    """A Chat Completions server on loopback, for the length of a `with` block.
+    """A provider on loopback, for the length of a `with` block. It speaks all three wire formats.
 
     Latency is lognormal around the median `latency`; a share `slow_rate` is ten times slower. A
     reply fits the request's schema, with "pass" or "fail" in every string, true or false in every
@@ -117,13 +119,15 @@ class Simulator:
         for signal in self._watchers.copy():
             signal.set()
 
-    async def _handle(self, path: str, content: bytes) -> Rendered:
+    async def _handle(self, received: Received, send: Send) -> None:
         try:
-            body = json.loads(content) if path.endswith("/chat/completions") else None
-            request = Request(body=body or {}, index=len(self.requests))
+            api = api_at(received.path)
+            body = json.loads(received.body) if api else {}
+            request = Request(body=body, index=len(self.requests), api=api or "chat")
             reserved = count_tokens(request.messages)
-        except (ValueError, KeyError, TypeError):
-            return Rendered(404, {}, [b"The simulator serves only POST /v1/chat/completions."])
+        except (ValueError, KeyError, TypeError, AttributeError):
+            routes = b"The simulator serves /v1/chat/completions, /v1/responses and /v1/messages."
+            return await send(Rendered(404, {}, [routes]), 0)
         self.requests.append(request)
         self._changed()
         try:
@@ -134,7 +138,7 @@ class Simulator:
                 self._quota.charge(request.tokens - reserved)
             request.status = "answered" if request.tokens else "refused"
             rendered.headers.update(headers)
-            return rendered
+            await send(rendered, 0)
         except asyncio.CancelledError:
             request.status = "disconnected"
             raise

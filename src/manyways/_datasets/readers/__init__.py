@@ -26,7 +26,7 @@ _READERS: dict[str, Callable[[Options], Iterator[Row | InputError]]] = {
 class FileRows:
     """Each iteration reads the file anew, a row at a time."""
 
-    _options: Options = field(repr=False)
+    options: Options = field(repr=False)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for row in with_errors(self):
@@ -39,7 +39,7 @@ def with_errors(
     rows: FileRows, wanted: Sequence[str] = ()
 ) -> Generator[Row | InputError, None, None]:
     """A row that cannot be read comes as its error. `wanted` columns mark the header."""
-    options = replace(rows._options, wanted=wanted)
+    options = replace(rows.options, wanted=wanted)
     try:
         yield from _READERS[options.path.suffix.lower()](options)
     except OSError as error:

@@ -1,0 +1,103 @@
+"""Tools from an MCP server, through the official client."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator
+from typing import Any
+
+import anyio.to_thread
+
+from .._checks import import_extra, one_of, positive
+from .._errors import ConfigurationError
+from .._jsonable import jsonable
+from .._prompting.messages import show
+from .._protocols import Json, ToolSpec
+from .tool import Tool
+
+
+class ToolError(Exception):
+    """The server's own report of a failed call."""
+
+
+class _RemoteTool(Tool):
+    """The server checks the arguments, against a schema that need not map to Python's types."""
+
+    def __init__(self, client: Any, listed: Any, name: str, timeout: float, side_effects: bool):
+        async def call(**arguments: Any) -> str:
+            result = await client.call_tool(listed.name, arguments, read_timeout_seconds=timeout)
+            text = "\n".join(map(_text, result.content))
+            if not text and result.structured_content is not None:
+                text = show(result.structured_content)
+            if result.is_error:
+                raise ToolError(text)
+            return text
+
+        super().__init__(call, name, listed.description or "", side_effects=side_effects)
+        schema = {"type": "object", "properties": {}, **listed.input_schema}
+        self.spec = ToolSpec(self.name, self.desc, schema)
+
+    def load(self, arguments: Json) -> dict[str, Any]:
+        return dict(jsonable(arguments))
+
+
+def _text(part: Any) -> str:
+    text = getattr(getattr(part, "resource", part), "text", None) or getattr(part, "uri", None)
+    return f"[{part.type} content, which cannot be shown]" if text is None else str(text)
+
+
+@contextlib.asynccontextmanager
+async def mcp_tools(
+    server: Any,
+    *,
+    prefix: str = "",
+    timeout: float = 60,
+    side_effects: bool | None = None,
+) -> AsyncIterator[list[Tool]]:
+    """Connect to an MCP server for the length of the block, and yield its tools for ReAct.
+
+    `server` is a URL, a command as a list, or an `mcp.Client` that is not yet connected. A tool
+    counts as having side effects unless the server marks it read-only, or `side_effects` says.
+    """
+    mcp = await anyio.to_thread.run_sync(import_extra, "mcp", "mcp")  # slow to import
+    one_of("side_effects", side_effects, (None, True, False))
+    timeout, target = positive("timeout", timeout), server
+    if isinstance(server, list | tuple) and server:
+        target = mcp.StdioServerParameters(command=str(server[0]), args=list(map(str, server[1:])))
+    elif isinstance(server, str) and not server.startswith(("http://", "https://")):
+        raise ConfigurationError("Give a URL, or a command as a list such as ['python', 'x.py'].")
+    connected = False
+    try:
+        client = (
+            target
+            if isinstance(target, mcp.Client)
+            else mcp.Client(target, read_timeout_seconds=timeout)
+        )
+        async with client:
+            tools: list[Tool] = []
+            async for listed in _listing(client):
+                name = re.sub(r"[^A-Za-z0-9_-]", "_", prefix + listed.name)[:64]
+                writes = not getattr(listed.annotations, "read_only_hint", False)
+                has_effects = writes if side_effects is None else side_effects
+                tools.append(_RemoteTool(client, listed, name, timeout, has_effects))
+            connected = True
+            yield tools
+        return
+    except Exception as raised:
+        error = raised
+    while isinstance(error, ExceptionGroup):  # the client's task groups wrap the block's own errors
+        error = error.exceptions[0]
+    if connected:
+        raise error
+    # A URL's query and a command's arguments may hold secrets.
+    where = server.partition("?")[0] if isinstance(server, str) else getattr(target, "command", "")
+    raise ConfigurationError(f"Cannot use the MCP server {where}: {error!r}") from None
+
+
+async def _listing(client: Any) -> AsyncIterator[Any]:
+    cursor = None
+    while True:
+        page = await client.list_tools(cursor=cursor)
+        for listed in page.tools:
+            yield listed
+        if not (cursor := page.next_cursor):
+            return

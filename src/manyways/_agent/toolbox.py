@@ -1,0 +1,163 @@
+"""ReAct's tools: how they are offered to the model, and what it is told when it calls one."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .._errors import ConfigurationError, is_permanent
+from .._jsonable import jsonable
+from .._modules.retrieve import Retrieve
+from .._prediction import Prediction
+from .._prompting.json_text import read_json
+from .._prompting.messages import describe_fields, show
+from .._prompting.shape import Shape, Verbatim
+from .._protocols import Json, ToolSpec
+from .._runtime.budget import ran_out
+from .._runtime.scope import current, nearest_retriever
+from .._signature.fields import Field
+from .._text import error_text, shorten, trim
+from .tool import Tool
+
+FINISH, FINISHED = "finish", "Finished."
+OBSERVATION_CHARACTERS = 20_000
+
+
+class Toolbox:
+    def __init__(self, tools: Iterable[Tool], outputs: Shape) -> None:
+        self.outputs = outputs
+        self.tools: dict[str, Tool] = {}
+        for tool in tools:
+            if tool.name == FINISH or tool.name in self.tools:
+                clash = "ReAct's own last step" if tool.name == FINISH else "another tool"
+                raise ConfigurationError(
+                    f"The tool name {tool.name!r} is taken by {clash}. "
+                    "Rename it with mw.Tool(func, name='...')."
+                )
+            self.tools[tool.name] = tool
+        finish = ToolSpec(FINISH, "Give the final answer.", outputs.json_schema)
+        self.specs = [*(tool.spec for tool in self.tools.values()), finish]
+        self.description = "Tools:\n" + "\n".join(
+            f"{spec.name}: {spec.description}\n{describe_fields(spec.parameters)}".strip()
+            for spec in self.specs
+        )
+
+    def step_fields(self) -> dict[str, Field]:
+        names = {"enum": [spec.name for spec in self.specs]}
+        return {
+            "thought": Field(desc="what you know so far, and what to do next"),
+            "tool": Field(constraints={"json_schema_extra": names}),
+            "args": Field(
+                annotation=Verbatim, desc="the tool's arguments", constraints=self._args()
+            ),
+        }
+
+    def _args(self) -> Json:
+        # A server that enforces schemas then lets the model write only some tool's arguments.
+        forms = [spec.parameters for spec in self.specs]
+        if any("$defs" in form for form in forms):
+            return {}
+        return {"json_schema_extra": {"anyOf": forms}}
+
+    def has_side_effects(self, name: str) -> bool:
+        return name in self.tools and self.tools[name].side_effects
+
+    async def run(self, output: dict[str, Any]) -> Any:
+        """See ReAct.act."""
+        name, names = output.get("tool"), [spec.name for spec in self.specs]
+        try:
+            if name not in names:
+                raise _Failed(f"Unknown tool {name!r}. The tools are: {', '.join(names)}.")
+            values = self.load(str(name), output.get("args"))
+            if name == FINISH:
+                answer = values if len(values) > 1 else next(iter(values.values()))
+                output.update(observation=FINISHED, failed=False, answer=answer)
+                return answer
+            observation = await self._observe(self.tools[str(name)], values)
+            output.update(observation=trim(observation, OBSERVATION_CHARACTERS), failed=False)
+        except _Failed as failure:
+            output.update(
+                observation=trim(f"Error: {failure}", OBSERVATION_CHARACTERS), failed=True
+            )
+        return None
+
+    def is_valid(self, name: str, args: Any) -> bool:
+        try:
+            self.load(name, args)
+        except (_Failed, KeyError):
+            return False
+        return True
+
+    def load(self, name: str, args: Any) -> dict[str, Any]:
+        try:
+            data = read_arguments(args)
+        except ValueError as error:
+            quoted = shorten(show(args), 500)
+            raise _Failed(f"Cannot read the arguments for {name}, as {error}: {quoted}") from None
+        try:
+            return self.outputs.load_answer(data) if name == FINISH else self.tools[name].load(data)
+        except ValueError as error:
+            raise _Failed(f"Invalid arguments for {name}: {error}.") from None
+
+    def outputs_from(self, answer: Any) -> dict[str, Any]:
+        """The outputs, given what `act` returned."""
+        names = list(self.outputs.fields)
+        if len(names) == 1:
+            return {names[0]: answer}
+        if isinstance(answer, Mapping | Prediction) and all(name in answer for name in names):
+            return {name: answer[name] for name in names}
+        raise ConfigurationError(f"act must return None, or a dict with {', '.join(names)}.")
+
+    async def _observe(self, tool: Tool, values: dict[str, Any]) -> str:
+        try:
+            result = await tool.run(values)
+        except Exception as error:
+            if is_permanent(error) or ran_out(current().accounts, error):
+                raise
+            raise _Failed(error_text(error)) from None
+        with contextlib.suppress(TypeError, ValueError):
+            result = jsonable(result, images := list[str]())
+            if images:
+                raise _Failed(f"{tool.name} returned an image, which a tool cannot show you.")
+        return "Done; the result was None." if result is None else show(result) or "(empty text)"
+
+
+class _Failed(Exception):
+    pass
+
+
+def read_arguments(args: Any) -> Json:
+    """A call's arguments as an object. Raises ValueError."""
+    if isinstance(args, str):
+        args = None if args.strip() in ("", "null") else read_json(args)
+    if not isinstance(args, Mapping | None):
+        raise ValueError("they are not a JSON object")
+    return dict(args or {})
+
+
+class Toolboxes:
+    """The user's tools; or, with none named, a search tool whenever there is a retriever."""
+
+    def __init__(
+        self, tools: Iterable[Tool | Callable[..., Any]] | None, num_results: int, outputs: Shape
+    ) -> None:
+        self._warned = False
+        self._without_retriever = None
+        if tools is None:
+            self._without_retriever = Toolbox([], outputs)
+            tools = [Tool(Retrieve(k=num_results), name="search")]
+        elif isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
+            raise ConfigurationError("tools must be a list of functions or mw.Tool objects.")
+        self.full = Toolbox((t if isinstance(t, Tool) else Tool(t) for t in tools), outputs)
+
+    def current(self) -> Toolbox:
+        return (self._without_retriever if nearest_retriever() is None else None) or self.full
+
+    def warn_if_no_retriever(self) -> None:
+        if self.current() is not self.full and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "ReAct has no tools and no retriever is configured, so it answers without search. "
+                "Call mw.configure(retriever=...), or pass tools=[...].",
+                stacklevel=2,
+            )

@@ -1,0 +1,140 @@
+"""One ReAct run so far, as messages for the model and as a trajectory for the user."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from .._details import Step
+from .._prompting.conversation import Past
+from .._prompting.messages import show
+from .._protocols import Message, ToolCall
+from .._text import shorten, to_json, trim
+from .toolbox import FINISH, FINISHED
+from .turns import Action, Turn
+
+# Of all observations together. Some servers cut a long prompt silently, so we do not wait to hear.
+TRAJECTORY_CHARACTERS = 200_000
+_LEAST = 200
+
+_GUIDE = f"Work in steps. Call a tool when you need it, and call {FINISH} when you have the answer."
+
+
+class Transcript:
+    def __init__(self, task: str, past: Past, question: Message) -> None:
+        self.turns: list[Turn] = []
+        self._task, self._past, self._question = task, past, question
+        self._allowance = TRAJECTORY_CHARACTERS
+
+    def call_ids(self) -> set[str]:
+        earlier = {message.answers for message in self._past.with_tools()} - {""}
+        return earlier | {action.id for turn in self.turns for action in turn.actions}
+
+    def with_native_tools(self) -> list[Message]:
+        system = Message("system", f"{self._task}\n\n{_GUIDE}")
+        messages = [system, *self._past.with_tools(), self._question]
+        for turn, observations in self._observed():
+            messages += _native(turn, list(zip(turn.actions, observations, strict=True)))
+            if turn.reminder:
+                messages.append(Message("user", turn.reminder))
+        return messages
+
+    def for_history(self) -> list[Message]:
+        """The tool calls, each with its result."""
+        messages = []
+        for turn in self.turns:
+            if calls := [(a, _observation(a)) for a in turn.actions if a.name != FINISH]:
+                messages += _native(turn, calls)
+        return messages
+
+    def as_text(self, tools_and_form: str) -> list[Message]:
+        system = f"{self._task}\n\n{_GUIDE}\n\n{tools_and_form}"
+        messages = [Message("system", system), *self._past.as_text(), self._question]
+        for turn, observations in self._observed():
+            for action, observation in zip(turn.actions, observations, strict=True):
+                step = {"thought": turn.thought, "tool": action.name, "args": _safe_args(action)}
+                messages.append(Message("assistant", to_json(step)))
+                messages.append(Message("user", f"Observation: {observation}"))
+            if turn.reminder:
+                messages.append(Message("assistant", shorten(turn.thought, 2000) or "(no reply)"))
+                messages.append(Message("user", turn.reminder))
+        return messages
+
+    def for_the_answer(self, form: str) -> list[Message]:
+        """A fresh conversation with no tools in it, so that the model can only answer."""
+        lines = []
+        for turn, observations in self._observed():
+            if turn.thought:
+                lines.append(f"Thought: {shorten(turn.thought, 2000)}")
+            for action, observation in zip(turn.actions, observations, strict=True):
+                lines.append(f"Action: {action.name} {to_json(_safe_args(action))}")
+                lines.append(f"Observation: {observation}")
+        text = self._question.text
+        if lines:
+            text = "\n".join(
+                [text, "", *lines, "", "No steps are left. Give your best answer now."]
+            )
+        return [
+            Message("system", f"{self._task}\n\n{form}"),
+            *self._past.as_text(),
+            replace(self._question, text=text),
+        ]
+
+    def shrink(self) -> bool:
+        """Halve the earlier conversation, or else the observations. False if nothing is left."""
+        if self._past.shrink():
+            return True
+        shown = sum(len(_observation(a)) for turn in self.turns for a in turn.actions)
+        self._allowance = min(self._allowance, shown) // 2
+        return self._allowance >= _LEAST // 2
+
+    def trajectory(self) -> list[Step]:
+        return [step for hop, turn in enumerate(self.turns) for step in _steps(hop, turn)]
+
+    def _observed(self) -> Iterator[tuple[Turn, list[str]]]:
+        """Each turn with its observations, of which the newest are kept whole."""
+        room, kept = self._allowance, []
+        for action in reversed([action for turn in self.turns for action in turn.actions]):
+            text = _observation(action)
+            fits = len(text) <= max(room, _LEAST // 2)
+            kept.append(text if fits else trim(text, room if room >= _LEAST // 2 else 0))
+            room = max(0, room - len(text))
+        for turn in self.turns:
+            yield turn, [kept.pop() for _ in turn.actions]
+
+
+def _steps(hop: int, turn: Turn) -> list[Step]:
+    step = partial(Step, hop=hop, thought=turn.thought)
+    if turn.answer is not None:
+        return [step(tool=FINISH, args=turn.answer, observation=FINISHED, failed=False)]
+    if not turn.actions:
+        return [step(tool=None, args=None, observation=turn.reminder, failed=True)]
+    return [
+        step(
+            tool=action.output.get("tool"),
+            args=action.output.get("args"),
+            observation=_observation(action),
+            failed=bool(action.output.get("failed")),
+        )
+        for action in turn.actions
+    ]
+
+
+def _native(turn: Turn, observed: list[tuple[Action, str]]) -> list[Message]:
+    calls = [ToolCall(a.id, _safe_name(a), to_json(_safe_args(a))) for a, _ in observed]
+    text = turn.thought or ("" if calls else "(no reply)")
+    results = [Message("tool", observation, answers=a.id) for a, observation in observed]
+    return [Message("assistant", text, tool_calls=calls, echo=turn.echo), *results]
+
+
+def _observation(action: Action) -> str:
+    return show(action.output.get("observation", "(not run)"))
+
+
+def _safe_args(action: Action) -> object:
+    # Some servers refuse every later request once a history holds broken arguments.
+    return action.args if isinstance(action.args, dict) else {}
+
+
+def _safe_name(action: Action) -> str:
+    name = "".join(c if c.isascii() and (c.isalnum() or c == "-") else "_" for c in action.name)
+    return name[:64] or "unnamed"

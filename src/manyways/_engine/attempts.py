@@ -1,0 +1,180 @@
+"""Attempts: what a strategy will try. It is fixed at construction and shared by all calls."""
+
+import math
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from .._checks import number, one_of, whole_number
+from .._errors import ConfigurationError
+from .._models.param_checks import check_params
+from .._models.params import merge
+from .._modules.description import ModuleDescription, describe, refuse_side_effects
+from .._modules.module import Module, ModuleLike, as_module
+from .._protocols import Model
+from .._runtime.budget import requests_left
+from .._runtime.row import find_column
+from .._runtime.scope import check_lm, current
+from . import hedging
+from .job import DEFAULT_TEMPERATURE, Job
+from .reward import RewardFn, check_threshold
+from .rollouts import Rollouts
+from .run import Plan, Rules, Run
+
+T = TypeVar("T")
+Temperatures: TypeAlias = float | Sequence[float | None] | None
+Models: TypeAlias = Model | Sequence[Model] | None
+Hedge: TypeAlias = float | Literal["auto"] | None
+
+
+class Attempts:
+    """Up to N attempts of a module: `lowlevel.open_run` with its attempts planned in advance.
+
+    The arguments are BestOfN's; `config` holds more model parameters for every attempt.
+    """
+
+    def __init__(
+        self,
+        module: ModuleLike,
+        N: int,
+        reward_fn: RewardFn | None = None,
+        threshold: float | None = None,
+        fail_count: int | None = None,
+        *,
+        concurrency: int = 8,
+        temperature: Temperatures = DEFAULT_TEMPERATURE,
+        lm: Models = None,
+        ordered: bool = False,
+        hedge: Hedge = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._module = as_module(module)
+        self._N = whole_number("N", N)
+        self._reward_fn = reward_fn
+        self._threshold = check_threshold(reward_fn, threshold)
+        self._fail_count = self._N if fail_count is None else whole_number("fail_count", fail_count)
+        self._concurrency = whole_number("concurrency", concurrency)
+        self._temperatures = [
+            None if each is None else number("temperature", each, least=0)
+            for each in _listed("temperature", temperature)
+        ]
+        self._lms = [check_lm(each) for each in _listed("lm", lm)][: self._N]
+        one_of("ordered", ordered, (True, False))
+        self._ordered = ordered
+        if isinstance(hedge, bool | str) and hedge != "auto":
+            raise ConfigurationError(f"hedge must be seconds, 'auto' or None; got {hedge!r}.")
+        self._hedge = hedge if hedge in (None, "auto") else number("hedge", hedge, least=0)
+        if not isinstance(config, Mapping | None):
+            raise ConfigurationError("config must be a dict of model parameters.")
+        self._config = check_params(config or {})
+        if self._N > 1:
+            refuse_side_effects(self._module)
+
+    @property
+    def module(self) -> Module:
+        """What each attempt runs."""
+        return self._module
+
+    @property
+    def N(self) -> int:
+        """The most attempts in one run."""
+        return self._N
+
+    @property
+    def threshold(self) -> float | None:
+        """The reward from which an attempt has passed."""
+        return self._threshold
+
+    @asynccontextmanager
+    async def start(self, inputs: Mapping[str, Any]) -> AsyncIterator[Run]:
+        """Run the attempts for one call. Leaving the block cancels those still running."""
+        concurrency, hedge = self._paced(current().pace)
+        spare, delay = hedging.choose(self, hedge)
+        rules = Rules(
+            concurrency=concurrency,
+            fail_count=self._fail_count,
+            ordered=self._ordered,
+            repeats=self._N > 1,
+            spare=spare,
+            delay=delay,
+        )
+        # A sequential run makes all N only if the budget leaves enough for judges too.
+        tight = self._reward_fn is not None and requests_left(current().accounts) < 2 * self._N
+        inputs, rollouts = self._own(inputs), Rollouts(self, inputs)
+        plan = Plan(
+            jobs=(self._job(index, inputs, rollouts) for index in range(self._N)),
+            count=self._N,
+            needed=self._N if self._threshold is None and not tight else 1,
+            models=self._lms,
+        )
+        async with Run(rules, rollouts, plan) as run:
+            yield run
+        if hedge == "auto":
+            hedging.learn(self, run.attempts)
+
+    def __describe__(self) -> ModuleDescription:
+        models = [lm for lm in self._lms if lm is not None]
+        paces = ["sequential", "concurrent", *(["hedged"] if self._can_hedge() else [])]
+        return ModuleDescription(
+            inputs=describe(self._module).inputs,
+            children={"module": self._module},
+            models=models,
+            settings={
+                "N": self._N,
+                "threshold": self._threshold,
+                "temperature": self._temperatures,
+                "params": self._config,
+                "reward_fn": self._reward_fn,
+                "lm": models,
+            },
+            runs={"module": self._N},
+            attempts=self._N,
+            paces=paces if self._N > 1 else (),
+        )
+
+    def _job(self, index: int, inputs: Mapping[str, Any], rollouts: Rollouts) -> Job:
+        return Job(
+            module=self._module,
+            inputs=inputs,
+            reward_fn=self._reward_fn,
+            threshold=self._threshold,
+            lm=_item(self._lms, index),
+            params=merge(self._config, {"temperature": _item(self._temperatures, index)}),
+            rollout=rollouts.next(),
+            speculative=True,
+        )
+
+    def _own(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A `forward(**inputs)` is given a batch's whole row. The module gets only its columns."""
+        row = current().row
+        fields = describe(self._module).inputs if row and inputs.keys() >= row.keys() else None
+        if fields is None:
+            return inputs
+        columns = {find_column(name, inputs): name for name in fields}
+        return {columns.get(k, k): v for k, v in inputs.items() if k in columns or k not in row}
+
+    def _can_hedge(self) -> bool:
+        # With no threshold, every attempt is needed and none is left to hold back.
+        return self._threshold is not None and self._hedge != math.inf
+
+    def _paced(self, pace: str | None) -> tuple[int, Hedge]:
+        """Its own concurrency and hedge, or those that `compare` is trying."""
+        if pace is None:
+            return self._concurrency, self._hedge
+        width = self._concurrency if self._concurrency > 1 else self._N
+        hedge = self._hedge
+        if self._can_hedge():
+            hedge = ("auto" if hedge is None else hedge) if pace == "hedged" else None
+        return 1 if pace == "sequential" else width, hedge
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        return [value]
+    if not value:
+        raise ConfigurationError(f"The list for {name} is empty.")
+    return list(value)
+
+
+def _item(items: Sequence[T], index: int) -> T:
+    return items[min(index, len(items) - 1)]

@@ -1,0 +1,130 @@
+"""Advice for each predictor, from an attempt that fell short."""
+
+import functools
+import logging
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from .._details import Attempt, Produced
+from .._errors import BudgetExceeded
+from .._modules.description import ModuleDescription, walk
+from .._modules.module import Module
+from .._modules.predict import Predict
+from .._prompting.messages import show
+from .._protocols import Model
+from .._runtime.budget import requests_left
+from .._runtime.invoke import source_of
+from .._runtime.scope import Steering, check_lm, current
+from .._runtime.tracing import emit, for_logs, span
+from .._signature.fields import Field, Spec
+from ..events import Feedback
+from .job import Hint
+from .reward import RewardFn
+
+_log = logging.getLogger("manyways")
+
+_INSTRUCTIONS = (
+    "A program made of language-model steps got too low a reward. Work out why, then give each "
+    "step short, concrete advice for its next try at the same inputs. A step sees only its own "
+    "advice, not its last output or the reward. Leave the advice empty for a step that did well."
+)
+# The critic's inputs.
+_REPORT = ("program_inputs", "steps", "reward", "reward_code")
+
+
+class Critic:
+    """Writes a hint for each predictor in a module, from an attempt that fell short.
+
+    Args:
+        module: The module whose attempts it reads.
+        reward_fn: A reward whose source it may show to the model. None shows none.
+        lm: The model that writes the hints. By default it is the attempt's.
+    """
+
+    def __init__(
+        self, module: Module, reward_fn: RewardFn | None = None, *, lm: Model | None = None
+    ) -> None:
+        self._module, self._lm = module, check_lm(lm, "feedback_lm")
+        self._source = "" if reward_fn is None else source_of(reward_fn)
+
+    async def advise(self, inputs: Mapping[str, Any], attempt: Attempt) -> Hint:
+        """A hint for the next attempt, or None if none can be had. A `Score`'s feedback is free."""
+        hint = attempt.feedback or await self._write(inputs, attempt)
+        if attempt.feedback:
+            emit(Feedback, index=attempt.index, text=attempt.feedback)
+        return hint
+
+    def __describe__(self) -> ModuleDescription:
+        return ModuleDescription(models=[self._lm] if self._lm else [], requests=2, runs={})
+
+    async def _write(self, inputs: Mapping[str, Any], attempt: Attempt) -> Hint:
+        trace = attempt.trace
+        if not trace or requests_left(current().accounts) < 2:  # keep the last one for an attempt
+            return None
+        steps = self._name_steps(trace)
+        report = self._report(inputs, attempt, steps)
+        lm = self._lm or attempt.lm or trace[-1].lm
+        # Its own rollout id, or a cache would repeat the advice that has just failed to help.
+        rollout = (*current().steering.rollout, *attempt.rollout)
+        try:
+            critic = _critic(tuple(report), tuple(name for name, _ in steps.values()))
+            with span("feedback", "feedback", steering=Steering(lm=lm, rollout=rollout)):
+                written = await critic(**report)
+        except BudgetExceeded:
+            return None
+        except Exception as error:
+            _log.warning("Refine got no feedback on attempt %d: %s", attempt.index, for_logs(error))
+            return None
+        by_predictor = {key: written[name].strip() for key, (name, _) in steps.items()}
+        hints = (f"{name}: {hint}" for name, hint in written if hint.strip())
+        attempt.feedback = "\n".join(hints) or None
+        return lambda predictor: by_predictor.get(id(predictor), by_predictor.get(_task(predictor)))
+
+    def _name_steps(self, trace: Sequence[Produced]) -> dict[Hashable, tuple[str, list[Produced]]]:
+        held = walk(self._module, lambda parent, name, child: isinstance(child, Module))
+        paths = {id(found.part): found.path for found in held}
+        steps: dict[Hashable, tuple[str, list[Produced]]] = {}
+        for produced in trace:
+            predictor = produced.predictor
+            # One that the module does not hold may be built anew each time: know it by its task.
+            key = id(predictor) if id(predictor) in paths else _task(predictor)
+            if key not in steps:
+                name = re.sub(r"\W+", "_", paths.get(id(predictor), "")).strip("_") or "predict"
+                if name in _REPORT or any(name == taken for taken, _ in steps.values()):
+                    name = f"{name}_{len(steps) + 1}"
+                steps[key] = name, []
+            steps[key][1].append(produced)
+        return steps
+
+    def _report(
+        self,
+        inputs: Mapping[str, Any],
+        attempt: Attempt,
+        steps: Mapping[Hashable, tuple[str, list[Produced]]],
+    ) -> dict[str, str]:
+        lines = []
+        for name, runs in steps.values():
+            spec = runs[0].predictor.signature
+            lines.append(f"{name} ({spec}) {spec.instructions}".strip())
+            for run in runs:
+                if run.inputs != inputs:
+                    lines.append(f"  was given: {show(run.inputs)}")
+                lines.append(f"  produced: {show(run.outputs)}")
+        last = runs[-1].outputs
+        if attempt.prediction is not None and vars(attempt.prediction) != last:
+            lines.append(f"The program returned: {show(attempt.prediction)}")
+        threshold = attempt.threshold
+        goal = "higher is better" if threshold is None else f"needs {threshold:g}"
+        parts = (show(inputs), "\n".join(lines), f"{attempt.reward:g} ({goal})", self._source)
+        return {name: text for name, text in zip(_REPORT, parts, strict=True) if text}
+
+
+def _task(predictor: Any) -> Hashable:
+    return repr(predictor), predictor.signature.instructions
+
+
+@functools.lru_cache(maxsize=256)
+def _critic(inputs: tuple[str, ...], steps: tuple[str, ...]) -> Predict:
+    outputs = {name: Field(desc=f"advice for the step {name}") for name in steps}
+    return Predict(Spec(_INSTRUCTIONS, dict.fromkeys(inputs, Field(is_input=True)), outputs))

@@ -1,0 +1,88 @@
+"""One attempt: what it is to do, and doing it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from .. import events
+from .._details import Attempt, Span
+from .._models.params import merge
+from .._modules.module import Module
+from .._protocols import Default, Model
+from .._runtime.loops import now
+from .._runtime.scope import ambient_lm, current
+from .._runtime.tracing import emit, span
+from .._text import error_text
+from .reward import RewardFn, score
+
+Hint: TypeAlias = str | Callable[[Module], str | None] | None
+"""Advice for every predictor in an attempt, or a function that gives each its own."""
+
+DEFAULT_TEMPERATURE = Default(1.0)
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Job:
+    module: Module
+    inputs: Mapping[str, Any]
+    reward_fn: RewardFn | None
+    threshold: float | None
+    lm: Model | None
+    params: Mapping[str, Any]
+    rollout: tuple[int, ...]
+    speculative: bool
+    hint: Hint = None
+    # The record is made when the job is added, or for a planned job when it starts.
+    attempt: Attempt | None = None
+
+
+async def make(
+    job: Job,
+    attempt: Attempt,
+    error: Exception | None,
+    on_reward: Callable[[Attempt], None],
+    **changes: Any,
+) -> None:
+    """Run the module, then the reward. The outcome is left on the attempt, and is not raised.
+
+    With an `error`, the attempt fails with that and sends nothing. `changes` go into the scope.
+    """
+    outer, hint, index = current(), job.hint, attempt.index
+    hints = () if hint is None else (hint if callable(hint) else lambda predictor: hint,)
+    changes["ledgers"] = (*outer.ledgers, attempt.calls)
+    changes["steering"] = replace(
+        outer.steering,
+        lm=job.lm or outer.steering.lm,
+        params=merge(outer.steering.params, job.params),
+        rollout=(*outer.steering.rollout, *job.rollout),
+        hints=(*outer.steering.hints, *hints),
+        traces=(*outer.steering.traces, attempt.trace),
+    )
+    try:
+        with span("attempt", "attempt", attempt, number=index, **changes) as opened:
+            attempt.lm = ambient_lm()
+            emit(events.AttemptStarted, index=index)
+            if error:
+                raise error
+            attempt.prediction = await job.module.acall(**job.inputs)
+            if job.reward_fn is not None:
+                scored = await score(job.reward_fn, job.inputs, attempt.prediction)
+                attempt.reward, attempt.feedback = scored.value, scored.feedback
+                attempt.passed = job.threshold is not None and scored.value >= job.threshold
+                emit(events.Reward, index=index, reward=scored.value, passed=attempt.passed)
+                on_reward(attempt)
+        attempt.status = "completed"
+    except Exception as raised:
+        attempt.status, attempt.error = "failed", raised
+    finally:
+        attempt.ended = now()
+        _report(attempt, opened)
+
+
+def _report(attempt: Attempt, at: Span) -> None:
+    if attempt.status == "cancelled":
+        emit(events.AttemptCancelled, at, index=attempt.index)
+        return
+    error = attempt.error and error_text(attempt.error)
+    outcome = {"status": attempt.status, "reward": attempt.reward, "prediction": attempt.prediction}
+    emit(events.AttemptFinished, at, index=attempt.index, error=error, **outcome)

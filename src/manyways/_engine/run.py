@@ -1,0 +1,362 @@
+"""The one run: a task group under a semaphore, cancelled when the strategy has enough."""
+
+import math
+from collections import deque
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import anyio
+import anyio.lowlevel
+
+from .. import events
+from .._checks import one_of, whole_number
+from .._details import Attempt, StopReason, add_details, with_details
+from .._errors import ConfigurationError, Error
+from .._models.param_checks import check_params
+from .._models.params import merge
+from .._modules.description import refuse_side_effects
+from .._modules.module import ModuleLike, as_module
+from .._prediction import Prediction
+from .._protocols import Model
+from .._runtime.budget import cut_short
+from .._runtime.loops import Signal, now, task_group
+from .._runtime.rank import Backlog, Rank
+from .._runtime.scope import check_lm, current
+from .._runtime.tracing import emit
+from .job import DEFAULT_TEMPERATURE, Hint, Job, make
+from .outcomes import Outcomes, highest
+from .reward import RewardFn, check_threshold
+from .rollouts import Rollouts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    concurrency: int
+    fail_count: float
+    ordered: bool
+    # Whether an attempt may be one of several, so that side effects would be repeated.
+    repeats: bool
+    # The speculative attempts to keep going, and the seconds after which to allow one more.
+    spare: float = math.inf
+    delay: float = math.inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Jobs that a run takes one at a time, so that those it never starts cost nothing."""
+
+    jobs: Iterable[Job] = ()
+    count: int = 0
+    needed: int = 1
+    models: Sequence[Model | None] = ()
+
+
+@dataclass(eq=False)
+class _Task:
+    job: Job
+    attempt: Attempt
+    rank: Rank
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+
+
+class Run:
+    """One strategy's attempts. Iterate over it for those that complete, as they do.
+
+    Attempts start only while it is being iterated. When none is left the loop ends, and you may
+    add more and loop again.
+
+    Attributes:
+        attempts: Every attempt that was added, and those of an `Attempts` that have begun.
+        needed: How many unfinished attempts a sequential run is sure to make. That many of the
+            earliest are served first even if they were added as speculative.
+        hint: The hint for attempts that start from now on and have none of their own.
+    """
+
+    def __init__(self, rules: Rules, rollouts: Rollouts, plan: Plan) -> None:
+        self.attempts: list[Attempt] = []
+        self.needed = plan.needed
+        self.hint: Hint = None
+        self._rules, self._rollouts = rules, rollouts
+        self._outcomes = Outcomes(rules.fail_count, plan.models)
+        self._planned, self._total = iter(plan.jobs), plan.count
+        # Jobs that have not started.
+        self._sure: deque[Job] = deque()
+        self._speculative: deque[Job] = deque()
+        # Begun and not yet handed to the strategy, in launch order; and those of them that ended.
+        self._open: list[_Task] = []
+        self._ended: list[_Task] = []
+        self._semaphore = anyio.Semaphore(rules.concurrency)
+        self._changed = Signal()
+        self._backlog = current().backlog or Backlog(waiting=False)
+        self._spare, self._hedge_at = rules.spare, math.inf
+        self._highest = -math.inf
+        self._harmless: list[ModuleLike] = []
+        self._span = current().span
+        self._block = self._running()
+
+    def add(
+        self,
+        module: ModuleLike,
+        inputs: Mapping[str, Any],
+        *,
+        reward_fn: RewardFn | None = None,
+        threshold: float | None = None,
+        lm: Model | None = None,
+        params: Mapping[str, Any] | None = None,
+        hint: Hint = None,
+        parent: Attempt | None = None,
+        speculative: bool = False,
+    ) -> Attempt:
+        """Queue an attempt, and return its record, which fills in as it runs.
+
+        Args:
+            module: What to run.
+            inputs: Its inputs by name.
+            reward_fn: Scores the result, as in `BestOfN`.
+            threshold: The reward from which the attempt has `passed`.
+            lm: The model for the predictors in it that have none of their own.
+            params: Model parameters for them. The temperature is 1.0 unless it is given here.
+            hint: Advice that is added to their prompts.
+            parent: The attempt that this one builds on.
+            speculative: True if a sequential run might never make it. It then gets only spare
+                capacity, until it is among the `needed` earliest.
+        """
+        for name, value, fits, wanted in (
+            ("inputs", inputs, isinstance(inputs, Mapping), "a dict"),
+            ("params", params, isinstance(params, Mapping | None), "a dict"),
+            ("hint", hint, isinstance(hint, str | None) or callable(hint), "text"),
+            ("parent", parent, isinstance(parent, Attempt | None), "an attempt"),
+        ):
+            if not fits:
+                raise ConfigurationError(f"{name} must be {wanted}, not a {type(value).__name__}.")
+        if self._rules.repeats and not any(module is other for other in self._harmless):
+            refuse_side_effects(as_module(module))
+            self._harmless.append(module)
+        job = Job(
+            module=as_module(module),
+            inputs=dict(inputs),
+            reward_fn=reward_fn,
+            threshold=check_threshold(reward_fn, threshold),
+            lm=check_lm(lm),
+            params=merge({"temperature": DEFAULT_TEMPERATURE}, check_params(params or {})),
+            hint=hint,
+            rollout=self._rollouts.next(parent),
+            speculative=speculative,
+        )
+        job.attempt = self._record(job, parent)
+        (self._speculative if speculative else self._sure).append(job)
+        self._outcomes.faults.setdefault(id(lm))
+        self._total += 1
+        self._changed.set()
+        return job.attempt
+
+    @property
+    def out_of_budget(self) -> bool:
+        """Whether a budget has stopped an attempt, so that no more are started."""
+        return self._outcomes.budget_error is not None
+
+    def result(
+        self, pred: Attempt | Prediction, stop_reason: StopReason, **details: Any
+    ) -> Prediction:
+        """What the strategy returns: an attempt's prediction or a new one.
+
+        `details` sets more of what `mw.details` gives, such as `tally`.
+        """
+        found = {"reward": None, "passed": None, "attempts": self.attempts}
+        if isinstance(pred, Attempt):
+            if pred.prediction is None:
+                raise Error(f"Attempt {pred.index} has no prediction to return.")
+            details.setdefault("reward", pred.reward)
+            details.setdefault("passed", None if pred.threshold is None else pred.passed)
+            pred = pred.prediction
+        return with_details(pred, stop_reason=stop_reason, **found | details)
+
+    def best(self, among: Sequence[Attempt] | None = None) -> Prediction:
+        """The result with the highest reward, of all attempts or of those in `among`.
+
+        Ties go to the earliest. Out of budget, an answer that was never judged will do. With no
+        answer, it raises the attempts' error.
+        """
+        usable = self._outcomes.usable(self.attempts if among is None else among)
+        if not usable:
+            raise self._outcomes.why_nothing()
+        # The budget may also have stopped a call that the strategy made itself.
+        stopped = self.out_of_budget or (self._span and cut_short(current().accounts, self._span))
+        return self.result(highest(usable), "budget" if stopped else "exhausted")
+
+    def fail(self, attempt: Attempt, error: Exception) -> None:
+        """Count a completed attempt as failed after all. Raises the error if that ends the call."""
+        attempt.status, attempt.error = "failed", error
+        self._outcomes.count(attempt, None)
+
+    async def __aenter__(self) -> Self:
+        await self._block.__aenter__()
+        return self
+
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        return await self._block.__aexit__(*exc_info)
+
+    @asynccontextmanager
+    async def _running(self) -> AsyncIterator[None]:
+        self._backlog.listeners.add(self._changed.set)
+        try:
+            async with task_group() as self._group:
+                yield
+                self._group.cancel_scope.cancel()
+        except Exception as error:
+            add_details(error, attempts=self.attempts)
+            raise
+        finally:
+            self._backlog.listeners.discard(self._changed.set)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Attempt:
+        # Attempts start only here, when the strategy asks for more, so none starts after a win.
+        while True:
+            self._changed.clear()
+            if task := self._next_ended():
+                if self._outcomes.count(task.attempt, task.job.lm):
+                    return task.attempt
+                continue
+            for task in self._open[: max(1, self.needed)]:
+                task.rank.promote()
+            if job := self._next_job():
+                self._launch(job)
+                if job.speculative and len(self._open) >= self.needed:
+                    # Let it reach the limiter, to see whether there is room for one more.
+                    await anyio.lowlevel.checkpoint()
+            elif not self._open:
+                # On asyncio, the attempts may meet the caller's cancellation before this task does.
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                raise StopAsyncIteration
+            elif not await self._changed.wait(until=self._hedge_at):
+                self._spare, self._hedge_at = self._spare + 1, math.inf
+
+    def _next_ended(self) -> _Task | None:
+        for task in self._open[:1] if self._rules.ordered else self._ended:
+            if task in self._ended:
+                self._open.remove(task)
+                self._ended.remove(task)
+                return task
+        return None
+
+    def _next_job(self) -> Job | None:
+        """Take the job that may start now, if there is one."""
+        if self.out_of_budget or not self._semaphore.value:
+            return None
+        if self._sure:
+            return self._sure.popleft()
+        if not self._speculative and (planned := next(self._planned, None)):
+            self._speculative.append(planned)
+        if self._speculative and self._may_start(self._speculative[0]):
+            return self._speculative.popleft()
+        return None
+
+    def _may_start(self, job: Job) -> bool:
+        """The rule that gives a parallel run's latency when idle, and a sequential bill if busy."""
+        # What a sequential run is sure to make always starts, so no call can starve.
+        needed = max(1, self.needed)
+        if len(self._open) < needed:
+            return True
+        # Anything more is a bet on spare capacity, and a batch's unstarted rows are a surer use.
+        if self._backlog.waiting:
+            return False
+        # A hedge limits the bets. An ordered attempt that has ended but waits its turn still
+        # counts, or a slow first attempt would let all the others run; only a timed hedge, which
+        # exists for slow attempts, replaces it.
+        width = len(self._open) - (len(self._ended) if self._rules.delay < math.inf else 0)
+        if width >= needed + self._spare:
+            return False
+        # If one of our requests is queued for this model, another would only queue behind it.
+        return not any(task.rank.parked and task.job.lm is job.lm for task in self._open)
+
+    def _record(self, job: Job, parent: Attempt | None = None) -> Attempt:
+        attempt = Attempt(index=len(self.attempts), started=now(), parent=parent)
+        attempt.threshold, attempt.rollout = job.threshold, job.rollout
+        self.attempts.append(attempt)
+        return attempt
+
+    def _launch(self, job: Job) -> None:
+        self._semaphore.acquire_nowait()
+        rank = Rank(current().rank, on_unpark=self._changed.set)
+        task = _Task(job, job.attempt or self._record(job), rank)
+        job.hint = self.hint if job.hint is None else job.hint
+        task.attempt.started = now()
+        self._open.append(task)
+        if self._span:  # the call's details list the attempts of all its runs
+            self._span.notes.setdefault("attempts", []).append(task.attempt)
+        if not job.speculative or len(self._open) <= max(1, self.needed):
+            rank.promote()
+        self._hedge_at = now() + self._rules.delay
+        self._group.start_soon(self._serve, task)
+
+    async def _serve(self, task: _Task) -> None:
+        job, outer = task.job, current()
+        try:
+            with task.scope:
+                await make(
+                    job,
+                    task.attempt,
+                    self._outcomes.faults.get(id(job.lm)),
+                    self._note_reward,
+                    rank=task.rank,
+                    repeated=outer.repeated or self._rules.repeats,
+                    racing=outer.racing or self._may_be_cancelled(job),
+                )
+        finally:
+            self._ended.append(task)
+            self._semaphore.release()
+            self._changed.set()
+        if task.attempt.passed and self._rules.ordered:  # no later bet can win now
+            self._speculative.clear()
+            self._planned = iter(())
+            for other in self._open:
+                if other.job.speculative and other.attempt.index > task.attempt.index:
+                    other.scope.cancel()
+
+    def _may_be_cancelled(self, job: Job) -> bool:
+        if self._rules.concurrency == 1 or self._backlog.waiting:
+            return False
+        bets = job.speculative and (self._spare > 0 or self._rules.delay < math.inf)
+        rivals = job.threshold is not None and len(self._open) > 1
+        return rivals or (bets and self.needed < self._total)
+
+    def _note_reward(self, attempt: Attempt) -> None:
+        index, reward = attempt.index, attempt.reward
+        if reward is not None and reward > self._highest:
+            self._highest = reward
+            emit(events.NewBest, index=index, reward=reward, prediction=attempt.prediction)
+
+
+def open_run(
+    concurrency: int = 8,
+    *,
+    fail_count: int | None = None,
+    ordered: bool = False,
+    allow_side_effects: bool = False,
+) -> AbstractAsyncContextManager[Run]:
+    """A block in which each attempt names its own module and inputs. Leaving it cancels the rest.
+
+    Args:
+        concurrency: The most attempts that run at the same time.
+        fail_count: Raise an attempt's error once this many have failed. By default, only an error
+            that retrying cannot fix is raised.
+        ordered: Yield attempts in the order in which they started, so that a rerun with a seed or
+            the cache makes the same choices. One that passes drops the speculative ones after it.
+        allow_side_effects: Let attempts use tools that have side effects, though each attempt
+            may then repeat them.
+    """
+    one_of("ordered", ordered, (True, False))
+    one_of("allow_side_effects", allow_side_effects, (True, False))
+    whole_number("concurrency", concurrency)
+    rules = Rules(
+        concurrency=1 if current().pace == "sequential" else concurrency,
+        fail_count=math.inf if fail_count is None else whole_number("fail_count", fail_count),
+        ordered=ordered,
+        repeats=not allow_side_effects,
+    )
+    return Run(rules, Rollouts(), Plan())

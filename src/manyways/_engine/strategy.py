@@ -1,0 +1,59 @@
+"""The base of a module that wraps another."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from .._checks import whole_number
+from .._errors import ConfigurationError
+from .._modules.description import ModuleDescription, describe
+from .._modules.module import Module, ModuleLike, as_module
+
+
+class Strategy(Module):
+    """The base for a module that wraps another, and has that module's inputs and outputs.
+
+    Args:
+        module: The module to wrap, which becomes `self.module`.
+        attempts: The most attempts that one call makes. `--dry-run` and `compare` need it to say
+            the most that a run can cost.
+    """
+
+    def __init__(self, module: ModuleLike, *, attempts: int | None = None) -> None:
+        self.__module = as_module(module)
+        self.__attempts = None if attempts is None else whole_number("attempts", attempts)
+
+    @property
+    def module(self) -> Module:
+        """The module that it wraps."""
+        if "_Strategy__module" not in vars(self):
+            raise ConfigurationError(
+                f"{type(self).__name__}.__init__ must call super().__init__(module)."
+            )
+        return self.__module
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.module!r})"
+
+    def __describe__(self) -> ModuleDescription:
+        about, inner = super().__describe__(), describe(self.module)
+        others = {name: part for name, part in about.children.items() if part is not self.module}
+        children = {"module": self.module, **others}
+        # Where it holds an Attempts, that runs the module, and says how often.
+        runs = None if about.runs is None else dict.fromkeys(others, 1)
+        if self.__attempts:
+            modules = [name for name, part in children.items() if isinstance(part, Module)]
+            runs = dict.fromkeys(modules, self.__attempts)
+        return replace(
+            about,
+            inputs=inner.inputs if about.inputs is None else about.inputs,
+            outputs=inner.outputs,
+            children=children,
+            settings={**about.settings, "attempts": self.__attempts},
+            runs=runs,
+            attempts=self.__attempts or about.attempts,
+            paces=about.paces if about.attempts else ("sequential", "concurrent"),
+        )
+
+    def _bind_any(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return describe(self.module).bind(args, kwargs)

@@ -1,0 +1,45 @@
+"""Any value as JSON types."""
+
+import json
+from functools import partial
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from ._image import Image
+from ._prediction import Prediction
+from ._text import to_json
+
+
+def jsonable(value: Any, images: list[str] | None = None) -> Any:
+    """The value as JSON types. Raises ValueError or TypeError where it has no such form.
+
+    Given a list, each image's URL is moved into it and a numbered mark is left in its place.
+    """
+    return to_jsonable_python(value, fallback=partial(_unusual, images))
+
+
+def json_or_repr(value: Any) -> Any:
+    """Any value as strict JSON types, for a record that must be written whatever it holds."""
+
+    def unusual(item: Any) -> Any:
+        try:
+            return jsonable(item)
+        except (TypeError, ValueError):
+            return repr(item)
+
+    plain = to_jsonable_python(value, fallback=unusual, bytes_mode="base64", inf_nan_mode="strings")
+    return json.loads(to_json(plain), parse_constant=str)
+
+
+def _unusual(images: list[str] | None, value: Any) -> Any:
+    if isinstance(value, Image):
+        if images is None:
+            return value.url
+        images.append(value.url)
+        return f"[image {len(images)}]"
+    if isinstance(value, Prediction):
+        return vars(value)
+    if hasattr(value, "tolist"):  # numpy and pandas
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} has no JSON form")

@@ -1,0 +1,108 @@
+"""The public face of the limiter."""
+
+import contextlib
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from .._checks import one_of, positive, whole_number
+from .._errors import ConfigurationError
+from .limiter import Limiter
+from .quota import Quota
+from .shared.store import Store, Terms
+
+_limiters: "weakref.WeakKeyDictionary[Limits, Limiter]" = weakref.WeakKeyDictionary()
+_store_for: "ContextVar[Callable[[Limits], Store] | None]" = ContextVar(
+    "manyways.store_for", default=None
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Limits:
+    """One quota. Give the same object to several models and they share it.
+
+    With `adaptive`, it also learns the provider's own limits from its headers. With `shared`, the
+    URL of a Redis or Valkey server, it is one quota for all processes that give that URL; end it
+    with `?quota=NAME` to keep several on one server. With `max_queue`, a request that finds that
+    many waiting in this process raises QueueFullError.
+    """
+
+    concurrency: int = 64
+    requests_per_minute: float | None = None
+    tokens_per_minute: float | None = None
+    adaptive: bool = True
+    shared: str | None = None
+    max_queue: int | None = field(default=None, kw_only=True)
+    _store: Store | None = field(init=False, repr=False, default=None)  # see `pickled_into`
+
+    def __post_init__(self) -> None:
+        store = self._store if self.shared is None else self._redis_store()  # hides the password
+        one_of("adaptive", self.adaptive, (True, False))
+        given = {"requests": self.requests_per_minute, "tokens": self.tokens_per_minute}
+        rates = {m: positive(f"{m}_per_minute", v) for m, v in given.items() if v is not None}
+        # Redis keeps 14 digits, and workers with the same limits must still be seen to agree.
+        rates = {meter: float(f"{rate:.12g}") for meter, rate in rates.items() if rate < math.inf}
+        terms = Terms(whole_number("concurrency", self.concurrency), rates, bool(self.adaptive))
+        if self.max_queue is not None:
+            whole_number("max_queue", self.max_queue, least=0)
+        if store is None:
+            limiter = Limiter(Quota(*terms), self.max_queue)
+        else:
+            from .shared.worker import SharedQuota
+
+            quota = SharedQuota(store, terms, self.max_queue)
+            weakref.finalize(self, quota.retire)
+            limiter = quota.limiter
+        _limiters[self] = limiter
+
+    def _redis_store(self) -> Store:
+        from .shared.redis import RedisStore, Url
+
+        if not isinstance(self.shared, str):
+            raise ConfigurationError(
+                "shared must be a URL, such as 'redis://localhost:6379', not a "
+                f"{type(self.shared).__name__}."
+            )
+        url = vars(self)["shared"] = Url(self.shared)
+        return RedisStore(url)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {f.name: getattr(self, f.name) for f in fields(self)}
+        if self.shared is None and self._store is None and (store_for := _store_for.get()):
+            state["_store"] = store_for(self)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # a copy would double the quota
+
+
+def limiter_of(limits: Limits) -> Limiter:
+    return _limiters[limits]
+
+
+@contextlib.contextmanager
+def pickled_into(store_for: Callable[[Limits], Store]) -> Iterator[None]:
+    """In this block, a Limits with no store is pickled so that its copies share the given one."""
+    token = _store_for.set(store_for)
+    try:
+        yield
+    finally:
+        _store_for.reset(token)
+
+
+def _after_fork() -> None:
+    """The parent's waiters, slots, locks and thread mean nothing in the child."""
+    for limits in list(_limiters):
+        limits.__post_init__()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,98 @@
+"""How a module puts a request to a model, ours or a user's."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from .._errors import ConfigurationError, LMError, Rehearsed
+from .._protocols import Json, Model, Reply, Request, Tokens
+from .._runtime.budget import within_deadline
+from .._runtime.loops import now
+from .._runtime.records import record, request_span, reserve, usage_of
+from .._runtime.scope import current, enter
+from .._runtime.tracing import emit
+from .._text import shorten
+from .._usage import Usage
+from ..events import TextDelta
+from .meter import FIRST_COMPLETION, FIRST_TOKENS_PER_CHARACTER
+from .params import finish, merge, output_cap
+
+T = TypeVar("T")
+
+
+async def ask(model: Model, request: Request, parse: Callable[[Reply], T]) -> T:
+    """The model's reply as `parse` reads it. A reply that a cache has checked is not read again."""
+    checked: tuple[Reply, T] | None = None
+
+    def check(reply: Reply) -> bool:
+        nonlocal checked
+        try:
+            checked = reply, parse(reply)
+        except Exception:
+            return False
+        return True
+
+    request = replace(request, check=check, on_text=_emit_text if current().listeners else None)
+    if model.description.metered:
+        reply = _as_reply(model, await model.complete(request))
+    else:
+        reply = await _metered(model, request)
+    if reply.refusal:
+        raise LMError(f"{model.description} refused to answer: {shorten(reply.refusal)}")
+    return checked[1] if checked and checked[0] is reply else parse(reply)
+
+
+def _emit_text(text: str) -> None:
+    emit(TextDelta, text=text)
+
+
+def _as_reply(model: Model, reply: object) -> Reply:
+    if not isinstance(reply, Reply):
+        raise ConfigurationError(
+            f"{type(model).__name__}.complete returned a {type(reply).__name__}. Return a "
+            "lowlevel.Reply, such as Reply(text=...)."
+        )
+    return reply
+
+
+async def _metered(model: Model, request: Request) -> Reply:
+    """Ask a model that keeps no records of its own, and enter that as one request."""
+    scope, about = current(), model.description
+    messages = [{"role": message.role, "content": message.text} for message in request.messages]
+    params = finish(merge(about.params, request.params), request.rollout)
+    body: Json = {"model": about.name, "messages": messages, **params}
+    if scope.rehearsal:
+        raise Rehearsed(body, messages)
+    estimate = Tokens(
+        prompt=round(sum(len(m.text) for m in request.messages) * FIRST_TOKENS_PER_CHARACTER),
+        completion=output_cap(params) or FIRST_COMPLETION,
+    )
+    with within_deadline(scope.accounts), request_span(about, request) as opened:
+        charge = await reserve(about, estimate)
+        while charge and not charge.commit():
+            await charge.wait_for_room()
+        call = record(about, body)
+
+        def withdraw() -> None:
+            # The model inside enters the real request, which must not be counted twice.
+            if opened.subject is call:
+                opened.kind, opened.subject = "model", None
+                for ledger in scope.ledgers:
+                    ledger[:] = [other for other in ledger if other is not call]
+                if charge:
+                    charge.settle(Usage())
+
+        try:
+            with enter(withdraw=withdraw):
+                reply = opened.notes["reply"] = _as_reply(model, await model.complete(request))
+            call.status, call.reply = "completed", reply.text
+            if reply.tokens:
+                call.usage = usage_of(about, reply.tokens)
+            return reply
+        except Exception as error:
+            call.status, call.error = "failed", error
+            raise
+        finally:
+            call.ended = now()
+            if charge and opened.subject is call:
+                charge.settle(call.usage)

@@ -1,0 +1,118 @@
+"""Replies kept by request: the wrapper, its key and stored form, and the store in memory."""
+
+import hashlib
+import json
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, Protocol
+
+from .._checks import whole_number
+from .._errors import ConfigurationError
+from .._protocols import Echo, Model, ModelDescription, Reply, Request, ToolCall
+from .._runtime.scope import current
+from .params import finish, merge
+
+MEMORY_BYTES = 128 * 2**20
+DISK_BYTES = 2**30
+
+
+class Store(Protocol):
+    async def get(self, key: str) -> bytes | None: ...
+
+    async def put(self, key: str, value: bytes) -> None: ...
+
+
+def open_store(cache: bool | str | os.PathLike[str] | None, max_bytes: int | None) -> Store | None:
+    if max_bytes is not None:
+        max_bytes = whole_number("cache_bytes", max_bytes)
+    if cache is None or cache is False:
+        return None
+    if cache is True:
+        return MemoryStore(max_bytes or MEMORY_BYTES)
+    if not isinstance(cache, str | os.PathLike) or not os.fspath(cache):
+        raise ConfigurationError(f"cache must be True or the path of a file; got {cache!r}.")
+    from .cache_sqlite import SQLiteStore
+
+    return SQLiteStore(cache, max_bytes or DISK_BYTES)
+
+
+class Cached:
+    """A model that keeps the usable replies of another. `on_hit` enters a hit in the details."""
+
+    def __init__(self, model: Model, store: Store, on_hit: Callable[[Request, Reply], object]):
+        self.description = model.description
+        self._model, self._store, self._on_hit = model, store, on_hit
+
+    async def complete(self, request: Request) -> Reply:
+        if not current().cache:
+            return await self._model.complete(request)
+        # A reply that came only on asking again is kept as the answer to the first request.
+        key = cache_key(self.description, request.second_try_of or request)
+        reply = None if request.second_try_of else load_reply(await self._store.get(key))
+        # A reply that no longer passes, as after a validator was tightened, is a miss.
+        if reply and request.check(reply):
+            self._on_hit(request, reply)
+            return reply
+        reply = await self._model.complete(request)
+        if not (reply.cut_off or reply.refusal) and request.check(reply):
+            await self._store.put(key, dump_reply(reply))
+        return reply
+
+
+def cache_key(model: ModelDescription, request: Request) -> str:
+    """Part of the stored format: a change here loses every stored reply."""
+    turns = [
+        [m.role, m.text, m.images, [[c.id, c.name, c.arguments] for c in m.tool_calls], m.answers]
+        for m in request.messages
+    ]
+    schema = request.schema and request.schema.key
+    tools = [tool.as_json() for tool in request.tools]
+    params = finish(merge(model.params, request.params), request.rollout)
+    parts = [model.address, model.name, turns, schema, tools, params, request.rollout]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def dump_reply(reply: Reply) -> bytes:
+    calls = [asdict(call) for call in reply.tool_calls]
+    echo = reply.echo and [reply.echo.origin, reply.echo.content]
+    return json.dumps({"text": reply.text, "tool_calls": calls, "echo": echo}).encode()
+
+
+def load_reply(stored: bytes | None) -> Reply | None:
+    """None for an entry that is missing or damaged."""
+    try:
+        data = json.loads(stored or b"")
+        calls = [ToolCall(**call) for call in data["tool_calls"]]
+        return Reply(text=data["text"], tool_calls=calls, echo=data["echo"] and Echo(*data["echo"]))
+    except (ValueError, LookupError, TypeError):
+        return None
+
+
+class MemoryStore:
+    """Drops the least recently used replies past its size."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._bytes = 0
+        self._entries: OrderedDict[str, bytes] = OrderedDict()
+        self._lock = threading.Lock()
+
+    async def get(self, key: str) -> bytes | None:
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+            return self._entries.get(key)
+
+    async def put(self, key: str, value: bytes) -> None:
+        with self._lock:
+            if len(value) <= self._max_bytes:
+                self._bytes += len(value) - len(self._entries.pop(key, b""))
+                self._entries[key] = value
+            while self._bytes > self._max_bytes:
+                self._bytes -= len(self._entries.popitem(last=False)[1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MemoryStore, (self._max_bytes,)

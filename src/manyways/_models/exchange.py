@@ -1,0 +1,166 @@
+"""One try: send a body through httpx, and read the reply, plain or streamed."""
+
+import contextlib
+import json
+import ssl
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import anyio
+import httpx
+
+from .._errors import LMError, LMTimeoutError
+from .._protocols import Json, Reply
+from .._text import shorten, whole_characters
+from .._transport.http_clients import post
+from .._transport.sse import EventReader
+from .credentials import Secrets
+from .endpoint import Endpoint
+from .faults import Fault, error_inside, sort_fault
+from .wire import Wire
+
+MAX_BODY_BYTES = 64 * 2**20
+# How long the end of a stream's body may follow its last event, for the connection to be kept.
+_DRAIN_SECONDS = 0.25
+_NO_STREAM = httpx.ByteStream(b"")
+_MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
+
+
+class Unsent(Fault):
+    """No connection could be made, so the provider saw nothing."""
+
+
+async def exchange(
+    client: httpx.AsyncClient,
+    endpoint: Endpoint,
+    wire: Wire,
+    secrets: Secrets,
+    content: bytes,
+    seconds: float,
+    on_headers: Callable[[int, Mapping[str, str]], None],
+    on_text: Callable[[str], None] | None,
+) -> tuple[Json, Reply]:
+    """Raises Fault. httpx's errors are not chained to it, since they hold the key."""
+    sent = {"content-type": "application/json", **wire.HEADERS, **secrets.headers}
+    request = post(client, endpoint.url(wire.PATH), sent, content)
+    body = _Body(wire, secrets, on_text)
+    try:
+        with anyio.move_on_after(seconds) as scope:
+            response = await client.send(request, stream=True, follow_redirects=False)
+            try:
+                headers = dict(response.headers.items())
+                on_headers(response.status_code, headers)
+                await body.read(response, headers.get("content-type", ""), scope)
+            finally:
+                if not response.is_closed:
+                    with anyio.CancelScope(shield=True):
+                        await response.aclose()
+                response.stream = _NO_STREAM  # ends a cycle, which only the collector could free
+    except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+        fault = _network_fault(endpoint, secrets, error)
+    else:
+        if body.size > MAX_BODY_BYTES:
+            fault = Fault(
+                LMError(f"{endpoint} sent over {MAX_BODY_BYTES >> 20} MiB; set max_tokens.")
+            )
+        elif body.whole:
+            received = body.content(response.is_success)
+            return _interpret(response.status_code, headers, received, endpoint, wire, secrets)
+        else:
+            message = f"{endpoint} gave no whole reply within {seconds:g} s."
+            fault = Fault(LMTimeoutError(f"{message} Raise timeout= if it needs more."), retry=True)
+    raise fault
+
+
+class _Body:
+    """A reply as it arrives: text, or the events of a stream."""
+
+    def __init__(self, wire: Wire, secrets: Secrets, on_text: Callable[[str], None] | None) -> None:
+        self.size, self.whole = 0, False
+        self._wire, self._secrets, self._on_text = wire, secrets, on_text
+        self._reader: EventReader | None = None
+        self._parts: list[Any] = []
+
+    async def read(self, response: httpx.Response, kind: str, scope: anyio.CancelScope) -> None:
+        """To stop early it cancels the scope, which unlike `break` unwinds httpx's generators."""
+        if "event-stream" in kind and response.is_success:
+            self._reader = EventReader()
+        async for chunk in response.aiter_bytes():
+            self.size += len(chunk)
+            if self.size > MAX_BODY_BYTES:
+                scope.cancel()
+                if self.size > 2 * MAX_BODY_BYTES:  # a transport that never waits
+                    break
+            elif not self._reader:
+                self._parts.append(chunk)
+            else:
+                self._parts += (new := self._reader.feed(chunk))
+                if self._on_text and (text := _new_text(new, self._wire)):
+                    self._on_text(self._secrets.redact(text, shortest=12))
+                if any(self._wire.is_last(event) or event.get("error") for event in new):
+                    self.whole = True
+                    scope.deadline = min(scope.deadline, anyio.current_time() + _DRAIN_SECONDS)
+        self.whole = True
+
+    def content(self, success: bool) -> str | list[Json]:
+        if self._reader:
+            return self._parts + self._reader.end()
+        body = b"".join(self._parts)
+        if success and body.lstrip().startswith((b"data:", b"event:", b":")):
+            reader = EventReader()  # a stream under another content type
+            return reader.feed(body) + reader.end()
+        return body.decode("utf-8-sig", "replace")
+
+
+def _new_text(events: list[Json], wire: Wire) -> str:
+    with contextlib.suppress(*_MISSHAPEN):  # reported once the whole reply is in
+        return whole_characters("".join(map(wire.new_text, events)))
+    return ""
+
+
+def _interpret(
+    status: int,
+    headers: Mapping[str, str],
+    received: str | list[Json],
+    endpoint: Endpoint,
+    wire: Wire,
+    secrets: Secrets,
+) -> tuple[Json, Reply]:
+    if status >= 300:
+        raise sort_fault(endpoint, status, headers, secrets.redact(str(received)))
+    data: Any = received
+    try:
+        if isinstance(received, str):
+            data = json.loads(received)
+        elif not (
+            data := next((e for e in received if error_inside(e) or "unreadable" in e), None)
+        ):
+            data = wire.assemble(received)
+            if data is None:
+                raise Fault(LMError(f"The stream from {endpoint} broke off early."), retry=True)
+        if error_inside(data):
+            raise sort_fault(endpoint, status, headers, secrets.redact(json.dumps(data)))
+        data = secrets.redact_reply(data)
+        return data, wire.reply(data, endpoint)
+    except _MISSHAPEN:
+        text = received if isinstance(received, str) else "a stream with an unreadable event"
+    message = (
+        f"{endpoint} sent something that is not a model's reply: "
+        f"{shorten(secrets.redact(text).strip(), 200)!r}. Check base_url and api."
+    )
+    raise Fault(LMError(message, status=status), retry=True)
+
+
+def _network_fault(endpoint: Endpoint, secrets: Secrets, error: BaseException) -> Fault:
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    reason = secrets.redact(next(filter(None, map(str, causes)), type(error).__name__)).rstrip(".")
+    if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
+        advice = "If it uses your own authority, point SSL_CERT_FILE at its certificate."
+        return Unsent(LMError(f"Cannot trust {endpoint}: {reason}. {advice}", permanent=True))
+    if isinstance(error, httpx.ConnectError | httpx.ProxyError):
+        advice = "Check that the server is running and that base_url is right."
+        return Unsent(LMError(f"Cannot connect to {endpoint}: {reason}. {advice}"), retry=True)
+    kind = LMTimeoutError if isinstance(error, httpx.TimeoutException) else LMError
+    return Fault(kind(f"The connection to {endpoint} failed: {reason}."), retry=True)

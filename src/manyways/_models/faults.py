@@ -1,0 +1,139 @@
+"""Sort a failed request by what mends it."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import AuthenticationError, ContextWindowError, LMError, RateLimitError
+from .._limits import headers as header_values
+from .._protocols import Json
+from .._text import shorten, whole_characters
+from .credentials import key_advice
+from .endpoint import Endpoint
+
+LONGEST_WAIT = 120.0
+
+_ACCOUNT_EMPTY = re.compile(
+    r'"(?:insufficient_quota|credit_balance_exhausted|enforced_spend_limit_reached'
+    r'|(?:organization|project)_(?:spend|usage)_limit_exceeded)"'
+    r'|"quotaId": "[^"]{0,200}PerDay|credit balance is too low'
+)
+_OVERFLOW = re.compile(
+    r"context_length_exceeded|exceeds the context window|prompt is too long|request_too_large"
+    r"|input token count|maximum context length|reduce the length of the messages"
+    r"|longer than the model's context length|exceeds the available context size"
+    r"|exceed_context_size_error|exceeded max context length",
+    re.I,
+)
+_BAD_KEY = re.compile(r"API_KEY_INVALID|invalid_api_key|API key not valid|valid API key")
+_TOO_LARGE = re.compile(r"Limit:? (\d{1,15}),(?: Used \d+,)? Requested:? ~?(\d{1,15})")
+_RETRY_DELAY = re.compile(r'"(?:retryDelay|X-RateLimit-Reset)": "?([\d.]+s?)', re.I)
+# For errors that arrive inside a 200 and so have no status of their own.
+_STATUS_BY_NAME = (
+    (re.compile("rate_limit|quota|slow_down"), 429),
+    (re.compile("authentication|permission"), 401),
+    (re.compile("billing"), 402),
+    (re.compile("not_found"), 404),
+    (re.compile("invalid|context|policy|filter"), 400),
+)
+
+
+@dataclass
+class Fault(Exception):
+    """A failed try. `error` is what the user gets if nothing mends it."""
+
+    error: LMError
+    retry: bool = False
+    # The provider's own words, and its error object.
+    said: str = ""
+    detail: Json | None = None
+    # Whether it was refused before the model did any work, so that nothing is billed.
+    at_the_door: bool = False
+
+
+def error_inside(data: Any) -> Json | None:
+    """The error object in a body, in any of the places where providers put it."""
+    if isinstance(data, list) and data:
+        data = data[0]
+    if not isinstance(data, dict):
+        return None
+    if error := data.get("error"):
+        return error if isinstance(error, dict) else {"message": error}
+    if "error" in (data.get("type"), data.get("object")) or data.get("status") == "failed":
+        return data
+    choices = data.get("choices")
+    choice = choices[0] if isinstance(choices, list) and choices else None
+    if isinstance(choice, dict) and (choice.get("error") or choice.get("finish_reason") == "error"):
+        return error_inside({"error": choice.get("error") or "the reply ended in an error"})
+    return None
+
+
+def sort_fault(endpoint: Endpoint, status: int, headers: Mapping[str, str], text: str) -> Fault:
+    try:
+        data = json.loads(text)
+        text = json.dumps(data)  # one spelling for the patterns to match
+    except (ValueError, RecursionError):
+        data = None
+    detail = error_inside(data) or (data if isinstance(data, dict) else {})
+    at_the_door = (
+        status >= 300 and status not in (408, 504, 524) and "failed_generation" not in detail
+    )
+    if status < 300:
+        status = _status_of(detail)
+    said = str(detail.get("message") or detail.get("detail") or _plain(text))
+    # What the model wrote says nothing about the request.
+    text = json.dumps({k: v for k, v in detail.items() if k != "failed_generation"} or text)
+    wait = header_values.retry_after(headers)
+    if wait is None and status == 429:
+        delay = _RETRY_DELAY.search(text)
+        wait = header_values.seconds(delay[1] if delay else headers.get("x-ratelimit-reset"))
+    kind, permanent, retry, advice = _diagnose(endpoint, status, text)
+    if not permanent and headers.get("x-should-retry") in ("true", "false"):
+        retry = headers["x-should-retry"] == "true" and kind is not ContextWindowError
+    if retry and wait and wait > LONGEST_WAIT:
+        permanent, retry = True, False
+        advice = f"It asks for a wait of {wait:,.0f} s, too long to retry; try again then."
+    words = shorten(" ".join(whole_characters(said).split()), 600).rstrip(".") or "no message"
+    message = f"{endpoint} answered {status}: {words}. {advice}".strip()
+    error = kind(message, status=status, retry_after=wait, permanent=permanent)
+    return Fault(error, retry, text, detail, at_the_door)
+
+
+def _diagnose(endpoint: Endpoint, status: int, text: str) -> tuple[type[LMError], bool, bool, str]:
+    """The error's class, whether it is permanent, whether to retry, and advice."""
+    size = _TOO_LARGE.search(text)
+    if status == 402 or _ACCOUNT_EMPTY.search(text):
+        return RateLimitError, True, False, "The account's credit or quota is spent; add to it."
+    if size and int(size[2]) > int(size[1]):
+        advice = "One request is larger than the whole quota: shorten it or lower max_tokens."
+        return ContextWindowError, False, False, advice
+    if status == 429 or (size and status == 413):
+        return RateLimitError, False, True, "Lower the rate with mw.Limits, or raise max_retries."
+    if status in (401, 403) or _BAD_KEY.search(text):
+        flagged = status == 403 and "flagged" in text  # OpenRouter's moderation of one prompt
+        if not flagged:
+            return AuthenticationError, True, False, key_advice(endpoint)
+    if status == 413 or _OVERFLOW.search(text):
+        return ContextWindowError, False, False, "Shorten the inputs, or use a larger model."
+    if status in (404, 405):
+        return LMError, True, False, "Check the model's name and base_url (most end in /v1)."
+    if 300 <= status < 400:
+        return LMError, True, False, "Redirects are not followed; set base_url to the new address."
+    if status in (408, 409) or status >= 500:
+        return LMError, False, True, "The fault is the provider's; try again later."
+    return LMError, False, False, ""
+
+
+def _status_of(detail: Json) -> int:
+    code = str(detail.get("code"))
+    if re.fullmatch("[45][0-9][0-9]", code):
+        return int(code)
+    name = f"{detail.get('type')} {code}"
+    return next((status for pattern, status in _STATUS_BY_NAME if pattern.search(name)), 500)
+
+
+def _plain(text: str) -> str:
+    title = re.search(r"<title>([^<]{1,300})</title>", text[:5000], re.I)
+    return title[1] if title else text

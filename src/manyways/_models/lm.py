@@ -1,0 +1,180 @@
+"""LM: the public model client."""
+
+import math
+import os
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from .._checks import one_of, positive, whole_number
+from .._errors import ConfigurationError, Rehearsed
+from .._limits.limits import Limits
+from .._protocols import Model, ModelDescription, Reply, Request
+from .._runtime.bridge import call_in_progress
+from .._runtime.scope import current
+from .cache import Cached, open_store
+from .credentials import Credentials, KeySource
+from .endpoint import find_endpoint
+from .meter import Meter
+from .param_checks import check_params
+from .prices import ListPrice
+from .quirks import Quirks
+from .wire import WIRES
+
+if TYPE_CHECKING:
+    import httpx
+    import openai
+
+
+class LM:
+    """A model, such as `LM("gpt-6-luna")`, `LM("groq/...")` or `LM("name", base_url=...)`.
+
+    It needs no set-up or tear-down, and one instance serves any number of loops and threads.
+    `params` go into every request.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        base_url: str | None = None,
+        api_key: KeySource = None,
+        api: Literal["chat", "responses", "anthropic"] | None = None,
+        limits: Limits | None = None,
+        cache: bool | str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
+        max_retries: int = 4,
+        timeout: float | None = 120,
+        tool_calling: Literal["native", "text"] = "native",
+        stream: bool | None = None,
+        price: tuple[float, float] | None = None,
+        http_client: "httpx.AsyncClient | None" = None,
+        extra_headers: Mapping[str, str] | None = None,
+        **params: Any,
+    ) -> None:
+        # Imported here, where a program sets up, and neither on import nor on its loop.
+        _load_httpx()
+        import httpx
+
+        from .sender import Sender
+
+        if "api_base" in params:  # DSPy's name
+            if base_url is not None:
+                raise ConfigurationError("Give base_url or api_base, not both.")
+            base_url = params.pop("api_base")
+        params = check_params(params)
+        one_of("api", api, (None, *WIRES))
+        one_of("tool_calling", tool_calling, ("native", "text"))
+        one_of("stream", stream, (None, True, False))
+        for name, value, kind, example in (
+            ("limits", limits, Limits, "mw.Limits(...)"),
+            ("http_client", http_client, httpx.AsyncClient, "an httpx.AsyncClient"),
+            ("extra_headers", extra_headers, Mapping, "a dict"),
+        ):
+            if value is not None and not isinstance(value, kind):
+                raise ConfigurationError(f"{name} must be {example}, not a {type(value).__name__}.")
+        endpoint = find_endpoint(model, base_url)
+        listed = endpoint.provider.prices
+        description = ModelDescription(
+            name=endpoint.model,
+            params=params,
+            price=ListPrice(endpoint.model, listed)
+            if price is None and listed is not None
+            else price,
+            address=endpoint.url(""),
+            metered=True,
+        )
+        self._store = open_store(cache, cache_bytes)
+        self._sender = Sender(
+            endpoint=endpoint,
+            credentials=Credentials(endpoint, api_key, extra_headers or {}),
+            api=api,
+            description=description,
+            limits=limits or Limits(),
+            max_retries=whole_number("max_retries", max_retries, least=0),
+            timeout=math.inf if timeout is None else positive("timeout", timeout),
+            stream=stream,
+            quirks=Quirks(endpoint, native_tools=tool_calling == "native"),
+            meter=Meter(),
+            http_client=http_client,
+        )
+
+    @property
+    def description(self) -> ModelDescription:
+        """Its name, parameters and price."""
+        return self._sender.description
+
+    @property
+    def model(self) -> str:
+        """The model's name at its provider, without our prefix."""
+        return self._sender.endpoint.model
+
+    @property
+    def base_url(self) -> str:
+        """The address to which requests go."""
+        return self._sender.endpoint.base_url
+
+    @property
+    def limits(self) -> Limits:
+        """Its quota. Give this to another model, and the two share it."""
+        return self._sender.limits
+
+    @classmethod
+    def from_openai(
+        cls, client: "openai.OpenAI | openai.AsyncOpenAI", model: str, **options: Any
+    ) -> Self:
+        """A model with the address, key, headers, timeout and retries of an OpenAI SDK client."""
+        from .openai_bridge import settings_of
+
+        name, settings = settings_of(client, model)
+        return cls(name, **settings | options)
+
+    def openai_client(self) -> "openai.AsyncOpenAI":
+        """An OpenAI SDK client for this model's address, whose requests share its limits."""
+        from .openai_bridge import limited_client
+
+        return limited_client(self._sender)
+
+    async def aclose(self) -> None:
+        """Close this loop's idle connections to the server. The model stays usable."""
+        await self._sender.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.model!r}, base_url={self.base_url!r})"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # a copied module must keep its key and its quota
+
+    def update(
+        self, *, limits: Limits | None = None, cache: bool | str | os.PathLike[str] | None = None
+    ) -> None:
+        """Give a model that is already built other limits or another cache. None keeps its own."""
+        self._sender.limits = limits or self.limits
+        if cache is not None:
+            self._store = open_store(cache, None)
+
+    async def complete(self, request: Request) -> Reply:
+        """Answer one request. Modules and wrappers call this; see `manyways.lowlevel.Model`."""
+        sender = self._sender
+        if current().rehearsal:
+            call = sender.record_unsent(request)
+            raise Rehearsed(call.request, call.messages)
+        model: Model = Cached(sender, self._store, sender.record_unsent) if self._store else sender
+        with call_in_progress():
+            return await model.complete(request)
+
+
+def _load_httpx() -> None:
+    """Without its command line, which loads rich, click and pygments and triples the time."""
+    if "httpx" not in sys.modules:
+        sys.modules["httpx._main"] = None  # type: ignore[assignment]
+        try:
+            import httpx  # noqa: F401
+        finally:
+            sys.modules.pop("httpx._main", None)

@@ -1,0 +1,83 @@
+"""List prices, from the genai-prices package."""
+
+import functools
+import operator
+import os
+import threading
+import time
+from decimal import Decimal
+from typing import Any
+
+import anyio.to_thread
+
+from .._protocols import Tokens
+
+# No list raises its rates for a prompt shorter than this.
+_FLAT_RATE_TOKENS = 16_000
+
+
+@functools.cache
+def start_loading() -> None:
+    (thread := threading.Thread(target=_price_list, name="manyways prices")).start()
+    if hasattr(os, "register_at_fork"):  # a child would wait for ever on the import's lock
+        os.register_at_fork(before=thread.join)
+
+
+class ListPrice:
+    """One model's price, as a function of a request's tokens."""
+
+    def __init__(self, model: str, provider: str) -> None:
+        self._model, self._provider = model, provider
+        self._listed = True
+
+    def __call__(self, tokens: Tokens) -> float | None:
+        try:
+            return _cost(tokens, self._model, self._provider) if self._listed else None
+        except LookupError:
+            self._listed = False
+        except ValueError:  # the provider's counts contradict each other
+            pass
+        return None
+
+
+async def loaded() -> None:
+    if not _price_list.cache_info().currsize:
+        await anyio.to_thread.run_sync(_price_list, abandon_on_cancel=True)
+
+
+def _cost(tokens: Tokens, model: str, provider: str | None) -> float:
+    """Raises LookupError for an unlisted model, and ValueError for counts that cannot be true."""
+    plain = tokens.prompt - tokens.cached - tokens.cache_writes
+    counts = plain, tokens.cached, tokens.cache_writes, tokens.completion
+    if tokens.prompt > _FLAT_RATE_TOKENS or plain < 0:
+        return float(_look_up(model, provider, *counts))
+    fee, rates = _rates(model, provider, minute=int(time.time() // 60))
+    return float(sum(map(operator.mul, rates, counts), fee))
+
+
+@functools.lru_cache(maxsize=256)
+def _rates(model: str, provider: str | None, minute: int) -> tuple[Decimal, list[Decimal]]:
+    """A look-up adds a sixth to a call's CPU, so rates are kept, but some go by the time of day."""
+    fee = _look_up(model, provider, 0, 0, 0, 0)
+    units = ([int(i == kind) for i in range(4)] for kind in range(4))
+    return fee, [_look_up(model, provider, *unit) - fee for unit in units]
+
+
+def _look_up(
+    model: str, provider: str | None, plain: int, cached: int, written: int, completion: int
+) -> Decimal:
+    usage = _price_list().Usage(
+        input_tokens=plain + cached + written,
+        output_tokens=completion,
+        cache_read_tokens=cached,
+        cache_write_tokens=written,
+    )
+    return Decimal(_price_list().calc_price(usage, model, provider_id=provider or None).total_price)
+
+
+@functools.cache
+def _price_list() -> Any:
+    import genai_prices
+
+    genai_prices.data_snapshot.get_snapshot()
+    return genai_prices

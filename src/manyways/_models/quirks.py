@@ -1,0 +1,115 @@
+"""What one model has refused, so that later requests leave it out."""
+
+import logging
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from .._errors import ContextWindowError
+from .._protocols import Default, Json, Request, ToolsRefused
+from .endpoint import Endpoint
+from .faults import Fault
+
+_log = logging.getLogger("manyways")
+
+_FORMAT = re.compile(
+    r"response.?format|json.?(?:schema|object|mode)|schema|text\.format|output_config"
+    r"|structured.output|grammar|guided",
+    re.I,
+)
+_TOOLS = re.compile(
+    r"\btools?\b|tool.(?:choice|call|use)|function.call|/v1/responses|--jinja", re.I
+)
+_UNSUPPORTED = re.compile("support|requires|not implemented|conversion failed|parse grammar", re.I)
+# Body keys that a wire format adds by itself, with the words that refuse them.
+_EXTRAS = {
+    "stream_options": re.compile("stream_options|include_usage"),
+    "include": re.compile(r"encrypted.content|['\"]include\\?['\"]", re.I),
+    "store": re.compile(r"['\"]store\\?['\"]"),
+}
+_SCHEMA, _ANY_JSON, _PROMPT_ONLY = range(3)
+
+
+class Quirks:
+    def __init__(self, endpoint: Endpoint, native_tools: bool) -> None:
+        self._endpoint = endpoint
+        self._native_tools = native_tools
+        self._dropped: set[str] = set()
+        self._formats: dict[str, int] = {}
+        self._refused_tools: set[tuple[str, ...]] = set()
+
+    @property
+    def lessons(self) -> int:
+        """A number that grows with everything learned."""
+        return len(self._dropped) + len(self._refused_tools) + sum(self._formats.values())
+
+    def check_tools(self, request: Request) -> None:
+        if request.tools and (not self._native_tools or _tools(request) in self._refused_tools):
+            raise ToolsRefused
+
+    def adapt(self, request: Request) -> Request:
+        self.check_tools(request)
+        if self._dropped:
+            params = {
+                name: value
+                for name, value in request.params.items()
+                if not (name in self._dropped and isinstance(value, Default))
+            }
+            request = replace(request, params=params)
+        if request.schema:
+            first = _SCHEMA if self._endpoint.provider.takes_schemas else _ANY_JSON
+            if (level := self._formats.get(request.schema.key, first)) != _SCHEMA:
+                request = replace(request, schema=None, any_json=level == _ANY_JSON)
+        return request
+
+    def trim(self, body: Json, params: Mapping[str, Any]) -> Json:
+        return {k: v for k, v in body.items() if k not in self._dropped or k in params}
+
+    def mend(self, request: Request, sent: Request, body: Json, fault: Fault) -> Request | None:
+        """Learn from a refusal. Returns the request to try next, or None if nothing would help."""
+        status, said = fault.error.status, fault.said
+        # llama.cpp and Ollama answer 500 to some things that they do not support.
+        refused = status in (400, 404, 422) or (status in (500, 501) and _UNSUPPORTED.search(said))
+        if not refused or isinstance(fault.error, ContextWindowError):
+            return None
+        for name, value in sent.params.items():
+            if isinstance(value, Default) and name in said.lower():
+                self._drop(name, warn=True)
+                return request
+        for name, words in _EXTRAS.items():
+            if name in body and name not in sent.params and words.search(said):
+                self._drop(name, warn=False)
+                return request
+        param = (fault.detail or {}).get("param")
+        if param in list(sent.params) and not (sent.tools and param == "reasoning_effort"):
+            fault.error.permanent = True  # the user's own choice, which no attempt will change
+            return None
+        if "thinking" in said and any(message.echo for message in request.messages):
+            # Signed thinking is bound to the turns before it, which trimming may have changed.
+            return replace(request, messages=[replace(m, echo=None) for m in request.messages])
+        if sent.tools and _TOOLS.search(said):
+            _log.info("%s refuses native tools; describing them in the prompt", self._endpoint)
+            self._refused_tools.add(_tools(request))
+            return request
+        if request.schema and (sent.schema or sent.any_json) and _FORMAT.search(said):
+            _log.info("%s refuses the response format; trying a simpler one", self._endpoint)
+            key, level = request.schema.key, _ANY_JSON if sent.schema else _PROMPT_ONLY
+            self._formats[key] = max(level, self._formats.get(key, level))
+            return request
+        return None
+
+    def _drop(self, name: str, *, warn: bool) -> None:
+        if name not in self._dropped:
+            self._dropped.add(name)
+            if warn:
+                warnings.warn(
+                    f"{self._endpoint} refuses the strategy's default {name}, so none is sent. "
+                    f"Pass {name}=None to the strategy to save the refused requests.",
+                    stacklevel=2,
+                )
+
+
+def _tools(request: Request) -> tuple[str, ...]:
+    return tuple(tool.name for tool in request.tools)

@@ -1,0 +1,29 @@
+"""One module for each wire format, all with this interface."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from ..._protocols import Json, Reply, Request
+from ..endpoint import Endpoint
+from . import anthropic, chat, responses
+
+
+class Wire(Protocol):
+    PATH: str
+    HEADERS: Mapping[str, str]
+    # None uses the provider's.
+    KEY_HEADER: str | None
+
+    def body(self, request: Request, endpoint: Endpoint, stream: bool) -> Json: ...
+
+    def new_text(self, event: Json) -> str: ...
+
+    def is_last(self, event: Json) -> bool: ...
+
+    def assemble(self, events: Sequence[Json]) -> Json | None:
+        """A stream's events as the body of a plain reply, or None if the stream broke off."""
+
+    def reply(self, data: Json, endpoint: Endpoint) -> Reply: ...
+
+
+WIRES: Mapping[str, Wire] = {"chat": chat, "responses": responses, "anthropic": anthropic}

@@ -1,0 +1,156 @@
+"""Anthropic's Messages API."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall
+from ..._text import map_subschemas
+from ..endpoint import Endpoint
+from ..params import with_cap_named
+from .common import arguments_text, count, echo, echoed
+
+PATH = "/messages"
+# Later versions refuse a temperature on every model.
+HEADERS: Mapping[str, str] = {"anthropic-version": "2023-06-01"}
+KEY_HEADER: str | None = "x-api-key"
+
+DEFAULT_MAX_TOKENS = 16_000
+
+# The prompt still states these, and the reply is checked against them locally.
+_REFUSED_KEYWORDS = (
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "minItems", "maxItems"),
+)
+_CUT_OFF = ("max_tokens", "model_context_window_exceeded", "pause_turn")
+
+
+def body(request: Request, endpoint: Endpoint, stream: bool) -> Json:
+    params = with_cap_named(request.params, "max_tokens")
+    turns: list[Json] = []
+    for message in request.messages:
+        role = "assistant" if message.role == "assistant" else "user"
+        blocks = [] if message.role == "system" else _blocks(message, endpoint)
+        if turns and turns[-1]["role"] == role:  # the results of one step go in one turn
+            turns[-1]["content"] += blocks
+        elif blocks:
+            turns.append({"role": role, "content": blocks})
+    data: Json = {"model": endpoint.model, "messages": turns, "max_tokens": DEFAULT_MAX_TOKENS}
+    if system := "\n\n".join(m.text for m in request.messages if m.role == "system"):
+        data["system"] = system
+    output = dict(params.pop("output_config", {}))
+    if request.schema and request.schema.strict:  # there is no lax form
+        output["format"] = {"type": "json_schema", "schema": _accepted(request.schema.json)}
+    if "reasoning_effort" in params:
+        output["effort"] = params.pop("reasoning_effort")
+    if output:
+        data["output_config"] = output
+    if "stop" in params:
+        stop = params.pop("stop")
+        data["stop_sequences"] = [stop] if isinstance(stop, str) else stop
+    if request.tools:
+        data["tools"] = [tool.as_json(schema_key="input_schema") for tool in request.tools]
+    if stream:
+        data["stream"] = True
+    return data | params
+
+
+def _accepted(schema: Json) -> Json:
+    kept = {key: value for key, value in schema.items() if key not in _REFUSED_KEYWORDS}
+    return map_subschemas(kept, _accepted)
+
+
+def _blocks(message: Message, endpoint: Endpoint) -> list[Json]:
+    if message.role == "tool":
+        return [{"type": "tool_result", "tool_use_id": message.answers, "content": message.text}]
+    calls = [
+        {"type": "tool_use", "id": call.id, "name": call.name, "input": json.loads(call.arguments)}
+        for call in message.tool_calls
+    ]
+    own = echoed(message, endpoint, PATH) or [{"type": "text", "text": message.text}]
+    blocks = [
+        block | calls.pop(0) if block["type"] == "tool_use" and calls else block
+        for block in own
+        if block["type"] != "text" or block["text"].strip()  # an empty text block is refused
+    ]
+    return [*map(_image, message.images), *blocks, *calls]
+
+
+def _image(url: str) -> Json:
+    source = {"type": "url", "url": url}
+    if url.startswith("data:"):
+        media_type, _, data = url.removeprefix("data:").partition(";base64,")
+        source = {"type": "base64", "media_type": media_type, "data": data}
+    return {"type": "image", "source": source}
+
+
+def new_text(event: Json) -> str:
+    return str(event["delta"].get("text", "")) if event.get("type") == "content_block_delta" else ""
+
+
+def is_last(event: Json) -> bool:
+    return event.get("type") == "message_stop"
+
+
+def assemble(events: Sequence[Json]) -> Json | None:
+    if not any(map(is_last, events)):
+        return None
+    message: Json = {}
+    usage: Json = {}
+    blocks: dict[int, Json] = {}
+    pieces: dict[tuple[int, str], list[str]] = {}
+    for event in events:
+        match event.get("type"):
+            case "message_start":
+                message.update(event["message"])
+                usage.update(event["message"].get("usage") or {})
+            case "content_block_start":
+                blocks[event["index"]] = dict(event["content_block"])
+            case "content_block_delta":
+                for key in event["delta"].keys() & {
+                    "text",
+                    "thinking",
+                    "signature",
+                    "partial_json",
+                }:
+                    pieces.setdefault((event["index"], key), []).append(event["delta"][key])
+            case "message_delta":
+                message.update(event["delta"])
+                usage.update({k: v for k, v in (event.get("usage") or {}).items() if v is not None})
+    for (index, key), parts in pieces.items():
+        if key != "partial_json":
+            blocks[index][key] = (blocks[index].get(key) or "") + "".join(parts)
+        elif text := "".join(parts):
+            blocks[index]["input"] = text  # left as text, since it may be cut off
+    return {**message, "content": list(blocks.values()), "usage": usage}
+
+
+def reply(data: Json, endpoint: Endpoint) -> Reply:
+    blocks, stop = data["content"], data.get("stop_reason")
+    text = "".join(block["text"] for block in blocks if block["type"] == "text")
+    return Reply(
+        text=text,
+        tool_calls=[
+            ToolCall(str(block.get("id") or ""), str(block["name"]), arguments_text(block["input"]))
+            for block in blocks
+            if block["type"] == "tool_use"
+        ],
+        cut_off=stop in _CUT_OFF,
+        refusal=(text or "no reason was given") if stop == "refusal" else None,
+        tokens=_tokens(data.get("usage")),
+        echo=echo(blocks, endpoint, PATH),
+    )
+
+
+def _tokens(usage: Any) -> Tokens | None:
+    if not usage:
+        return None
+    cached = count(usage, "cache_read_input_tokens")
+    written = count(usage, "cache_creation_input_tokens")
+    return Tokens(
+        prompt=count(usage, "input_tokens") + cached + written,
+        completion=count(usage, "output_tokens"),
+        cached=cached,
+        cache_writes=written,
+        reasoning=count(usage, "output_tokens_details", "thinking_tokens"),
+    )

@@ -1,0 +1,29 @@
+"""What the wire formats share."""
+
+import json
+from typing import Any
+
+from ..._protocols import Echo, Message
+from ..endpoint import Endpoint
+
+
+def echo(content: Any, endpoint: Endpoint, path: str) -> Echo:
+    return Echo(f"{endpoint}{path}", content)
+
+
+def echoed(message: Message, endpoint: Endpoint, path: str) -> Any:
+    """The turn in the provider's own form, if this very endpoint wrote it."""
+    own = message.echo is not None and message.echo.origin == f"{endpoint}{path}"
+    return message.echo.content if message.echo and own else None
+
+
+def count(usage: Any, *path: str) -> int:
+    """A token count from a usage object that may lack it or hold null."""
+    for key in path:
+        usage = usage.get(key) if isinstance(usage, dict) else None
+    return int(usage) if isinstance(usage, int | float) and 0 < usage < 2**53 else 0
+
+
+def arguments_text(arguments: Any) -> str:
+    """Some servers send a call's arguments as a ready object, or as null."""
+    return arguments if isinstance(arguments, str) else json.dumps(arguments or {})

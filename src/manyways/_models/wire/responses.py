@@ -1,0 +1,127 @@
+"""OpenAI's Responses API."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall
+from ..endpoint import Endpoint
+from ..params import with_cap_named
+from .common import arguments_text, count, echo, echoed
+
+PATH = "/responses"
+HEADERS: Mapping[str, str] = {}
+KEY_HEADER: str | None = None
+
+CHAT_ONLY = ("seed", "stop", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs")
+
+
+def body(request: Request, endpoint: Endpoint, stream: bool) -> Json:
+    params = with_cap_named(request.params, "max_output_tokens")
+    turns = [message for message in request.messages if message.role != "system"]
+    data: Json = {
+        "model": endpoint.model,
+        "input": [item for message in turns for item in _items(message, endpoint)],
+        "store": False,  # as on Chat Completions; the default here is to keep every prompt
+    }
+    if system := "\n\n".join(m.text for m in request.messages if m.role == "system"):
+        data["instructions"] = system
+    text = dict(params.pop("text", {}))
+    if schema := request.schema:
+        form = {"name": "output", "schema": schema.json, "strict": schema.strict}
+        text["format"] = {"type": "json_schema", **form}
+    elif request.any_json:
+        text["format"] = {"type": "json_object"}
+        # This mode wants the word in `input`; `instructions` does not count.
+        data["input"].insert(0, {"role": "developer", "content": "Reply in JSON."})
+    if "verbosity" in params:
+        text["verbosity"] = params.pop("verbosity")
+    if text:
+        data["text"] = text
+    if "reasoning_effort" in params:
+        effort = params.pop("reasoning_effort")
+        params["reasoning"] = {**params.get("reasoning", {}), "effort": effort}
+    if request.tools:
+        data["tools"] = [
+            {"type": "function", **t.as_json(), "strict": False} for t in request.tools
+        ]
+        data["include"] = ["reasoning.encrypted_content"]
+    if stream:
+        data["stream"] = True
+    return data | params
+
+
+def _items(message: Message, endpoint: Endpoint) -> list[Json]:
+    if message.role == "tool":
+        return [
+            {"type": "function_call_output", "call_id": message.answers, "output": message.text}
+        ]
+    calls = [
+        {"type": "function_call", "call_id": c.id, "name": c.name, "arguments": c.arguments}
+        for c in message.tool_calls
+    ]
+    if own := echoed(message, endpoint, PATH):
+        # Calls keep their places among the reasoning items, but take our ids and arguments.
+        items = [
+            item | calls.pop(0) if item["type"] == "function_call" and calls else item
+            for item in own
+        ]
+        return items + calls
+    content: Any = message.text
+    if message.images:
+        images = [{"type": "input_image", "image_url": u, "detail": "auto"} for u in message.images]
+        content = [*images, {"type": "input_text", "text": message.text}]
+    return [{"role": message.role, "content": content}, *calls] if content or not calls else calls
+
+
+def new_text(event: Json) -> str:
+    return str(event["delta"]) if event.get("type") == "response.output_text.delta" else ""
+
+
+def is_last(event: Json) -> bool:
+    return event.get("type") in ("response.completed", "response.incomplete", "response.failed")
+
+
+def assemble(events: Sequence[Json]) -> Json | None:
+    last = next(filter(is_last, events), None)
+    if last is None:
+        return None
+    # Encrypted reasoning is sure to be whole only in these events.
+    done = [event["item"] for event in events if event.get("type") == "response.output_item.done"]
+    return {**last["response"], "output": done or last["response"].get("output") or []}
+
+
+def reply(data: Json, endpoint: Endpoint) -> Reply:
+    output = data["output"]
+    messages = [item for item in output if item["type"] == "message"]
+    answers = [item for item in messages if item.get("phase") != "commentary"] or messages
+    parts = [part for item in answers for part in item["content"]]
+    reason = (data.get("incomplete_details") or {}).get("reason")
+    filtered = "the provider's content filter" if reason == "content_filter" else None
+    return Reply(
+        text="".join(part["text"] for part in parts if part["type"] == "output_text"),
+        tool_calls=[
+            ToolCall(
+                str(item.get("call_id") or ""),
+                str(item["name"]),
+                arguments_text(item.get("arguments")),
+            )
+            for item in output
+            if item["type"] == "function_call"
+        ],
+        cut_off=data.get("status") in ("incomplete", "cancelled"),
+        refusal="".join(p["refusal"] for p in parts if p["type"] == "refusal") or filtered,
+        tokens=_tokens(data.get("usage")),
+        echo=echo(output, endpoint, PATH),
+    )
+
+
+def _tokens(usage: Any) -> Tokens | None:
+    if not usage:
+        return None
+    return Tokens(
+        prompt=count(usage, "input_tokens"),
+        completion=count(usage, "output_tokens"),
+        cached=count(usage, "input_tokens_details", "cached_tokens"),
+        cache_writes=count(usage, "input_tokens_details", "cache_write_tokens"),
+        reasoning=count(usage, "output_tokens_details", "reasoning_tokens"),
+    )

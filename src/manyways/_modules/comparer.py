@@ -1,0 +1,74 @@
+"""Comparer: one request that reads several answers and writes the final one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from .._details import with_details
+from .._errors import ConfigurationError
+from .._prediction import Prediction
+from .._prompting.conversation import with_turn
+from .._prompting.messages import show
+from .._prompting.template import check_template, fill
+from .._signature.classes import SignatureLike
+from .._signature.inputs import Inputs, check_inputs
+from .description import ModuleDescription
+from .predict import ChainOfThought
+
+DEFAULT_TEMPLATE = (
+    "Here are {M} attempts at the same task.\n\n{attempts_text}\n\n"
+    "Compare their reasoning, correct any mistakes, and give the best final answer."
+)
+
+
+class Comparer(ChainOfThought):
+    """A module that is called with a task's inputs and several answers, and writes a final one.
+
+    Args:
+        signature: The task.
+        template: The question, word for word. It may use {M}, {attempts_text} and the inputs.
+        **params: As for `Predict`.
+    """
+
+    def __init__(self, signature: SignatureLike, template: str | None = None, **params: Any):
+        super().__init__(signature, **params)
+        names = self.signature.input_fields
+        if template and ("M" in names or "attempts_text" in names):
+            raise ConfigurationError(
+                "The template has its own M and attempts_text; rename the input."
+            )
+        self._template = check_template(
+            DEFAULT_TEMPLATE if template is None else template, ("M", "attempts_text", *names)
+        )
+
+    def check(self, inputs: Mapping[str, Any]) -> None:
+        """Raise InputError if the inputs do not fit the task, before any attempt is paid for."""
+        check_inputs(self.signature, inputs)
+
+    async def forward(  # type: ignore[override]
+        self, inputs: Mapping[str, Any], answers: Sequence[Prediction]
+    ) -> Prediction:
+        checked = check_inputs(self.signature, inputs)
+        blocks = [
+            "\n".join([f"=== Attempt {i} ===", *(f"{k}: {show(v)}" for k, v in answer)])
+            for i, answer in enumerate(answers, 1)
+        ]
+        values = {
+            name: show(checked.values.get(name, checked.history))
+            for name in self.signature.input_fields
+        }
+        values.update(M=str(len(answers)), attempts_text="\n\n".join(blocks))
+        prompt = fill(self._template, values)
+        images = checked.images if "[image 1]" in prompt else []
+        pred = await self._answer(Inputs({"prompt": prompt}, images, checked.history))
+        return with_details(pred, history=with_turn(checked, vars(pred)))
+
+    def __describe__(self) -> ModuleDescription:
+        about = super().__describe__()
+        return replace(about, settings={**about.settings, "template": self._template})
+
+    def _show(self, inputs: Inputs) -> str:
+        return str(inputs.values["prompt"])
+
+    def _span_name(self) -> str:
+        return "comparison"

@@ -1,0 +1,180 @@
+"""What modules ask of a model, in no provider's format."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Protocol, TypeAlias, TypeGuard
+
+from ._checks import number
+from ._errors import ConfigurationError
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Default(float):
+    """A parameter that the strategy chose and the user did not. It is dropped if it is refused."""
+
+
+@dataclass(frozen=True, slots=True)
+class Schema:
+    """The JSON schema of a reply. `key` identifies it, and `strict` asks a server to enforce it."""
+
+    json: Json
+    strict: bool
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    """A tool as a model sees it. `parameters` is a JSON schema."""
+
+    name: str
+    description: str
+    parameters: Json
+
+    def as_json(self, schema_key: str = "parameters") -> Json:
+        return {"name": self.name, "description": self.description, schema_key: self.parameters}
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call that a model asks for. `arguments` is JSON text, as the model wrote it."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    """A reply in its provider's own form, which only that provider may be shown again."""
+
+    origin: str
+    content: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One turn. `images` are URLs. `answers` is the id of the call that a "tool" turn answers."""
+
+    role: str
+    text: str
+    _: KW_ONLY
+    images: Sequence[str] = ()
+    tool_calls: Sequence[ToolCall] = ()
+    answers: str = ""
+    echo: Echo | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tokens:
+    """A request's tokens. `cached` and `cache_writes` are part of `prompt`."""
+
+    prompt: int
+    completion: int
+    cached: int = 0
+    cache_writes: int = 0
+    reasoning: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reply:
+    """What a model wrote. `cut_off` is true where it did not get to finish."""
+
+    text: str
+    tool_calls: Sequence[ToolCall] = ()
+    cut_off: bool = False
+    refusal: str | None = None
+    tokens: Tokens | None = None
+    echo: Echo | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """What a model is asked. A wrapper changes it with `dataclasses.replace`.
+
+    Attributes:
+        messages: The conversation so far.
+        schema: The JSON schema that the reply should fit.
+        any_json: Whether the reply should be a JSON object of any shape.
+        tools: The tools that the model may call.
+        params: Model parameters such as `temperature`. None means that one is not to be sent.
+        rollout: Differs between attempts, so that a cache can keep their replies apart.
+        second_try_of: The first request, if this one asks again after an unusable reply.
+        check: Says whether the caller can use a reply. A cache keeps only those that pass.
+        on_text: Takes each new piece of the reply's text. It is None if nobody is watching.
+    """
+
+    messages: Sequence[Message]
+    schema: Schema | None = None
+    any_json: bool = False
+    tools: Sequence[ToolSpec] = ()
+    params: Mapping[str, Any] = field(default_factory=dict)
+    rollout: tuple[int, ...] = ()
+    second_try_of: "Request | None" = None
+    check: Callable[[Reply], bool] = field(default=lambda reply: True, repr=False, compare=False)
+    on_text: Callable[[str], None] | None = field(default=None, repr=False, compare=False)
+
+
+class ToolsRefused(Exception):
+    """A model raises this if it takes no native tools. They are then described in the prompt."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelDescription:
+    """What a model says of itself.
+
+    Attributes:
+        name: Its name in details, reports and checkpoints.
+        params: The parameters that it adds to every request.
+        price: (input, output) dollars for a million tokens, or a function from a request's
+            tokens to its dollars. None if the price is not known.
+        address: Where its requests go. It keeps models of one name apart in a cache.
+        metered: True if it enters its own requests in details and budgets, as `LM` does.
+            Otherwise each `complete` is entered as one request.
+    """
+
+    name: str
+    params: Mapping[str, Any] = field(default_factory=dict)
+    price: Sequence[float] | Callable[[Tokens], float | None] | None = None
+    address: str = ""
+    metered: bool = False
+
+    def __post_init__(self) -> None:
+        if self.price is not None and not callable(self.price):
+            if not isinstance(self.price, tuple | list) or len(self.price) != 2:
+                raise ConfigurationError("price must be (input, output) dollars a million tokens.")
+            vars(self)["price"] = tuple(number("price", rate, least=0) for rate in self.price)
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.address}" if self.address else self.name
+
+    def cost(self, tokens: Tokens) -> float | None:
+        """The dollars that one request with these tokens costs, if that is known."""
+        if self.price is None:
+            return None
+        if callable(self.price):
+            return self.price(tokens)
+        return (tokens.prompt * self.price[0] + tokens.completion * self.price[1]) / 1e6
+
+
+class Model(Protocol):
+    """Anything that answers requests. `LM` is one, and whatever takes an `LM` takes any of them.
+
+    A wrapper passes on the `description` of the model inside it.
+    """
+
+    @property
+    def description(self) -> ModelDescription:
+        """Its name, parameters and price."""
+        ...
+
+    async def complete(self, request: Request) -> Reply:
+        """Answer one request, or raise `LMError`."""
+        ...
+
+
+def is_model(value: object) -> TypeGuard[Model]:
+    # The class is asked first, since an unknown object may do anything on attribute access.
+    return hasattr(type(value), "complete") and isinstance(
+        getattr(value, "description", None), ModelDescription
+    )

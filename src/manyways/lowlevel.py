@@ -1,0 +1,60 @@
+"""What our own models and strategies are built from, for building yours."""
+
+from ._checks import whole_number
+from ._details import StopReason
+from ._engine.attempts import Hedge, Models, Temperatures
+from ._engine.critic import Critic
+from ._engine.job import DEFAULT_TEMPERATURE, Hint
+from ._engine.reward import RewardFn, check_function
+from ._engine.run import Run, open_run
+from ._modules.comparer import Comparer
+from ._modules.description import ModuleDescription, describe
+from ._modules.module import ModuleLike, as_module
+from ._protocols import (
+    Default,
+    Message,
+    Model,
+    ModelDescription,
+    Reply,
+    Request,
+    Schema,
+    Tokens,
+    ToolCall,
+    ToolSpec,
+    ToolsRefused,
+)
+from ._runtime.invoke import invoke
+from ._signature.classes import SignatureLike
+
+__all__ = [
+    "DEFAULT_TEMPERATURE",
+    "Comparer",
+    "Critic",
+    "Default",
+    "Hedge",
+    "Hint",
+    "Message",
+    "Model",
+    "ModelDescription",
+    "Models",
+    "ModuleDescription",
+    "ModuleLike",
+    "Reply",
+    "Request",
+    "RewardFn",
+    "Run",
+    "Schema",
+    "SignatureLike",
+    "StopReason",
+    "Temperatures",
+    "Tokens",
+    "ToolCall",
+    "ToolSpec",
+    "ToolsRefused",
+    "as_module",
+    "check_function",
+    "describe",
+    "invoke",
+    "open_run",
+    "whole_number",
+]

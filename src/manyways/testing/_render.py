@@ -1,0 +1,96 @@
+"""A scripted reply as an HTTP response, in the format in which it was asked for."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import ConfigurationError
+from .._jsonable import jsonable
+from .._protocols import Json, Tokens
+from ._formats import FORMATS
+from ._script import FAULTS, Fault, Request, ToolCall
+
+
+@dataclass
+class Rendered:
+    """An HTTP response. Status 0 stands for a dropped connection."""
+
+    status: int
+    headers: dict[str, str]
+    chunks: list[bytes]
+
+
+def count_tokens(value: Any) -> int:
+    return math.ceil(len(json.dumps(value)) / 4)
+
+
+def as_json(data: Any, status: int = 200) -> Rendered:
+    return Rendered(status, _content("application/json"), [json.dumps(data).encode()])
+
+
+def render(reply: Any, request: Request, count: Callable[[int], Tokens] | None = None) -> Rendered:
+    """`count` gives the request's tokens from its reply's, where the server has a prompt cache."""
+    if isinstance(reply, Exception):
+        raise reply
+    if isinstance(reply, Fault):
+        return _render_fault(reply)
+    message = _message(reply, request)
+    written = count_tokens(message)
+    tokens = (
+        count(written)
+        if count
+        else Tokens(prompt=count_tokens(request.messages), completion=written)
+    )
+    request.tokens = tokens.prompt + tokens.completion
+    whole, as_events = FORMATS[request.api]
+    body = {"id": f"reply-{request.index}", "model": request.body.get("model")}
+    body |= whole(message, tokens)
+    if not request.body.get("stream"):
+        return as_json(body)
+    return Rendered(200, _content("text/event-stream"), list(map(_event, as_events(body))))
+
+
+def _event(event: Json | None) -> bytes:
+    name = f"event: {event['type']}\n" if event and "type" in event else ""
+    return f"{name}data: {'[DONE]' if event is None else json.dumps(event)}\n\n".encode()
+
+
+def _message(reply: Any, request: Request) -> Json:
+    if isinstance(reply, str | Mapping):
+        text = reply if isinstance(reply, str) else json.dumps(jsonable(reply))
+        return {"role": "assistant", "content": text}
+    calls = reply if isinstance(reply, list | tuple) else [reply]
+    if not all(isinstance(call, ToolCall) for call in calls):
+        raise ConfigurationError(
+            f"A scripted reply is a str, dict, ToolCall, Fault or exception; got {reply!r}."
+        )
+    tool_calls = [_call(call, f"call-{request.index}-{i}") for i, call in enumerate(calls)]
+    return {"role": "assistant", "content": None, "tool_calls": tool_calls}
+
+
+def _call(call: ToolCall, default_id: str) -> Json:
+    given = call.arguments
+    arguments = given if isinstance(given, str) else json.dumps(jsonable(given or {}))
+    return {
+        "id": default_id if call.id is None else call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": arguments},
+    }
+
+
+def _render_fault(fault: Fault) -> Rendered:
+    status, code, message = FAULTS[fault.kind]
+    headers = _content("application/json")
+    body = json.dumps({"error": {"message": fault.message or message, "code": code}})
+    if fault.kind == "html_gateway":
+        headers, body = _content("text/html"), f"<html><title>{fault.message or message}</title>"
+    if fault.retry_after is not None:
+        headers["retry-after"] = str(math.ceil(fault.retry_after))
+        headers["retry-after-ms"] = str(math.ceil(fault.retry_after * 1000))
+    return Rendered(status, headers, [body.encode()])
+
+
+def _content(kind: str) -> dict[str, str]:
+    return {"content-type": kind}
