@@ -45,7 +45,8 @@ def main(commit: str, calls: int, rounds: int) -> None:
 
     archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
     with tempfile.TemporaryDirectory() as folder, served(False, latency=0.01) as server:
-        tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
 
         def measure(home: Path, attempts: int) -> float:
             code = (

@@ -26,6 +26,9 @@ class Server:
     url: str
     # Filled in when the server stops.
     requests: list[Request] = field(default_factory=list)
+    bill: float = 0
+    # The ids of each batch job's entries.
+    jobs: list[list[str]] = field(default_factory=list)
 
     def lm(self, **limits: Any) -> mw.LM:
         # With a seed, attempt i of a question gets the same draw in every run.
@@ -37,10 +40,10 @@ def _serve(pipe: Connection, options: dict[str, Any]) -> None:
     if certificate := options.pop("certificate", None):
         options["tls"] = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         options["tls"].load_cert_chain(certificate)
-    with Simulator(**options) as sim:
+    with options.pop("kind", Simulator)(**options) as sim:
         pipe.send(sim.url)
         keep = pipe.recv()
-    pipe.send(sim.requests if keep else [])
+    pipe.send((sim.requests if keep else [], sim.bill, [list(job.entries) for job in sim.jobs]))
 
 
 @contextlib.contextmanager
@@ -54,7 +57,7 @@ def served(keep: bool = True, **options: Any) -> Iterator[Server]:
         yield server
     finally:
         ours.send(keep)
-        server.requests = ours.recv()
+        server.requests, server.bill, server.jobs = ours.recv()
         process.join()
 
 

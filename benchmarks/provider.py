@@ -35,7 +35,7 @@ class Provider:
 
     async def __call__(self, request: Request) -> Any:
         number = re.findall(r"#(\d+)#", json.dumps(request.messages))[0]
-        fields = list(request.schema.get("properties", ())) or _tags(request)
+        fields = list(request.schema.get("properties", ())) or tags_in(request)
         is_review = REASONING in request.prompt
         index = self._asked[number, is_review]
         self._asked[number, is_review] += 1
@@ -60,6 +60,6 @@ def in_tags(values: dict[str, Any]) -> str:
     return "\n".join(f"<{name}>\n{value}\n</{name}>" for name, value in values.items())
 
 
-def _tags(request: Request) -> list[str]:
+def tags_in(request: Request) -> list[str]:
     """The outputs that a DSPy prompt ends by asking for."""
     return re.findall(r"^<(\w+)>$", request.prompt.partition("Output format")[2], re.MULTILINE)

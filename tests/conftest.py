@@ -34,6 +34,8 @@ MAY_BLOCK = {
     # The commands own their loop.
     "manyways/_cli/console.py": ["say"],
     "manyways/_cli/batch_job.py": ["_inputs_to_run"],
+    # One unlink, when the last call that used a batch job ends.
+    "manyways/_models/batch_api/files.py": ["delete"],
     # Other people's log handlers and lazy imports.
     "pydantic/plugin/_loader.py": ["get_plugins"],
     "openai/_base_client.py": ["get_platform"],

@@ -1,10 +1,13 @@
 """The three wire formats over real sockets, read by our own connection and by providers' SDKs."""
 
+import gc
+from functools import partial
+
 import anthropic
 import anyio
 import openai
 import pytest
-from helpers import passes, qa
+from helpers import passes, qa, server_tls
 
 import manyways as mw
 from manyways.testing import Fault, Simulator, ToolCall
@@ -83,3 +86,42 @@ def test_anthropics_sdk_reads_its_format():
             assert events.get_final_text() == LONG
         with sdk.messages.stream(**asked) as events:
             assert events.get_final_message().content[0].input == {"for": LONG}
+
+
+@APIS
+@pytest.mark.parametrize(("cache", "first"), [("marked", 1.25), ("automatic", 1)])
+async def test_the_bill_for_a_shared_prompt_is_one_write_and_then_reads(api, cache, first):
+    with Simulator(prompt_cache=cache, pass_rate=0) as sim:
+        best = mw.BestOfN(qa(), 8, passes, 1, lm=sim.lm(api=api, price=(1, 5, 0.1)))
+        usage = mw.details(await best("word " * 20_000)).usage
+    assert sim.bill == pytest.approx(0.025 * (first + 0.7), rel=0.04)
+    assert usage.cost == pytest.approx(sim.bill)
+
+
+async def test_cancelled_tls_connections_are_replaced_and_then_closed(tmp_path, monkeypatch):
+    async def reply(request):
+        if request.body["seed"]:
+            await anyio.sleep_forever()
+        await sim.wait_for(lambda: len(sim.requests) % 4 == 0)
+        return {"answer": "pass"}
+
+    def settled(cancelled):
+        gone = [request.status for request in sim.requests].count("disconnected")
+        return gone == cancelled and sim.connections >= 4
+
+    with Simulator(replies=reply, tls=server_tls(tmp_path, monkeypatch)) as sim:
+        async with sim.lm(seed=0, max_retries=0) as lm:
+            for calls in 1, 2, 3:
+                await mw.BestOfN(qa(), 4, passes, 1, lm=lm)("q")
+                await sim.wait_for(partial(settled, 3 * calls))
+                assert sim.connections <= 9
+        await sim.wait_for(lambda: sim.connections == 0)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_no_spare_connection_outlives_its_loop(backend, tmp_path, monkeypatch):
+    with Simulator(latency=0.02, tls=server_tls(tmp_path, monkeypatch)) as sim:
+        best = mw.BestOfN(qa(), 8, passes, 1, lm=sim.lm())
+        anyio.run(best.acall, "q", backend=backend)
+        anyio.run(sim.wait_for, lambda: sim.connections == 0)
+    gc.collect()  # a socket or a task that was left to the collector would warn

@@ -9,6 +9,10 @@ from ._errors import ConfigurationError
 
 Json: TypeAlias = dict[str, Any]
 
+# What providers charge, as multiples of the plain price.
+_WRITE, _HOUR_WRITE, _BATCH = 1.25, 2.0, 0.5
+_TIERS = {"flex": 0.5, "priority": 2.0, "fast": 2.0}
+
 
 class Default(float):
     """A parameter that the strategy chose and the user did not. It is dropped if it is refused."""
@@ -54,7 +58,11 @@ class Echo:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """One turn. `images` are URLs. `answers` is the id of the call that a "tool" turn answers."""
+    """One turn. `images` are URLs. `answers` is the id of the call that a "tool" turn answers.
+
+    `cache_at` is a position in `text`. The prompt up to there is likely to be sent again, so it is
+    worth keeping in the provider's prompt cache.
+    """
 
     role: str
     text: str
@@ -63,17 +71,26 @@ class Message:
     tool_calls: Sequence[ToolCall] = ()
     answers: str = ""
     echo: Echo | None = None
+    cache_at: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tokens:
-    """A request's tokens. `cached` and `cache_writes` are part of `prompt`."""
+    """A request's tokens, and what else decides its price.
+
+    `cached` and `cache_writes` are part of `prompt`. `hour_writes` is the part of the writes that
+    is kept for an hour. `tier` is the service tier, and `charge` the dollars that the provider
+    says it billed.
+    """
 
     prompt: int
     completion: int
     cached: int = 0
     cache_writes: int = 0
     reasoning: int = 0
+    hour_writes: int = 0
+    tier: str = ""
+    charge: float | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -126,8 +143,9 @@ class ModelDescription:
     Attributes:
         name: Its name in details, reports and checkpoints.
         params: The parameters that it adds to every request.
-        price: (input, output) dollars for a million tokens, or a function from a request's
-            tokens to its dollars. None if the price is not known.
+        price: (input, output) or (input, output, cached) dollars for a million tokens, or a
+            function from a request's tokens to its dollars. None if the price is not known.
+        batched: True if its requests go through a Batch API: slowly, and at half price.
         address: Where its requests go. It keeps models of one name apart in a cache.
         metered: True if it enters its own requests in details and budgets, as `LM` does.
             Otherwise each `complete` is entered as one request.
@@ -136,13 +154,17 @@ class ModelDescription:
     name: str
     params: Mapping[str, Any] = field(default_factory=dict)
     price: Sequence[float] | Callable[[Tokens], float | None] | None = None
+    batched: bool = False
     address: str = ""
     metered: bool = False
 
     def __post_init__(self) -> None:
         if self.price is not None and not callable(self.price):
-            if not isinstance(self.price, tuple | list) or len(self.price) != 2:
-                raise ConfigurationError("price must be (input, output) dollars a million tokens.")
+            if not isinstance(self.price, tuple | list) or len(self.price) not in (2, 3):
+                raise ConfigurationError(
+                    "price must be (input, output) or (input, output, cached), in dollars for a "
+                    "million tokens."
+                )
             vars(self)["price"] = tuple(number("price", rate, least=0) for rate in self.price)
 
     def __str__(self) -> str:
@@ -150,11 +172,17 @@ class ModelDescription:
 
     def cost(self, tokens: Tokens) -> float | None:
         """The dollars that one request with these tokens costs, if that is known."""
-        if self.price is None:
-            return None
+        if tokens.charge is not None or self.price is None:
+            return tokens.charge
         if callable(self.price):
-            return self.price(tokens)
-        return (tokens.prompt * self.price[0] + tokens.completion * self.price[1]) / 1e6
+            cost = self.price(tokens)
+        else:
+            for_input, for_output, for_cached, *_ = *self.price, self.price[0]
+            fresh = tokens.prompt - tokens.cached + (_WRITE - 1) * tokens.cache_writes
+            fresh += (_HOUR_WRITE - _WRITE) * tokens.hour_writes
+            cost = fresh * for_input + tokens.cached * for_cached + tokens.completion * for_output
+            cost = cost * _TIERS.get(tokens.tier, 1) / 1e6
+        return cost * _BATCH if cost and self.batched else cost
 
 
 class Model(Protocol):

@@ -1,7 +1,7 @@
 """Counts of requests, tokens and dollars."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -9,8 +9,9 @@ class Usage:
     """Requests, tokens and dollars.
 
     Cached and reasoning tokens are part of the prompt and completion counts. `unmetered` counts
-    the requests that may be billed but reported no usage, such as cancelled ones; the other
-    figures leave them out. `cost` is None when no request's cost is known.
+    the requests that may be billed but reported no usage, such as cancelled ones. The tokens and
+    `cost` leave those out, and `estimated_cost` adds an estimate for them to `cost`. Both are None
+    when no request's cost is known.
     """
 
     requests: int = 0
@@ -20,11 +21,17 @@ class Usage:
     reasoning_tokens: int = 0
     cost: float | None = None
     unmetered: int = 0
+    estimated_cost: float | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.estimated_cost is None:
+            object.__setattr__(self, "estimated_cost", self.cost)
 
 
 def add_up(usages: Iterable[Usage]) -> Usage:
     parts = list(usages)
     costs = [part.cost for part in parts if part.cost is not None]
+    estimates = [part.estimated_cost for part in parts if part.estimated_cost is not None]
     return Usage(
         requests=sum(part.requests for part in parts),
         prompt_tokens=sum(part.prompt_tokens for part in parts),
@@ -33,4 +40,16 @@ def add_up(usages: Iterable[Usage]) -> Usage:
         reasoning_tokens=sum(part.reasoning_tokens for part in parts),
         cost=sum(costs) if costs else None,
         unmetered=sum(part.unmetered for part in parts),
+        estimated_cost=sum(estimates) if estimates else None,
     )
+
+
+def dollars(usage: Usage) -> str:
+    """The bill as summaries show it, marked where part of it is an estimate."""
+    cost = usage.estimated_cost
+    if cost is None:
+        return "cost unknown"
+    text = f"${cost:,.{2 if cost >= 1 else 4}f}"
+    if cost != usage.cost:
+        return f"{text} (estimated)"
+    return f"at least {text}" if usage.unmetered and cost else text

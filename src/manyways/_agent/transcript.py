@@ -6,7 +6,7 @@ from functools import partial
 
 from .._details import Step
 from .._prompting.conversation import Past
-from .._prompting.messages import show
+from .._prompting.messages import reused, show
 from .._protocols import Message, ToolCall
 from .._text import shorten, to_json, trim
 from .toolbox import FINISH, FINISHED
@@ -30,12 +30,13 @@ class Transcript:
         return earlier | {action.id for turn in self.turns for action in turn.actions}
 
     def with_native_tools(self) -> list[Message]:
-        system = Message("system", f"{self._task}\n\n{_GUIDE}")
-        messages = [system, *self._past.with_tools(), self._question]
+        system = reused(Message("system", f"{self._task}\n\n{_GUIDE}"))
+        messages = [system, *self._past.with_tools(), reused(self._question)]
         for turn, observations in self._observed():
             messages += _native(turn, list(zip(turn.actions, observations, strict=True)))
             if turn.reminder:
                 messages.append(Message("user", turn.reminder))
+            messages[-1] = reused(messages[-1])  # the next step starts with all of this
         return messages
 
     def for_history(self) -> list[Message]:
@@ -48,7 +49,11 @@ class Transcript:
 
     def as_text(self, tools_and_form: str) -> list[Message]:
         system = f"{self._task}\n\n{_GUIDE}\n\n{tools_and_form}"
-        messages = [Message("system", system), *self._past.as_text(), self._question]
+        messages = [
+            reused(Message("system", system)),
+            *self._past.as_text(),
+            reused(self._question),
+        ]
         for turn, observations in self._observed():
             for action, observation in zip(turn.actions, observations, strict=True):
                 step = {"thought": turn.thought, "tool": action.name, "args": _safe_args(action)}
@@ -57,6 +62,7 @@ class Transcript:
             if turn.reminder:
                 messages.append(Message("assistant", shorten(turn.thought, 2000) or "(no reply)"))
                 messages.append(Message("user", turn.reminder))
+            messages[-1] = reused(messages[-1])  # the next step starts with all of this
         return messages
 
     def for_the_answer(self, form: str) -> list[Message]:
@@ -76,7 +82,7 @@ class Transcript:
         return [
             Message("system", f"{self._task}\n\n{form}"),
             *self._past.as_text(),
-            replace(self._question, text=text),
+            replace(self._question, text=text, cache_at=None),
         ]
 
     def shrink(self) -> bool:

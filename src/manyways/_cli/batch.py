@@ -70,10 +70,10 @@ class _InSections(click.Command):
 @click.option("--base-url", metavar="URL", help="The address of the model's server.")
 @click.option("--param", multiple=True, metavar="NAME=VALUE", help="Such as max_tokens=200.")
 @click.option("--price", type=(float, float), metavar="IN OUT", help="Dollars a million tokens.")
+@click.option("--cached-price", type=float, metavar="IN", help="The same for cached input.")
 @click.option("--cache", type=FILE, help="Keep replies in this file, and reuse them.")
-@click.option(
-    "--concurrency", type=COUNT, default=64, metavar="N", help="Rows at once (default 64)."
-)
+@click.option("--batch-api", is_flag=True, help="Use the provider's Batch API: slow, half price.")
+@click.option("--concurrency", type=COUNT, metavar="N", help="Rows at once (default 64).")
 @click.option("--rpm", type=RATE, metavar="N", help="At most N requests a minute.")
 @click.option("--tpm", type=RATE, metavar="N", help="At most N tokens a minute.")
 @click.option("--ray", is_flag=True, help="Run the rows on Ray: at RAY_ADDRESS, or here.")

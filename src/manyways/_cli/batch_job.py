@@ -13,7 +13,7 @@ from .._datasets.checkpoint import report_set_aside
 from .._datasets.inputs import inputs_from
 from .._datasets.journal import Journal
 from .._datasets.lines import is_done
-from .._datasets.runner import Job, run
+from .._datasets.runner import ROWS_AT_ONCE, Job, rows_at_once, run
 from .._details import details
 from .._errors import BudgetExceeded, ConfigurationError, Error, InputError
 from .._modules.description import describe
@@ -41,7 +41,7 @@ class BatchJob:
     restart: bool
     dry_run: bool
     limit: int | None
-    concurrency: int
+    concurrency: int | None
     max_errors: int | None
     quiet: bool
     ray: bool
@@ -50,7 +50,7 @@ class BatchJob:
     def run(self) -> int:
         self._check_files()
         module = pick(ProgramOptions, self.options).load()
-        pick(ModelOptions, self.options).apply([module], self.concurrency)
+        pick(ModelOptions, self.options).apply([module], self.concurrency or ROWS_AT_ONCE)
         budget = budget_from(self.options)
         if self.actors and not self.ray:
             raise ConfigurationError("--actors goes with --ray.")
@@ -148,7 +148,9 @@ class BatchJob:
         from ..ray._pool import open_pool
 
         home = pick(ProgramOptions, self.options).home()
-        async with open_pool(module, home, self.actors, self.concurrency) as pool:
+        async with open_pool(
+            module, home, self.actors, rows_at_once(self.concurrency, module)
+        ) as pool:
             job.call = pool.call
             yield
 

@@ -40,6 +40,7 @@ from .programs import REWARDED, SINGLE, STRATEGIES, ProgramOptions, reward_for
 _DEMO_ROWS = 60
 _AS_IN_BATCH = (
     *("limit", "maps", "instructions", "match", "judge", "base_url", "param", "price", "rpm"),
+    "cached_price",
     *("tpm", "budget_requests", "budget_tokens", "budget_cost", "budget_seconds", "separator"),
     *("encoding", "header_line", "sheet", "quiet"),
 )

@@ -8,7 +8,7 @@ import click
 from .._datasets.forecast import ASSUMED_CAP, first_request, most_spent, size_of, wording
 from .._models.params import output_cap
 from .._modules.module import Module
-from .._prompting.messages import show
+from .._prompting.messages import show_sent
 from .._runtime.budget import Budget
 from .._text import printable
 
@@ -30,7 +30,7 @@ async def report(
     body, messages = request.body, request.messages
     click.echo(f"\nFirst prompt, for {body['model']}:")
     for message in messages:
-        click.echo(f"--- {message['role']}\n{printable(show(message['content']))}")
+        click.echo(f"--- {message['role']}\n{printable(show_sent(message))}")
     most = most_spent(module, body, first, count, size, judged)
     cost = "an unknown cost (give --price)" if most.cost is None else f"${most.cost:,.2f}"
     tokens, length = most.prompt_tokens + most.completion_tokens, output_cap(body)

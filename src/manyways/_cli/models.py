@@ -24,17 +24,17 @@ class ModelOptions:
     price: tuple[float, float] | None
     rpm: float | None
     tpm: float | None
+    cached_price: float | None
     cache: Path | None = None
+    batch_api: bool = False
 
     def apply(self, modules: Sequence[Module], concurrency: int) -> None:
         """--model sets the default; limits and the cache go to all of the program's models."""
         if self.model:
             params = {name: _value(text) for name, text in pairs("--param", self.param).items()}
-            wide = Limits(max(64, concurrency))
-            configure(
-                lm=LM(self.model, base_url=self.base_url, price=self.price, limits=wide, **params)
-            )
-        elif self.base_url or self.param or self.price:
+            wide, price = Limits(max(64, concurrency)), self._price()
+            configure(lm=LM(self.model, base_url=self.base_url, price=price, limits=wide, **params))
+        elif self.base_url or self.param or self._price():
             raise ConfigurationError("--base-url, --param and --price need --model.")
         found, limits = all_models(*modules), None
         # A module with no signature is the user's own, whose code may name a model.
@@ -49,7 +49,14 @@ class ModelOptions:
                 tokens_per_minute=self.tpm or old.tokens_per_minute,
             )
         for lm in models:
-            lm.update(limits=limits, cache=self.cache)
+            lm.update(limits=limits, cache=self.cache, batch_api=self.batch_api or None)
+
+    def _price(self) -> Any:
+        if self.cached_price is None:
+            return self.price
+        if self.price is None:
+            raise ConfigurationError("--cached-price goes with --price.")
+        return *self.price, self.cached_price
 
 
 def _value(text: str) -> Any:

@@ -112,7 +112,7 @@ class Bench:
 
     async def run(self, shown: bool | None) -> None:
         calls = self._rows * self.repeats
-        progress = Progress(len(calls), waiting=lambda: 0)
+        progress = Progress(len(calls))
         # A comparison inside a batch's row must still be free to speculate.
         with call_in_progress(), enter(cache=False, backlog=None):
             async with progress.shown(shown):

@@ -72,6 +72,6 @@ def caveats(variants: dict[str, Variant]) -> Iterator[str]:
             )
     if any(variant.usage.unmetered for variant in variants.values()):
         yield (
-            "Cancelled requests report no usage, and may still be billed. A range runs from what "
-            "was reported to the bill if each of them cost as much as the average request."
+            "Cancelled requests report no usage, and may still be billed. A cost marked 'about' "
+            "is an estimate that counts them in full, as the top of a range of tokens does."
         )

@@ -4,7 +4,7 @@ from html import escape
 
 from .._observe.markup import in_frame, whole_page
 from . import table
-from .figures import Figures, if_all_billed
+from .figures import Figures
 from .plot import Mark, Point, colour, plot
 
 _STYLE = """
@@ -84,11 +84,13 @@ def _spend(result: Figures) -> str:
     marks = []
     for i, (name, variant) in enumerate(result.variants.items()):
         usage, y = variant.usage, variant.latency_mean
-        spent = 1000 * (usage.cost or 0) if priced else usage.requests
-        ends = (1, if_all_billed(usage) if priced else 1)
-        points = [] if y is None else [(spent * end / variant.calls, y) for end in ends]
+        bills = 1000 * (usage.estimated_cost or 0), 1000 * (usage.cost or 0)
+        ends = bills if priced else (usage.requests,)
+        points = [] if y is None else [(end / variant.calls, y) for end in ends]
         marks.append(Mark("dot", i, name, points))
-    whiskers = " A bar reaches to the bill if cancelled requests are charged." * priced
+    whiskers = (
+        " A dot is the estimated bill, and its bar reaches down to what was reported." * priced
+    )
     return _section(
         "Latency against spend",
         plot(marks, "Dollars for 1,000 calls" if priced else "Requests a call", "Mean seconds"),

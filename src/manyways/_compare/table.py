@@ -47,12 +47,14 @@ def _column(variant: Variant) -> dict[str, str]:
         weak = calls - variant.failures < calls_needed(percentile)
         return "" if value is None else f"{'*' * weak}{figure(value)} s"
 
-    def spent(value: float, unit: str = "") -> str:
-        ends = dict.fromkeys(unit + figure(value * f) for f in (1, if_all_billed(usage)))
+    def spent(value: float) -> str:
+        ends = dict.fromkeys(figure(value * f) for f in (1, if_all_billed(usage)))
         return "unknown" if 0 < usage.unmetered == usage.requests else " to ".join(ends)
 
-    unpriced = "unknown" if usage.requests else ""
-    cost = unpriced if usage.cost is None else spent(1000 * usage.cost / calls, "$")
+    cost = "unknown" if usage.requests else ""
+    if usage.estimated_cost is not None:
+        mark = "about " if usage.estimated_cost != usage.cost else ""
+        cost = f"{mark}${figure(1000 * usage.estimated_cost / calls)}"
     return {
         "Latency, mean": seconds(variant.latency_mean),
         "  p50": seconds(variant.latency_p50, 50),

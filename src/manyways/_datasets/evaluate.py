@@ -13,7 +13,7 @@ from .._modules.module import ModuleLike
 from .._result import Result
 from .._runtime.scope import current, enter
 from .._text import error_text
-from .._usage import Usage, add_up
+from .._usage import Usage, add_up, dollars
 from .batch import collect
 from .row_call import fails_every_row, score_row
 from .runner import Job
@@ -37,12 +37,11 @@ class Evaluation:
         return [result for result in self.results if result.error is not None]
 
     def __str__(self) -> str:
-        cost = "cost unknown" if self.usage.cost is None else f"${self.usage.cost:,.4f}"
         text = (
             f"score {self.score:.3f} (95% interval {self.interval[0]:.3f} to "
             f"{self.interval[1]:.3f}) on {len(self.results):,} rows, "
             f"{len(self.failures):,} failed; "
-            f"{self.usage.requests:,} requests, {cost}; "
+            f"{self.usage.requests:,} requests, {dollars(self.usage)}; "
             f"latency p50 {self.latency_p50:.2f} s, p95 {self.latency_p95:.2f} s"
         )
         for result in self.results:
@@ -57,7 +56,7 @@ async def evaluate(
     rows: Any,
     metric: RewardFn,
     *,
-    concurrency: int = 64,
+    concurrency: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     max_errors: int | None = None,

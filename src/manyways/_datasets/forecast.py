@@ -6,6 +6,7 @@ from typing import Any
 
 from .._errors import Rehearsed
 from .._models.params import output_cap
+from .._models.wire.marks import has_marks
 from .._modules.description import describe, workload
 from .._modules.module import Module
 from .._prompting.messages import show
@@ -46,7 +47,9 @@ def most_spent(
     prompt = math.ceil((each * (count * frame + size) + count * characters) / _BYTES_A_TOKEN)
     prompt += count * replies * cap
     # List prices rise for a long prompt, and not for many short ones.
-    mean = Tokens(prompt=math.ceil(prompt / requests), completion=cap)
+    length, marked = math.ceil(prompt / requests), has_marks(body)
+    tier = str(body.get("service_tier") or "")
+    mean = Tokens(prompt=length, completion=cap, cache_writes=length * marked, tier=tier)
     models = [lm.description for lm in all_models(module)]
     costs = [model.cost(mean) for model in models]
     if body["model"] not in (model.name for model in models):  # one that its own code names

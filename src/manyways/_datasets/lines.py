@@ -66,7 +66,7 @@ def from_line(line: Json, row: dict[str, Any], rebuilder: Rebuilder) -> Result:
         index=line["index"],
         inputs=row,
         prediction=pred,
-        usage=Usage(**{f.name: line["usage"][f.name] for f in fields(Usage)}),
+        usage=Usage(**{f.name: line["usage"].get(f.name) for f in fields(Usage)}),
         seconds=line["seconds"],
         restored=True,
     )

@@ -5,29 +5,30 @@ import datetime
 import sys
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 import anyio
 
 from .._result import Result
 from .._runtime.loops import task_group
+from .._usage import Usage, add_up, dollars
 from .row_call import details_of
 
 _LIVE_SECONDS, _LOG_SECONDS = 0.25, 10.0
 
 
 class Progress:
-    def __init__(self, total: int | None, waiting: Callable[[], int]) -> None:
+    def __init__(self, total: int | None, waiting: Callable[[], Iterable[str]] = tuple) -> None:
         self.total = total
         self._waiting = waiting
         self._counts: Counter[str] = Counter()
-        self._cost: float | None = None
+        self._usage = Usage()
         self._started = time.monotonic()
         self._bar: Any = None
 
     def add(self, result: Result) -> None:
-        found, usage = details_of(result), result.usage
+        found = details_of(result)
         self._counts.update(
             rows=1,
             failed=result.error is not None,
@@ -36,14 +37,8 @@ class Progress:
             passed=bool(found.passed),
         )
         if not result.restored:
-            self._counts.update(
-                requests=usage.requests,
-                tokens=usage.prompt_tokens + usage.completion_tokens,
-                unmetered=usage.unmetered,
-                refused=result.throttled,
-            )
-            if usage.cost is not None:
-                self._cost = (self._cost or 0) + usage.cost
+            self._counts.update(refused=result.throttled)
+            self._usage = add_up([self._usage, result.usage])
 
     @contextlib.asynccontextmanager
     async def shown(self, wanted: bool | None) -> AsyncIterator[None]:
@@ -70,7 +65,7 @@ class Progress:
         while True:
             await anyio.sleep(_LIVE_SECONDS if self._bar else _LOG_SECONDS)
             left = f"{self._rows()}{self._left()}"
-            queue = f", {n:,} waiting for quota" if (n := self._waiting()) else ""
+            queue = "".join(f", {reason}" for reason in self._waiting())
             if self._bar:
                 rows, figures = self._counts["rows"], f"{self._outcomes()}{queue}\n{self._spend()}"
                 self._bar.update(0, completed=rows, left=left, description=figures, refresh=True)
@@ -98,18 +93,15 @@ class Progress:
         return ", ".join(parts)
 
     def _spend(self) -> str:
-        n = self._counts
+        usage = self._usage
         parts = [
-            f"{n['requests']:,} request{'s' * (n['requests'] != 1)}",
-            f"{n['tokens']:,} tokens",
+            f"{usage.requests:,} request{'s' * (usage.requests != 1)}",
+            f"{usage.prompt_tokens + usage.completion_tokens:,} tokens",
         ]
-        at_least = "at least " if n["unmetered"] else ""
-        if self._cost is not None:
-            parts.append(f"{at_least}${self._cost:,.{2 if self._cost >= 1 else 4}f}")
-        elif n["requests"]:
-            parts.append("cost unknown")
-        if n["refused"]:
-            parts.append(f"{n['refused']:,} throttled")
+        if usage.requests or usage.cost is not None:
+            parts.append(dollars(usage))
+        if self._counts["refused"]:
+            parts.append(f"{self._counts['refused']:,} throttled")
         return ", ".join(parts)
 
 

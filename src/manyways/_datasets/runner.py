@@ -17,28 +17,31 @@ from .._errors import (
     InputError,
 )
 from .._modules.description import describe
-from .._modules.module import ModuleLike, as_module
+from .._modules.module import Module, ModuleLike, as_module
 from .._result import Result
 from .._runtime.bridge import call_in_progress
 from .._runtime.loops import Group, Items, task_group
 from .._runtime.rank import Backlog, Rank
 from .._runtime.row import Row
-from .._runtime.scope import current, enter
+from .._runtime.scope import current, enter, finish
 from .._text import error_text
 from .inputs import required_inputs
+from .program import all_models
 from .progress import Progress
 from .row_call import call_row, fails_every_row, is_unreachable
 from .source import Source
 
 # A fault that may be one row's own is taken to be every row's once this many show it.
 _ENOUGH_ROWS = 20
+_NOTES_SHOWN = 3
+ROWS_AT_ONCE, BATCH_API_ROWS = 64, 50_000
 
 
 @dataclass
 class Job:
     module: ModuleLike
     rows: Any
-    concurrency: int
+    concurrency: int | None
     checkpoint: str | os.PathLike[str] | None = None
     progress: bool | None = None
     max_errors: int | None = None
@@ -57,7 +60,7 @@ class _Runner:
     def __init__(self, job: Job) -> None:
         self._job, self._module = job, as_module(job.module)
         self._call = job.call or partial(call_row, self._module, describe(self._module).inputs)
-        self._slots = anyio.Semaphore(whole_number("concurrency", job.concurrency))
+        self._slots = anyio.Semaphore(rows_at_once(job.concurrency, self._module))
         if job.max_errors is not None:
             whole_number("max_errors", job.max_errors, least=0)
         one_of("progress", job.progress, (None, True, False))
@@ -66,7 +69,7 @@ class _Runner:
         self._backlog, self._rank = job.backlog, Rank(current().rank, on_unpark=lambda: None)
         self._rank.promote()
         total = self._source.total if job.total is None else job.total
-        self._progress = Progress(total, waiting=lambda: self._rank.parked)
+        self._progress = Progress(total, waiting=self._waiting)
         self._checkpoint: Any = None
         self._stopped_by: Exception | None = None
         self._errors = self._unreachable = self._misfits = self._successes = 0
@@ -102,14 +105,24 @@ class _Runner:
                 yield Items(self._next)
                 group.cancel_scope.cancel()
 
+    def _waiting(self) -> list[str]:
+        notes = list(self._backlog.notes.values())
+        if len(notes) > _NOTES_SHOWN:
+            notes[_NOTES_SHOWN:] = [f"and {len(notes) - _NOTES_SHOWN:,} more"]
+        return notes or ([f"{self._rank.parked:,} waiting for quota"] if self._rank.parked else [])
+
     async def _feed(self) -> None:
-        with self._send, enter(rank=self._rank, backlog=self._backlog):
+        own: list[Callable[[], None]] = []
+        on_finish = own if current().on_finish is None else current().on_finish
+        with self._send, enter(rank=self._rank, backlog=self._backlog, on_finish=on_finish):
             async with task_group() as group:
                 try:
                     await self._start_rows(group)
                 except Exception as error:  # the source broke; rows in flight still finish
                     self._stopped_by = self._stopped_by or error
                 self._backlog.close()
+            if self._stopped_by is None:
+                finish(own)
 
     async def _start_rows(self, group: Group) -> None:
         index = 0
@@ -166,6 +179,14 @@ class _Runner:
             raise Error(
                 f"Stopped at max_errors={most}. Row {result.index} failed with {error_text(error)}"
             ) from error
+
+
+def rows_at_once(given: int | None, module: Module) -> int:
+    """A Batch API takes hours for a job of any size, so by default it gets as large ones as fit."""
+    if given is not None:
+        return whole_number("concurrency", given)
+    batched = any(lm.description.batched for lm in all_models(module))
+    return BATCH_API_ROWS if batched else ROWS_AT_ONCE
 
 
 def run(job: Job) -> contextlib.AbstractAsyncContextManager[Items[Result]]:

@@ -8,7 +8,7 @@ from .._models.ask import ask
 from .._models.params import merge
 from .._modules.predictor import Predictor
 from .._prediction import Prediction
-from .._prompting.messages import show
+from .._prompting.messages import reused, show
 from .._protocols import Model, Request
 from .._runtime.scope import nearest_lm
 from .._signature.fields import Field, Spec
@@ -29,7 +29,10 @@ class Step(Predictor):
         messages = list(request.messages)
         if users := [i for i, message in enumerate(messages) if message.role == "user"]:
             last = messages[users[-1]]
-            messages[users[-1]] = replace(last, text=self._with_hints(last.text))
+            cache_at = len(last.text) if self._is_shared({"prompt": last.text}) else None
+            messages[users[-1]] = replace(last, text=self._with_hints(last.text), cache_at=cache_at)
+            if users[-1]:  # the instructions and demos
+                messages[users[-1] - 1] = reused(messages[users[-1] - 1])
         steered = self._request(messages)
         request = replace(
             request,

@@ -142,6 +142,7 @@ class Attempts:
             params=merge(self._config, {"temperature": _item(self._temperatures, index)}),
             rollout=rollouts.next(),
             speculative=True,
+            repeats=self._N > 1,
         )
 
     def _own(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -32,6 +32,8 @@ class Job:
     rollout: tuple[int, ...]
     speculative: bool
     hint: Hint = None
+    # Whether it may be one of several.
+    repeats: bool
     # The record is made when the job is added, or for a planned job when it starts.
     attempt: Attempt | None = None
 
@@ -49,13 +51,14 @@ async def make(
     """
     outer, hint, index = current(), job.hint, attempt.index
     hints = () if hint is None else (hint if callable(hint) else lambda predictor: hint,)
-    changes["ledgers"] = (*outer.ledgers, attempt.calls)
+    changes.update(ledgers=(*outer.ledgers, attempt.calls), repeated=outer.repeated or job.repeats)
     changes["steering"] = replace(
         outer.steering,
         lm=job.lm or outer.steering.lm,
         params=merge(outer.steering.params, job.params),
         rollout=(*outer.steering.rollout, *job.rollout),
         hints=(*outer.steering.hints, *hints),
+        shared=job.inputs if job.repeats else outer.steering.shared,
         traces=(*outer.steering.traces, attempt.trace),
     )
     try:

@@ -144,6 +144,7 @@ class Run:
             hint=hint,
             rollout=self._rollouts.next(parent),
             speculative=speculative,
+            repeats=self._rules.repeats,
         )
         job.attempt = self._record(job, parent)
         (self._speculative if speculative else self._sure).append(job)
@@ -304,7 +305,6 @@ class Run:
                     self._outcomes.faults.get(id(job.lm)),
                     self._note_reward,
                     rank=task.rank,
-                    repeated=outer.repeated or self._rules.repeats,
                     racing=outer.racing or self._may_be_cancelled(job),
                 )
         finally:

@@ -94,5 +94,7 @@ async def _metered(model: Model, request: Request) -> Reply:
             raise
         finally:
             call.ended = now()
+            if call.usage.unmetered:
+                call.usage = replace(call.usage, estimated_cost=about.cost(estimate))
             if charge and opened.subject is call:
                 charge.settle(call.usage)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import ssl
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 import httpx
@@ -30,6 +30,13 @@ class Unsent(Fault):
     """No connection could be made, so the provider saw nothing."""
 
 
+class Listeners(NamedTuple):
+    on_headers: Callable[[int, Mapping[str, str]], None]
+    # The provider has read the prompt.
+    on_begun: Callable[[], None]
+    on_text: Callable[[str], None] | None
+
+
 async def exchange(
     client: httpx.AsyncClient,
     endpoint: Endpoint,
@@ -37,19 +44,18 @@ async def exchange(
     secrets: Secrets,
     content: bytes,
     seconds: float,
-    on_headers: Callable[[int, Mapping[str, str]], None],
-    on_text: Callable[[str], None] | None,
+    listeners: Listeners,
 ) -> tuple[Json, Reply]:
     """Raises Fault. httpx's errors are not chained to it, since they hold the key."""
     sent = {"content-type": "application/json", **wire.HEADERS, **secrets.headers}
     request = post(client, endpoint.url(wire.PATH), sent, content)
-    body = _Body(wire, secrets, on_text)
+    body = _Body(wire, secrets, listeners)
     try:
         with anyio.move_on_after(seconds) as scope:
             response = await client.send(request, stream=True, follow_redirects=False)
             try:
                 headers = dict(response.headers.items())
-                on_headers(response.status_code, headers)
+                listeners.on_headers(response.status_code, headers)
                 await body.read(response, headers.get("content-type", ""), scope)
             finally:
                 if not response.is_closed:
@@ -57,7 +63,7 @@ async def exchange(
                         await response.aclose()
                 response.stream = _NO_STREAM  # ends a cycle, which only the collector could free
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-        fault = _network_fault(endpoint, secrets, error)
+        fault = network_fault(endpoint, secrets, error)
     else:
         if body.size > MAX_BODY_BYTES:
             fault = Fault(
@@ -65,7 +71,7 @@ async def exchange(
             )
         elif body.whole:
             received = body.content(response.is_success)
-            return _interpret(response.status_code, headers, received, endpoint, wire, secrets)
+            return interpret(response.status_code, headers, received, endpoint, wire, secrets)
         else:
             message = f"{endpoint} gave no whole reply within {seconds:g} s."
             fault = Fault(LMTimeoutError(f"{message} Raise timeout= if it needs more."), retry=True)
@@ -75,9 +81,10 @@ async def exchange(
 class _Body:
     """A reply as it arrives: text, or the events of a stream."""
 
-    def __init__(self, wire: Wire, secrets: Secrets, on_text: Callable[[str], None] | None) -> None:
+    def __init__(self, wire: Wire, secrets: Secrets, listeners: Listeners) -> None:
         self.size, self.whole = 0, False
-        self._wire, self._secrets, self._on_text = wire, secrets, on_text
+        self._wire, self._secrets, self._listeners = wire, secrets, listeners
+        self._begun = False
         self._reader: EventReader | None = None
         self._parts: list[Any] = []
 
@@ -95,8 +102,11 @@ class _Body:
                 self._parts.append(chunk)
             else:
                 self._parts += (new := self._reader.feed(chunk))
-                if self._on_text and (text := _new_text(new, self._wire)):
-                    self._on_text(self._secrets.redact(text, shortest=12))
+                if not self._begun and any(map(self._wire.has_begun, new)):
+                    self._begun = True
+                    self._listeners.on_begun()
+                if self._listeners.on_text and (text := _new_text(new, self._wire)):
+                    self._listeners.on_text(self._secrets.redact(text, shortest=12))
                 if any(self._wire.is_last(event) or event.get("error") for event in new):
                     self.whole = True
                     scope.deadline = min(scope.deadline, anyio.current_time() + _DRAIN_SECONDS)
@@ -118,7 +128,7 @@ def _new_text(events: list[Json], wire: Wire) -> str:
     return ""
 
 
-def _interpret(
+def interpret(
     status: int,
     headers: Mapping[str, str],
     received: str | list[Json],
@@ -151,7 +161,7 @@ def _interpret(
     raise Fault(LMError(message, status=status), retry=True)
 
 
-def _network_fault(endpoint: Endpoint, secrets: Secrets, error: BaseException) -> Fault:
+def network_fault(endpoint: Endpoint, secrets: Secrets, error: BaseException) -> Fault:
     causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)

@@ -13,9 +13,9 @@ from .._protocols import Model, ModelDescription, Reply, Request
 from .._runtime.bridge import call_in_progress
 from .._runtime.scope import current
 from .cache import Cached, open_store
+from .composer import Composer
 from .credentials import Credentials, KeySource
 from .endpoint import find_endpoint
-from .meter import Meter
 from .param_checks import check_params
 from .prices import ListPrice
 from .quirks import Quirks
@@ -47,7 +47,9 @@ class LM:
         timeout: float | None = 120,
         tool_calling: Literal["native", "text"] = "native",
         stream: bool | None = None,
-        price: tuple[float, float] | None = None,
+        price: tuple[float, float] | tuple[float, float, float] | None = None,
+        prompt_cache: Literal["auto"] | bool = "auto",
+        batch_api: bool | str | os.PathLike[str] = False,
         http_client: "httpx.AsyncClient | None" = None,
         extra_headers: Mapping[str, str] | None = None,
         **params: Any,
@@ -66,7 +68,9 @@ class LM:
         one_of("api", api, (None, *WIRES))
         one_of("tool_calling", tool_calling, ("native", "text"))
         one_of("stream", stream, (None, True, False))
+        one_of("prompt_cache", prompt_cache, ("auto", True, False))
         for name, value, kind, example in (
+            ("batch_api", batch_api, (bool, str, os.PathLike), "True or the path of a folder"),
             ("limits", limits, Limits, "mw.Limits(...)"),
             ("http_client", http_client, httpx.AsyncClient, "an httpx.AsyncClient"),
             ("extra_headers", extra_headers, Mapping, "a dict"),
@@ -88,16 +92,21 @@ class LM:
         self._sender = Sender(
             endpoint=endpoint,
             credentials=Credentials(endpoint, api_key, extra_headers or {}),
-            api=api,
+            composer=Composer(
+                endpoint=endpoint,
+                params=params,
+                api=api,
+                stream=stream,
+                prompt_cache=prompt_cache,
+                quirks=Quirks(endpoint, native_tools=tool_calling == "native"),
+            ),
             description=description,
             limits=limits or Limits(),
             max_retries=whole_number("max_retries", max_retries, least=0),
             timeout=math.inf if timeout is None else positive("timeout", timeout),
-            stream=stream,
-            quirks=Quirks(endpoint, native_tools=tool_calling == "native"),
-            meter=Meter(),
             http_client=http_client,
         )
+        self.update(batch_api=batch_api or False)
 
     @property
     def description(self) -> ModelDescription:
@@ -152,12 +161,25 @@ class LM:
         return self  # a copied module must keep its key and its quota
 
     def update(
-        self, *, limits: Limits | None = None, cache: bool | str | os.PathLike[str] | None = None
+        self,
+        *,
+        limits: Limits | None = None,
+        cache: bool | str | os.PathLike[str] | None = None,
+        batch_api: bool | str | os.PathLike[str] | None = None,
     ) -> None:
-        """Give a model that is already built other limits or another cache. None keeps its own."""
-        self._sender.limits = limits or self.limits
+        """Change these options of a model that is already built. None keeps what it has."""
+        sender = self._sender
+        sender.limits = limits or self.limits
         if cache is not None:
             self._store = open_store(cache, None)
+        if batch_api is not None and (batch_api is not True or not self.description.batched):
+            # In place, since wrappers hold the same description.
+            vars(sender.description)["batched"] = bool(batch_api)
+            self._outlet: Model = sender
+            if batch_api:
+                from .batch_api import Batched
+
+                self._outlet = Batched(sender, batch_api)
 
     async def complete(self, request: Request) -> Reply:
         """Answer one request. Modules and wrappers call this; see `manyways.lowlevel.Model`."""
@@ -165,7 +187,9 @@ class LM:
         if current().rehearsal:
             call = sender.record_unsent(request)
             raise Rehearsed(call.request, call.messages)
-        model: Model = Cached(sender, self._store, sender.record_unsent) if self._store else sender
+        model = self._outlet
+        if self._store:
+            model = Cached(model, self._store, sender.record_unsent)
         with call_in_progress():
             return await model.complete(request)
 

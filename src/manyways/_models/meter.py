@@ -1,6 +1,7 @@
-"""A request's tokens, estimated before it is sent."""
+"""A request's tokens, estimated before it is sent or where no usage is reported."""
 
-from .._limits.quota import Load
+import math
+
 from .._protocols import Request, Tokens
 from .params import output_cap
 
@@ -15,10 +16,14 @@ class Meter:
         self._completion: float = FIRST_COMPLETION
         self._replies = 0
 
-    def estimate(self, request: Request, size: int) -> Load:
+    def prompt(self, request: Request, size: int) -> int:
         """`size` is the length of the request's body."""
-        prompt = _characters(request, size) * self._tokens_per_character
-        return Load(1, prompt, output_cap(request.params) or self._completion)
+        return math.ceil(_characters(request, size) * self._tokens_per_character)
+
+    def completion(self, request: Request, *, longest: bool) -> int:
+        """The usual length of a reply; or with `longest`, the request's cap if it has one."""
+        cap, usual = output_cap(request.params), math.ceil(self._completion)
+        return usual if not cap else cap if longest else min(cap, usual)
 
     def learn(self, request: Request, size: int, tokens: Tokens) -> None:
         self._replies += 1

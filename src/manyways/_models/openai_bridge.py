@@ -10,6 +10,7 @@ import openai
 from .._errors import ConfigurationError
 from .._limits.headers import retry_after
 from .._limits.limits import limiter_of
+from .._limits.quota import Load
 from .._protocols import Request
 from .._transport.pool import ClosingStream
 from .faults import LONGEST_WAIT
@@ -76,11 +77,11 @@ class _Limited(httpx.AsyncBaseTransport):
         request.headers.update(secrets.headers)
         is_json = "json" in request.headers.get("content-type", "")
         size = int(request.headers.get("content-length", 0)) if is_json else 0
-        permit = await limiter_of(sender.limits).acquire(
-            sender.meter.estimate(Request(messages=[]), size)
-        )
+        meter, blank = sender.meter, Request(messages=[])
+        load = Load(1, meter.prompt(blank, size), meter.completion(blank, longest=False))
+        permit = await limiter_of(sender.limits).acquire(load)
 
-        async def release(whole: bool) -> None:
+        async def release(whole: bool, cancelled: bool) -> None:
             permit.release()
 
         try:

@@ -11,6 +11,7 @@ from .._errors import ConfigurationError
 CLIENT_OPTIONS = (
     *("base_url", "api_key", "api", "limits", "cache", "cache_bytes", "max_retries", "timeout"),
     *("tool_calling", "stream", "price", "http_client", "extra_headers"),
+    *("prompt_cache", "batch_api"),
 )
 _ALSO_KNOWN_AS = {
     **dict.fromkeys(("api_base", "url", "host", "endpoint", "api_url", "base"), "base_url="),
@@ -36,7 +37,10 @@ _ELSEWHERE = {
 }
 _OURS = ("model", "messages", "input", "response_format", "tools", "tool_choice", "n", "rollout_id")
 # Real parameters that are spelled much like a client option.
-_GENUINE = ("stream_options", "cache_salt", "cache_prompt", "cache_control", "prompt_cache_key")
+_GENUINE = (
+    *("stream_options", "cache_salt", "cache_prompt", "cache_control", "prompt_cache_key"),
+    *("prompt_cache_options", "prompt_cache_retention"),
+)
 _ADDRESS = re.compile("(?:^|_)(?:url|uri|endpoint|host|address|base)(?:$|_)")
 _SECRET = re.compile("(?:^|_)(?:key|token|secret|password)$")
 

@@ -5,6 +5,7 @@ import operator
 import os
 import threading
 import time
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -40,39 +41,48 @@ class ListPrice:
         return None
 
 
+def is_loaded() -> bool:
+    return bool(_price_list.cache_info().currsize)
+
+
 async def loaded() -> None:
-    if not _price_list.cache_info().currsize:
+    if not is_loaded():
         await anyio.to_thread.run_sync(_price_list, abandon_on_cancel=True)
 
 
-def _cost(tokens: Tokens, model: str, provider: str | None) -> float:
+def _cost(tokens: Tokens, model: str, provider: str) -> float:
     """Raises LookupError for an unlisted model, and ValueError for counts that cannot be true."""
     plain = tokens.prompt - tokens.cached - tokens.cache_writes
-    counts = plain, tokens.cached, tokens.cache_writes, tokens.completion
-    if tokens.prompt > _FLAT_RATE_TOKENS or plain < 0:
-        return float(_look_up(model, provider, *counts))
-    fee, rates = _rates(model, provider, minute=int(time.time() // 60))
+    brief_writes = tokens.cache_writes - tokens.hour_writes
+    counts = plain, tokens.cached, brief_writes, tokens.hour_writes, tokens.completion
+    if tokens.prompt > _FLAT_RATE_TOKENS or min(counts) < 0:
+        return float(_look_up(model, provider, tokens.tier, counts))
+    fee, rates = _rates(model, provider, tokens.tier, minute=int(time.time() // 60))
     return float(sum(map(operator.mul, rates, counts), fee))
 
 
 @functools.lru_cache(maxsize=256)
-def _rates(model: str, provider: str | None, minute: int) -> tuple[Decimal, list[Decimal]]:
+def _rates(model: str, provider: str, tier: str, minute: int) -> tuple[Decimal, list[Decimal]]:
     """A look-up adds a sixth to a call's CPU, so rates are kept, but some go by the time of day."""
-    fee = _look_up(model, provider, 0, 0, 0, 0)
-    units = ([int(i == kind) for i in range(4)] for kind in range(4))
-    return fee, [_look_up(model, provider, *unit) - fee for unit in units]
+    fee = _look_up(model, provider, tier, [0] * 5)
+    units = ([int(i == kind) for i in range(5)] for kind in range(5))
+    return fee, [_look_up(model, provider, tier, unit) - fee for unit in units]
 
 
-def _look_up(
-    model: str, provider: str | None, plain: int, cached: int, written: int, completion: int
-) -> Decimal:
+def _look_up(model: str, provider: str, tier: str, counts: Sequence[int]) -> Decimal:
+    plain, cached, brief_writes, hour_writes, completion = counts
     usage = _price_list().Usage(
-        input_tokens=plain + cached + written,
+        input_tokens=plain + cached + brief_writes + hour_writes,
         output_tokens=completion,
         cache_read_tokens=cached,
-        cache_write_tokens=written,
+        cache_write_tokens=brief_writes + hour_writes,
+        cache_write_1h_tokens=hour_writes,
     )
-    return Decimal(_price_list().calc_price(usage, model, provider_id=provider or None).total_price)
+    context = {"service_tier": tier} if tier else None
+    price = _price_list().calc_price(
+        usage, model, provider_id=provider or None, price_context=context
+    )
+    return Decimal(price.total_price)
 
 
 @functools.cache

@@ -19,6 +19,14 @@ class Provider:
     takes_schemas: bool = True
     # Whether closing a stream stops the work, though closing a plain request does not.
     stream_to_cancel: bool = False
+    # How its prompt cache is told what to keep: "cache_control" or "breakpoint". Others need no
+    # marks. It keeps no prompt shorter than `shortest_cached` tokens.
+    marks: str | None = None
+    shortest_cached: int = 1024
+    # Whether tokens read from that cache are left out of its rate limits.
+    exempts_cache_reads: bool = False
+    # Whether a service tier changes the price.
+    prices_tiers: bool = True
     # Its id in genai-prices. "" looks the model up by name; None has no list price.
     prices: str | None = None
     # For OpenTelemetry, which names any other server after the API that it speaks.
@@ -35,6 +43,8 @@ PROVIDERS = {
         url_variable="OPENAI_BASE_URL",
         api="responses",
         cap="max_completion_tokens",
+        stream_to_cancel=True,
+        marks="breakpoint",
         prices="openai",
         telemetry_name="openai",
     ),
@@ -46,6 +56,7 @@ PROVIDERS = {
         path="/openai/v1",
         api="responses",
         cap="max_completion_tokens",
+        stream_to_cancel=True,
         prices="azure",
         telemetry_name="azure.ai.openai",
     ),
@@ -55,6 +66,10 @@ PROVIDERS = {
         key_variable="ANTHROPIC_API_KEY",
         path="/v1",
         api="anthropic",
+        stream_to_cancel=True,
+        marks="cache_control",
+        exempts_cache_reads=True,
+        prices_tiers=False,
         prices="anthropic",
         telemetry_name="anthropic",
     ),
@@ -62,6 +77,7 @@ PROVIDERS = {
         base_url="https://generativelanguage.googleapis.com/v1beta/openai",
         hosts=("generativelanguage.googleapis.com",),
         key_variable="GEMINI_API_KEY",
+        shortest_cached=4096,
         prices="google",
         telemetry_name="gcp.gemini",
     ),
@@ -70,6 +86,7 @@ PROVIDERS = {
         hosts=("openrouter.ai",),
         key_variable="OPENROUTER_API_KEY",
         stream_to_cancel=True,
+        marks="cache_control",
         prices="openrouter",
         telemetry_name="openrouter",
     ),
@@ -77,6 +94,8 @@ PROVIDERS = {
         base_url="https://api.groq.com/openai/v1",
         hosts=("api.groq.com",),
         key_variable="GROQ_API_KEY",
+        exempts_cache_reads=True,
+        prices_tiers=False,
         prices="groq",
         telemetry_name="groq",
     ),
@@ -85,6 +104,7 @@ PROVIDERS = {
         hosts=("api.deepseek.com",),
         key_variable="DEEPSEEK_API_KEY",
         takes_schemas=False,
+        stream_to_cancel=True,
         prices="deepseek",
         telemetry_name="deepseek",
     ),
@@ -93,6 +113,7 @@ PROVIDERS = {
         hosts=("api.together.ai", "api.together.xyz"),
         key_variable="TOGETHER_API_KEY",
         cap="max_completion_tokens",
+        stream_to_cancel=True,
         prices="together",
         telemetry_name="together",
     ),

@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,10 @@ _EXTRAS = {
     "stream_options": re.compile("stream_options|include_usage"),
     "include": re.compile(r"encrypted.content|['\"]include\\?['\"]", re.I),
     "store": re.compile(r"['\"]store\\?['\"]"),
+}
+_OUR_CHOICES = {
+    "marks": re.compile("cache_control|prompt_cache|breakpoint|cach(?:e|ing)", re.I),
+    "streaming": re.compile(r"\bstream(?:ing|s|ed)?\b", re.I),
 }
 _SCHEMA, _ANY_JSON, _PROMPT_ONLY = range(3)
 
@@ -67,8 +71,16 @@ class Quirks:
     def trim(self, body: Json, params: Mapping[str, Any]) -> Json:
         return {k: v for k, v in body.items() if k not in self._dropped or k in params}
 
-    def mend(self, request: Request, sent: Request, body: Json, fault: Fault) -> Request | None:
-        """Learn from a refusal. Returns the request to try next, or None if nothing would help."""
+    def takes(self, choice: str) -> bool:
+        return choice not in self._dropped
+
+    def mend(
+        self, request: Request, sent: Request, body: Json, ours: Collection[str], fault: Fault
+    ) -> Request | None:
+        """Learn from a refusal. Returns the request to try next, or None if nothing would help.
+
+        `ours` names what the request did only by our choice: "marks" and "streaming".
+        """
         status, said = fault.error.status, fault.said
         # llama.cpp and Ollama answer 500 to some things that they do not support.
         refused = status in (400, 404, 422) or (status in (500, 501) and _UNSUPPORTED.search(said))
@@ -80,6 +92,11 @@ class Quirks:
                 return request
         for name, words in _EXTRAS.items():
             if name in body and name not in sent.params and words.search(said):
+                self._drop(name, warn=False)
+                return request
+        for name, words in _OUR_CHOICES.items():
+            if name in ours and words.search(said):
+                _log.info("%s refuses %s; leaving that out", self._endpoint, name)
                 self._drop(name, warn=False)
                 return request
         param = (fault.detail or {}).get("param")

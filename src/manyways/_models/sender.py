@@ -1,8 +1,9 @@
-"""A request's way out: retries, above the limiter, above one exchange."""
+"""A request's way out: retries, above the prompt cache and the limiter, above one exchange."""
 
+import contextlib
 import math
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .._details import Call
@@ -19,15 +20,16 @@ from .._transport.http_clients import client_for, close_route
 from .._transport.route import route_to
 from .._usage import Usage
 from . import prices
+from .composer import Composed, Composer
 from .credentials import Credentials
 from .endpoint import Endpoint
-from .exchange import Unsent, exchange
+from .exchange import Listeners, Unsent, exchange
 from .faults import Fault
 from .meter import Meter
-from .params import finish, merge
-from .quirks import Quirks
+from .prompt_cache import LONGEST_WAIT, Prompt, PromptCache, measure
 from .retry import with_retries
-from .wire import WIRES, Wire, responses
+from .wire import anthropic
+from .wire.common import tier_of
 
 if TYPE_CHECKING:
     import httpx
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 DEFAULT_PAUSE = 1.0
 # After this long in the queue, a short-lived token is fetched anew.
 _TOKEN_SECONDS = 30
+_UNMEASURED = Prompt(0, ())
 
 
 class _Mended(Exception):
@@ -42,29 +45,61 @@ class _Mended(Exception):
         self.request = request
 
 
+@dataclass(slots=True)
+class Try:
+    """One try of a request. `held` is the bytes of its prompt that the provider has cached."""
+
+    request: Request
+    prompt: Prompt
+    held: int
+    composed: Composed
+    content: bytes
+    charge: Charge | None = None
+
+
 @dataclass(kw_only=True)
 class Sender:
     endpoint: Endpoint
-    credentials: Credentials
-    api: str | None
     description: ModelDescription
+    credentials: Credentials
+    composer: Composer
     limits: Limits
     max_retries: int
     timeout: float
-    stream: bool | None
-    quirks: Quirks
-    meter: Meter
     http_client: "httpx.AsyncClient | None"
 
     def __post_init__(self) -> None:
+        self.meter = Meter()
         self._route = route_to(self.endpoint.base_url)
+        self._cache = PromptCache(self.endpoint.provider.shortest_cached)
         self._list_priced = isinstance(self.description.price, prices.ListPrice)
 
     async def complete(self, request: Request) -> Reply:
+        return await self.retrying(request, self._send_once)
+
+    async def retrying(
+        self, request: Request, send_once: Callable[[Request], Awaitable[Reply]]
+    ) -> Reply:
+        """Make tries, each in a span of its own, until one succeeds or nothing would help."""
+
+        async def traced() -> Reply:
+            self.composer.quirks.check_tools(request)  # refused tools make no request, so no span
+            with request_span(self.description, request) as opened:
+                opened.notes["endpoint"] = self.endpoint
+                try:
+                    reply = await send_once(request)
+                except Fault as fault:
+                    wrote = (fault.detail or {}).get("failed_generation")
+                    if not isinstance(wrote, str):
+                        raise
+                    reply = Reply(text=wrote)  # Groq checks the reply itself; let our parser judge
+                opened.notes["reply"] = reply
+                return reply
+
         while True:
             try:
                 with within_deadline(current().accounts):
-                    return await with_retries(partial(self._try, request), self.max_retries)
+                    return await with_retries(traced, self.max_retries)
             except _Mended as mended:  # not a retry: each mends something else, so this ends
                 request = mended.request
                 continue
@@ -74,7 +109,7 @@ class Sender:
 
     def record_unsent(self, request: Request, cached: Reply | None = None) -> Call:
         """Enter a request that the cache has answered, or that a dry run stops at."""
-        body = self._prepare(request)[2]
+        body = self.composer.compose(request, self.measure(request), None).body
         with request_span(self.description, request) as opened:
             opened.notes["endpoint"] = self.endpoint
             call = record(self.description, body)
@@ -86,103 +121,157 @@ class Sender:
                     request.on_text(cached.text)
         return call
 
-    async def client(self) -> "httpx.AsyncClient":
-        return self.http_client or await client_for(self._route)
+    def measure(self, request: Request) -> Prompt:
+        return measure(request) if self.composer.prompt_cache else _UNMEASURED
 
-    async def aclose(self) -> None:
-        await close_route(self._route)
+    async def prepare(self, request: Request, prompt: Prompt, stream: bool | None) -> Try:
+        """Compose a try, and wait until the budgets have room for it."""
+        composed = self.composer.compose(request, prompt, stream)
+        this = Try(
+            request, prompt, self._cache.held(prompt), composed, to_json_bytes(composed.body)
+        )
+        if self._list_priced:
+            prices.start_loading()  # it is slow, so it loads while the first request is out
+            if caps_cost():
+                await prices.loaded()
+        if current().accounts:
+            this.charge = await reserve(self.description, self._estimate(this, longest=True))
+        return this
 
-    def _prepare(self, request: Request) -> tuple[Wire, Request, Json]:
-        """The wire format, the request as this model will take it, and its body."""
-        sent = self.quirks.adapt(request)
-        params = finish(merge(self.description.params, sent.params), sent.rollout)
-        extra = params.pop("extra_body", {})
-        if params != sent.params:
-            sent = replace(sent, params=params)
-        api = self.api or self.endpoint.provider.api
-        if (
-            not self.api
-            and api == "responses"
-            and not params.keys().isdisjoint(responses.CHAT_ONLY)
-        ):
-            api = "chat"
-        stream = self.stream
-        if stream is None:
-            to_cancel = self.endpoint.provider.stream_to_cancel and current().racing
-            stream = to_cancel or request.on_text is not None
-        body = WIRES[api].body(sent, self.endpoint, stream)
-        return WIRES[api], sent, self.quirks.trim(body, params) | extra
-
-    async def _try(self, request: Request) -> Reply:
-        self.quirks.check_tools(request)  # refused tools make no request, and so no span
-        with request_span(self.description, request) as opened:
-            opened.notes["endpoint"] = self.endpoint
-            reply = opened.notes["reply"] = await self._send_once(request)
-            return reply
-
-    async def _send_once(self, request: Request) -> Reply:
-        admitted = None
-        while not admitted:
-            wire, sent, body = self._prepare(request)
-            content = to_json_bytes(body)
-            key_header = wire.KEY_HEADER or self.endpoint.provider.key_header
-            secrets, queued = await self.credentials.secrets(key_header), now()
-            admitted = await self._admit(self.meter.estimate(sent, len(content)))
-        (permit, charge), call = admitted, record(self.description, body)
+    @contextlib.contextmanager
+    def entered(self, this: Try) -> Iterator[Call]:
+        """Record a try that is leaving, settle its cost, and learn from it if it is refused."""
+        _, sent, body, ours = this.composed
+        call = record(self.description, body)
         try:
-            if call.started - queued > _TOKEN_SECONDS:
-                secrets = await self.credentials.secrets(key_header)
-            call.response, reply = await exchange(
-                await self.client(),
-                self.endpoint,
-                wire,
-                secrets,
-                content,
-                self.timeout,
-                permit.saw,
-                request.on_text,
-            )
-            call.status, call.reply = "completed", reply.text
-            if tokens := reply.tokens:
-                permit.used = Load(1, tokens.prompt, tokens.completion)
-                self.meter.learn(sent, len(content), tokens)
-                if self._list_priced:
-                    await prices.loaded()
-                call.usage = usage_of(self.description, tokens)
-            return reply
+            yield call
         except Fault as fault:
-            _settle_failure(call, permit, fault)
-            if isinstance(wrote := (fault.detail or {}).get("failed_generation"), str):
-                return Reply(text=wrote)  # Groq checks the reply itself; let our parser judge
-            mended = self.quirks.mend(request, sent, body, fault)
-            if mended and self._prepare(mended)[2] != body:
-                raise _Mended(mended) from None
+            call.status, call.error = "failed", fault.error
+            if isinstance(fault, Unsent) or fault.at_the_door:
+                call.usage = Usage(requests=1)
+            if "failed_generation" not in (fault.detail or {}):
+                mended = self.composer.quirks.mend(this.request, sent, body, ours, fault)
+                stream = True if "streaming" in ours else False if body.get("stream") else None
+                if mended and self.composer.compose(mended, this.prompt, stream).body != body:
+                    raise _Mended(mended) from None
             raise
         except Exception as error:  # from a user's own transport
             call.status, call.error = "failed", error
             raise
         finally:
             call.ended = now()
-            permit.release(answered=call.status == "completed")
-            if charge:
-                charge.settle(call.usage)
+            # It may be cancelled, so it cannot wait for the price list.
+            if call.usage.unmetered and (not self._list_priced or prices.is_loaded()):
+                cost = self.description.cost(self._estimate(this, longest=False))
+                call.usage = replace(call.usage, estimated_cost=cost)
+            if this.charge:
+                this.charge.settle(call.usage)
 
-    async def _admit(self, load: Load) -> tuple[Permit, Charge | None] | None:
-        """None if the budget, or what the model takes, changed while the request was queued."""
-        lessons = self.quirks.lessons
+    async def answered(self, this: Try, call: Call, response: Json, reply: Reply) -> None:
+        call.status, call.response, call.reply = "completed", response, reply.text
         if self._list_priced:
-            prices.start_loading()  # it is slow, so it loads while the first request is out
-            if caps_cost():
-                await prices.loaded()
-        estimate = Tokens(prompt=math.ceil(load.input), completion=math.ceil(load.output))
-        charge = await reserve(self.description, estimate)
-        permit = await limiter_of(self.limits).acquire(load, current().rank)
-        # Charged only as it leaves, so that a request in the queue holds none of the budget.
-        if lessons == self.quirks.lessons and (charge is None or charge.commit()):
-            return permit, charge
-        permit.used = NOTHING
-        permit.release()
-        return None
+            await prices.loaded()
+        if reply.tokens:
+            self.meter.learn(this.composed.sent, len(this.content), reply.tokens)
+            call.usage = usage_of(self.description, reply.tokens)
+
+    async def client(self) -> "httpx.AsyncClient":
+        return self.http_client or await client_for(self._route)
+
+    async def aclose(self) -> None:
+        await close_route(self._route)
+
+    async def _send_once(self, request: Request) -> Reply:
+        prompt, cache, patience = self.measure(request), self._cache, math.inf
+        to_cancel = self.endpoint.provider.stream_to_cancel and current().racing
+        while True:
+            cold = cache.cold(prompt) if prompt.prefixes else []
+            if cold and now() < patience and (reading := cache.reading(cold)):
+                patience = min(patience, now() + LONGEST_WAIT)
+                await reading.wait(until=patience)
+                continue
+            # A request that may go first is streamed, to show when its prompt has been read.
+            stream = to_cancel or bool(cold) or request.on_text is not None
+            lessons = self.composer.quirks.lessons
+            this = await self.prepare(request, prompt, stream)
+            key_header = this.composed.wire.KEY_HEADER or self.endpoint.provider.key_header
+            secrets, queued = await self.credentials.secrets(key_header), now()
+            permit = await limiter_of(self.limits).acquire(self._load(this), current().rank)
+            # While it was queued, another may have gone first or taught us what the model takes.
+            overtaken = cold and now() < patience and cache.reading(cold)
+            cheaper = self._counts_as_anthropic(this) and cache.held(prompt) > this.held
+            still_right = not (overtaken or cheaper) and lessons == self.composer.quirks.lessons
+            # It is charged only as it leaves, so a request in the queue holds none of the budget.
+            if still_right and (this.charge is None or this.charge.commit()):
+                break
+            permit.used = NOTHING
+            permit.release()
+        with self._leaving(this, permit, cold) as listeners, self.entered(this) as call:
+            if call.started - queued > _TOKEN_SECONDS:
+                secrets = await self.credentials.secrets(key_header)
+            wire, client = this.composed.wire, await self.client()
+            response, reply = await exchange(
+                client, self.endpoint, wire, secrets, this.content, self.timeout, listeners
+            )
+            listeners.on_begun()
+            if tokens := reply.tokens:
+                exempt = self.endpoint.provider.exempts_cache_reads or wire is anthropic
+                permit.used = Load(1, tokens.prompt - exempt * tokens.cached, tokens.completion)
+            permit.release(answered=True)
+            await self.answered(this, call, response, reply)
+            return reply
+
+    @contextlib.contextmanager
+    def _leaving(self, this: Try, permit: Permit, cold: Sequence[int]) -> Iterator[Listeners]:
+        """Hold the limiter's permit, and the place of the request that goes first."""
+        this.held = self._cache.held(this.prompt)
+        reading = self._cache.go_first(list(cold)) if cold else None
+
+        def on_begun() -> None:
+            if this.prompt.prefixes:
+                self._cache.was_read(this.prompt)
+            if reading:
+                self._cache.release(reading)
+
+        try:
+            yield Listeners(permit.saw, on_begun, this.request.on_text)
+        except _Mended:
+            permit.used = Load()
+            raise
+        except Fault as fault:
+            if isinstance(fault, Unsent) or fault.at_the_door:
+                permit.used = NOTHING if isinstance(fault, Unsent) else Load()
+            if fault.error.status == 429 and fault.retry:
+                asked = fault.error.retry_after
+                permit.refused(DEFAULT_PAUSE if asked is None else asked)
+            raise
+        finally:
+            permit.release()
+            if reading:
+                self._cache.release(reading)
+
+    def _counts_as_anthropic(self, this: Try) -> bool:
+        return this.composed.wire is anthropic
+
+    def _load(self, this: Try) -> Load:
+        """Anthropic counts neither cache reads nor the output cap when a request arrives."""
+        sent, lenient = this.composed.sent, self._counts_as_anthropic(this)
+        prompt: float = self.meter.prompt(sent, len(this.content))
+        if lenient and this.held and "marks" in this.composed.ours:
+            prompt *= 1 - this.held / this.prompt.size
+        return Load(1, prompt, self.meter.completion(sent, longest=not lenient))
+
+    def _estimate(self, this: Try, *, longest: bool) -> Tokens:
+        sent, (size, prefixes) = this.composed.sent, this.prompt
+        prompt = self.meter.prompt(sent, len(this.content))
+        marked = prefixes[-1].size if prefixes and "marks" in this.composed.ours else this.held
+        return Tokens(
+            prompt=prompt,
+            completion=self.meter.completion(sent, longest=longest),
+            cached=size and prompt * this.held // size,
+            cache_writes=size and prompt * (marked - this.held) // size,
+            tier=tier_of(this.composed.body, self.endpoint),
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_route": None, "http_client": None}
@@ -190,14 +279,3 @@ class Sender:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.__post_init__()
-
-
-def _settle_failure(call: Call, permit: Permit, fault: Fault) -> None:
-    error = fault.error
-    call.status, call.error = "failed", error
-    if isinstance(fault, Unsent):
-        call.usage, permit.used = Usage(requests=1), NOTHING
-    elif fault.at_the_door:
-        call.usage, permit.used = Usage(requests=1), Load()
-    if error.status == 429 and fault.retry:
-        permit.refused(DEFAULT_PAUSE if error.retry_after is None else error.retry_after)

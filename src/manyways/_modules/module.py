@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._checks import is_from_dspy
 from .._details import Call, Span, add_details, details, with_details
-from .._errors import ConfigurationError
+from .._errors import ConfigurationError, is_permanent
 from .._prediction import Prediction
 from .._protocols import is_model
 from .._runtime.bridge import block, call_in_progress
 from .._runtime.budget import cut_short
 from .._runtime.invoke import arguments_for, invoke, watched
-from .._runtime.scope import current
+from .._runtime.scope import current, finish
 from .._runtime.tracing import span
 from .._signature.fields import Field
 from .._signature.inputs import check_names, name_arguments, with_defaults
@@ -77,10 +77,13 @@ class Module:
 
     async def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Prediction:
         calls: list[Call] = []
-        ledgers = (*current().ledgers, calls)
+        outer, on_finish = current(), list[Callable[[], None]]()
+        changes: Any = {"on_finish": on_finish} if outer.on_finish is None else {}
         with (
             call_in_progress(),
-            span(self._span_kind, self._span_name(), ledgers=ledgers) as opened,
+            span(
+                self._span_kind, self._span_name(), ledgers=(*outer.ledgers, calls), **changes
+            ) as opened,
         ):
             try:
                 forward = forward_of(self)
@@ -90,7 +93,10 @@ class Module:
                     raise _not_a_prediction(forward, result)
             except Exception as error:
                 add_details(error, **_recorded(calls, opened))
+                if not is_permanent(error):  # which may be put right, and the call made again
+                    finish(on_finish)
                 raise
+        finish(on_finish)
         stop_reason = details(result).stop_reason
         if stop_reason is None:  # a prediction that the module built itself
             stop_reason = "budget" if cut_short(current().accounts, opened) else "finished"

@@ -9,7 +9,7 @@ from .._errors import ConfigurationError
 from .._jsonable import jsonable
 from .._prediction import Prediction
 from .._prompting.conversation import Past
-from .._prompting.messages import describe_reply, describe_task, show_fields
+from .._prompting.messages import describe_reply, describe_task, reused, show_fields
 from .._prompting.shape import Shape
 from .._protocols import Message, Model
 from .._signature.classes import SignatureLike
@@ -43,6 +43,7 @@ class Predict(Predictor):
         ]
         for number, demo in enumerate(demos, 1):
             self._opening += _demo_turns(spec, number, demo)
+        self._opening[-1] = reused(self._opening[-1])
 
     async def forward(self, /, **inputs: Any) -> Prediction:
         return await self._answer(check_inputs(self.signature, inputs))

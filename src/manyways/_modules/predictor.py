@@ -72,7 +72,20 @@ class Predictor(Module):
         return with_defaults(fields, name_arguments(list(fields), args, kwargs))
 
     def _question(self, inputs: Inputs) -> Message:
-        return Message("user", self._with_hints(self._show(inputs)), images=inputs.images)
+        prompt = self._show(inputs)
+        cache_at = len(prompt) if self._is_shared(inputs.values) else None
+        return Message("user", self._with_hints(prompt), images=inputs.images, cache_at=cache_at)
+
+    def _is_shared(self, values: Mapping[str, Any]) -> bool:
+        """Whether other attempts are likely to ask this too, as they do at their first step."""
+        steering = current().steering
+        if steering.shared is None:
+            return False
+        given = steering.shared.values()
+        return not steering.traces[-1] or all(
+            any(type(value) is type(other) and value == other for other in given)
+            for value in values.values()
+        )
 
     def _with_hints(self, prompt: str) -> str:
         hints = filter(None, (hint_for(self) for hint_for in current().steering.hints))

@@ -9,8 +9,9 @@ from pathlib import Path
 from .._details import Attempt, Call, Span, details
 from .._errors import InputError
 from .._prediction import Prediction
-from .._prompting.messages import show
-from .._text import printable, shorten, to_json
+from .._prompting.messages import show, show_sent
+from .._text import printable, shorten
+from .._usage import dollars
 from . import page
 from .page import Line
 
@@ -31,8 +32,8 @@ class Waterfall:
         usage = found.usage
         parts = [f"{self._lines[0].seconds:.2f} s", f"{usage.requests} requests"]
         parts.append(f"{usage.prompt_tokens + usage.completion_tokens:,} tokens")
-        if usage.cost is not None:
-            parts.append(f"{'at least ' if usage.unmetered else ''}${usage.cost:.4f}")
+        if usage.estimated_cost is not None:
+            parts.append(dollars(usage))
         self._title = f"{found.span.name}: {', '.join(parts)}"
 
     def __repr__(self) -> str:
@@ -82,6 +83,8 @@ def _lines(span: Span, root: Span, depth: int) -> Iterator[Line]:
             notes.append("cached")
         elif call.status == "completed" and not call.usage.unmetered:
             notes.append(f"{call.usage.prompt_tokens:,} + {call.usage.completion_tokens:,} tokens")
+            if call.usage.cached_tokens:
+                notes.append(f"{call.usage.cached_tokens:,} from the prompt cache")
         texts = list(_exchange(call, span))
     elif span.kind == "request":
         sent, notes = ended, ["never sent"]
@@ -129,8 +132,7 @@ def _as_tree(spans: list[Span]) -> Iterator[tuple[Span, int]]:
 
 def _exchange(call: Call, span: Span) -> Iterator[tuple[str, str]]:
     for message in call.messages:
-        plain = message.keys() == {"role", "content"} and isinstance(message["content"], str)
-        yield str(message.get("role", "item")), message["content"] if plain else to_json(message)
+        yield str(message.get("role", "item")), show_sent(message)
     if call.reply:
         yield "reply", call.reply
     for tool_call in getattr(span.notes.get("reply"), "tool_calls", ()):

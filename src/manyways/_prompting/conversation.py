@@ -6,7 +6,7 @@ from typing import Any
 from .._history import History
 from .._protocols import Json, Message, ToolCall
 from .._signature.inputs import Inputs
-from .messages import show, show_fields
+from .messages import reused, show, show_fields
 
 HISTORY_CHARACTERS = 200_000
 
@@ -38,7 +38,8 @@ class Past:
         return had_any
 
     def with_tools(self) -> list[Message]:
-        return [message for turn in self._turns for message in turn]
+        # The next call's history starts with this one, so each turn's end is worth keeping.
+        return [message for *rest, last in self._turns for message in (*rest, reused(last))]
 
     def as_text(self) -> list[Message]:
         """For a request with no tools, in which servers refuse tool calls."""
@@ -50,6 +51,8 @@ class Past:
             else:
                 text = "\n".join(filter(None, (message.text, *actions)))
                 messages.append(Message(message.role, text))
+            if message.cache_at is not None:
+                messages[-1] = reused(messages[-1])
         return messages
 
 

@@ -1,10 +1,11 @@
 """Signature and inputs -> the text that a model reads."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from .._jsonable import jsonable
-from .._protocols import Json
+from .._protocols import Json, Message
 from .._signature.fields import Spec
 from .._text import to_json, whole_characters
 from .shape import Shape
@@ -64,3 +65,17 @@ def with_hint(prompt: str, hint: str) -> str:
 
 def ask_again(reason: str) -> str:
     return f"That reply could not be used: {reason}. Reply again, with the JSON object only."
+
+
+def show_sent(message: Json) -> str:
+    """A message from a request's body: as its text if it has nothing else, or else as JSON."""
+    content = message.get("content")
+    parts = [{"text": content}] if isinstance(content, str) else content or [{}]
+    if message.keys() == {"role", "content"} and all("text" in part for part in parts):
+        return "\n\n".join(part["text"] for part in parts)
+    return to_json(message)
+
+
+def reused(message: Message) -> Message:
+    """The message, marked as the end of a prompt that is likely to be sent again."""
+    return message if message.cache_at is not None else replace(message, cache_at=len(message.text))

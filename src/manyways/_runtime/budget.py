@@ -130,6 +130,8 @@ class Charge:
                     "tokens": tokens,
                     "cost": usage.cost or 0,
                 }
+            elif usage.estimated_cost is not None:
+                self._amounts = {**held, "cost": usage.estimated_cost}
             for account in self._accounts:
                 account.in_flight, account.last_active = account.in_flight - 1, now()
                 _add(account.pending, {**held, "requests": 0}, -1)

@@ -2,11 +2,12 @@
 
 import asyncio
 import math
+import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
@@ -54,6 +55,26 @@ def threadsafe_scheduler() -> Callable[..., Any]:
     loop: Any = current_token().native_token
     schedule: Callable[..., Any] = getattr(loop, "run_sync_soon", None) or loop.call_soon_threadsafe
     return schedule
+
+
+_background: set[object] = set()
+
+
+def start_in_background(function: Callable[[], Awaitable[None]]) -> None:
+    """Start a task that belongs to the loop and to no call, and is cancelled when the loop ends.
+
+    It must handle its own errors.
+    """
+
+    async def run() -> None:
+        await function()
+
+    if sniffio.current_async_library() == "trio":
+        sys.modules["trio"].lowlevel.spawn_system_task(run)
+    else:
+        task = asyncio.get_running_loop().create_task(run(), context=Context())
+        _background.add(task)  # asyncio holds a task only weakly
+        task.add_done_callback(_background.discard)
 
 
 class Signal:

@@ -69,6 +69,8 @@ class Backlog:
     def __init__(self, waiting: bool = True) -> None:
         self.waiting = waiting
         self.listeners: set[Callable[[], object]] = set()
+        # What its rows are waiting for, in words for the progress display.
+        self.notes: dict[object, str] = {}
 
     def close(self) -> None:
         self.waiting = False

@@ -25,6 +25,8 @@ class Steering:
     rollout: tuple[int, ...] = ()
     hints: tuple[Callable[[Any], str | None], ...] = ()
     traces: tuple[list[Produced], ...] = ()
+    # The inputs of the nearest attempt that may be one of several.
+    shared: Mapping[str, Any] | None = None
 
 
 class Scope(NamedTuple):  # a tuple, since each call copies it several times
@@ -47,6 +49,8 @@ class Scope(NamedTuple):  # a tuple, since each call copies it several times
     racing: bool = False
     # How `compare` wants attempts scheduled: "sequential", "concurrent" or "hedged".
     pace: str | None = None
+    # What to do once the outermost call or batch has finished, and will not be run again.
+    on_finish: list[Callable[[], None]] | None = None
     # Takes back the entry made for a user's model, if that turns out to wrap a metered one.
     withdraw: Callable[[], None] | None = None
 
@@ -114,6 +118,11 @@ def context(
         changes.update(accounts=(*outer.accounts, Account(budget, outer.rank)))
     with enter(**changes):
         yield
+
+
+def finish(callbacks: list[Callable[[], None]]) -> None:
+    while callbacks:
+        callbacks.pop()()
 
 
 def ambient_lm() -> Model | None:

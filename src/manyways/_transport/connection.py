@@ -48,15 +48,16 @@ class Direct(httpx.AsyncBaseTransport):
     _incoming: "_Incoming | None" = None
     _stream: ByteStream | None = None
     _socket: socket.socket
+    _used = False
 
     def __init__(self, route: Route) -> None:
         self._route = route
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         incoming = self._incoming
-        # Anything to read on an idle connection means that the server has given it up.
-        if not (incoming and incoming.is_idle) or _is_readable(self._socket.fileno()):
-            incoming = self._incoming = _Incoming(await self._connect(request.url), self._route)
+        if not (incoming and incoming.is_idle) or _is_given_up(self._socket.fileno(), self._used):
+            incoming = await self.connect(request.url)
+        self._used = True
         # Safe to join: httpx has quoted the path, and Credentials has checked the headers.
         first = b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)
         lines = first, *map(b": ".join, request.headers.raw), b"", request.content
@@ -70,7 +71,7 @@ class Direct(httpx.AsyncBaseTransport):
         if stream:
             await stream.aclose()
 
-    async def _connect(self, url: httpx.URL) -> ByteStream:
+    async def connect(self, url: httpx.URL) -> "_Incoming":
         await self.aclose()
         host, secure = url.raw_host.decode(), url.scheme == "https"
         try:
@@ -85,7 +86,8 @@ class Direct(httpx.AsyncBaseTransport):
                 )
         except _BROKEN as error:
             raise httpx.ConnectError(str(error)) from error
-        return self._stream
+        self._incoming = _Incoming(self._stream, self._route)
+        return self._incoming
 
 
 class _Incoming(httpx.AsyncByteStream):
@@ -103,7 +105,7 @@ class _Incoming(httpx.AsyncByteStream):
         )
         self._parts: deque[Any] = deque()
         self._headers: list[tuple[bytes, bytes]] = []
-        self._in_body = self._keep_alive = False
+        self._in_body, self._keep_alive = False, True
 
     @property
     def is_idle(self) -> bool:
@@ -163,13 +165,14 @@ class _Incoming(httpx.AsyncByteStream):
             self._parts.append(None)
 
 
-def _is_readable(descriptor: int) -> bool:
+def _is_given_up(descriptor: int, used: bool) -> bool:
+    """Anything to read on an idle connection means so, except a new one's TLS session tickets."""
     if descriptor < 0:
         return True
     if not hasattr(select, "poll"):  # Windows
-        return bool(select.select([descriptor], [], [], 0)[0])
+        return used and bool(select.select([descriptor], [], [], 0)[0])
     poll = select.poll()
-    poll.register(descriptor, select.POLLIN)
+    poll.register(descriptor, select.POLLIN if used else getattr(select, "POLLRDHUP", 0))
     return bool(poll.poll(0))
 
 

@@ -2,11 +2,13 @@
 
 httpx's own pool scans every connection for every request, and a cancellation at the wrong moment
 takes one of its slots for good. Here a connection is used again only if its request ended cleanly.
-There is no cap: the limiter is the only queue.
+There is no cap: the limiter is the only queue. A cancelled request closes its connection, so over
+TLS, where a new one costs several round trips, the pool opens spares in the background.
 """
 
 import contextlib
 import functools
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -15,23 +17,29 @@ from typing import cast
 import anyio
 import httpx
 
-from .connection import kind_for
+from .._runtime.loops import start_in_background
+from .connection import Direct, kind_for
 from .route import Route
 
 IDLE_SECONDS = 60.0
+MOST_SPARES = 32
 
 
 class ClosingStream(httpx.AsyncByteStream):
-    """A response body that reports, when it is closed, whether it was read to its end."""
+    """A response body that reports, when it is closed, if it was read whole or else cancelled."""
 
-    def __init__(self, response: httpx.Response, on_close: Callable[[bool], Awaitable[None]]):
+    def __init__(self, response: httpx.Response, on_close: Callable[[bool, bool], Awaitable[None]]):
         self._stream = cast(httpx.AsyncByteStream, response.stream)
         self._on_close = on_close
-        self._whole = False
+        self._whole = self._failed = False
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for chunk in self._stream:
-            yield chunk
+        try:
+            async for chunk in self._stream:
+                yield chunk
+        except Exception:
+            self._failed = True
+            raise
         self._whole = True
 
     async def aclose(self) -> None:
@@ -40,7 +48,7 @@ class ClosingStream(httpx.AsyncByteStream):
             await self._stream.aclose()
             clean = self._whole
         finally:
-            await self._on_close(clean)
+            await self._on_close(clean, not self._failed)
 
 
 class Pool(httpx.AsyncBaseTransport):
@@ -49,31 +57,74 @@ class Pool(httpx.AsyncBaseTransport):
         # For each kind of connection: (idle since, connection), the newest last.
         self._idle = defaultdict[type, deque[tuple[float, httpx.AsyncBaseTransport]]](deque)
         self._closed = False
+        self._busy = self._widest = 0
+        # Spare connections on their way, and the time until which spares are kept.
+        self._opening: dict[anyio.CancelScope, anyio.Event] = {}
+        self._spares_until = -math.inf
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         idle = self._idle[kind := kind_for(request, self._route)]
         while idle and time.monotonic() - idle[0][0] > IDLE_SECONDS:
             await _close(idle.popleft()[1])
         connection = idle.pop()[1] if idle else kind(self._route)
+        # Spares are kept for as many requests as have run together since the pool was last idle.
+        self._widest = max(self._widest, self._busy + 1) if self._busy else 1
+        self._busy += 1
+        if kind is Direct and time.monotonic() < self._spares_until:
+            self._open_spare(request.url)
         try:
             response = await connection.handle_async_request(request)
-        except BaseException:
-            await _close(connection)
+        except BaseException as error:
+            await self._take_back(connection, request.url, False, not isinstance(error, Exception))
             raise
-        response.stream = ClosingStream(response, functools.partial(self._take_back, connection))
+        response.stream = ClosingStream(
+            response, functools.partial(self._take_back, connection, request.url)
+        )
         return response
 
-    async def _take_back(self, connection: httpx.AsyncBaseTransport, clean: bool) -> None:
+    async def _take_back(
+        self, connection: httpx.AsyncBaseTransport, url: httpx.URL, clean: bool, cancelled: bool
+    ) -> None:
+        self._busy -= 1
         if clean and not self._closed:
             self._idle[type(connection)].append((time.monotonic(), connection))
-        else:
-            await _close(connection)
+            return
+        if cancelled and isinstance(connection, Direct) and url.scheme == "https":
+            # Where requests are being cancelled, a spare is also opened as each one leaves, so
+            # that it is ready for a call that follows with no pause.
+            self._spares_until = time.monotonic() + IDLE_SECONDS
+            self._open_spare(url)
+        await _close(connection)
 
     async def aclose(self) -> None:
         self._closed = True
+        for scope, ended in list(self._opening.items()):
+            scope.cancel()
+            with anyio.move_on_after(1, shield=True):
+                await ended.wait()
         for idle in list(self._idle.values()):
             while idle:
                 await _close(idle.pop()[1])
+
+    def _open_spare(self, url: httpx.URL) -> None:
+        spares = len(self._idle[Direct]) + len(self._opening)
+        if not self._closed and spares < min(self._widest, MOST_SPARES):
+            self._opening[scope := anyio.CancelScope()] = anyio.Event()
+            start_in_background(functools.partial(self._connect, url, scope))
+
+    async def _connect(self, url: httpx.URL, scope: anyio.CancelScope) -> None:
+        connection, ready = Direct(self._route), False
+        try:
+            # If it fails, the next request connects by itself and reports what is wrong.
+            with scope, contextlib.suppress(Exception):
+                await connection.connect(url)
+                ready = not self._closed
+        finally:
+            if ready:
+                self._idle[Direct].append((time.monotonic(), connection))
+            else:
+                await _close(connection)
+            self._opening.pop(scope).set()
 
 
 async def _close(connection: httpx.AsyncBaseTransport) -> None:

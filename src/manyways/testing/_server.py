@@ -19,8 +19,8 @@ class Received(NamedTuple):
     body: bytes
 
 
-# Sends a response, with its chunks spread over that many seconds.
-Send = Callable[[Rendered, float], Awaitable[None]]
+# Sends a response, with its chunks spread over that many seconds. It calls back before the last.
+Send = Callable[[Rendered, float, Callable[[], None] | None], Awaitable[None]]
 Handler = Callable[[Received, Send], Awaitable[None]]
 
 
@@ -113,8 +113,12 @@ class _Connection(asyncio.Protocol):
         received = Received(head.method.decode(), path, headers, bytes(self._body))
         await self._server.handler(received, self._send)
 
-    async def _send(self, rendered: Rendered, seconds: float) -> None:
+    async def _send(
+        self, rendered: Rendered, seconds: float, ending: Callable[[], None] | None
+    ) -> None:
+        ending = ending or (lambda: None)
         if not rendered.status:
+            ending()
             return self.abort()
         headers, chunks = list(rendered.headers.items()), rendered.chunks
         events: list[h11.Event] = []
@@ -129,6 +133,7 @@ class _Connection(asyncio.Protocol):
                 events = []
                 await asyncio.sleep(started + seconds * position / (len(chunks) - 1) - loop.time())
             events.append(h11.Data(data=chunk))
+        ending()
         self._write([*events, h11.EndOfMessage()])
         if self._http.our_state is h11.MUST_CLOSE:
             return self._transport.close()

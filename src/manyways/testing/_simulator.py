@@ -2,16 +2,20 @@
 
 import asyncio
 import json
+import math
 import random
 import ssl
 from collections import Counter
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from .._checks import number, positive
+from .._checks import number, one_of, positive
 from .._errors import ConfigurationError
 from .._models.lm import LM
+from .._protocols import Json
 from .._runtime.loops import Signal
+from ._batches import Batches, Job
+from ._bill import Bill
 from ._formats import api_at
 from ._made_up import made_up
 from ._quota import ServerQuota
@@ -37,6 +41,10 @@ class Simulator:
     A quota holds `burst` seconds of its rate, and is announced unless `headers` is false. A share
     `fault_rate` of requests fails in a way that a retry mends. A request with any body key in
     `refuses`, such as "temperature" or "tools", gets a 400.
+
+    With `first_token`, a streamed reply begins after that many seconds, and the rest of it is
+    spread over the latency. `prompt_cache` is "marked" or "automatic"; an entry can be read once
+    its request has had its first token. A batch job takes `batch_seconds`.
     """
 
     def __init__(
@@ -55,6 +63,9 @@ class Simulator:
         fault_rate: float = 0.0,
         refuses: Collection[str] = (),
         tls: ssl.SSLContext | None = None,
+        first_token: float | None = None,
+        prompt_cache: Literal["marked", "automatic"] | None = None,
+        batch_seconds: float = 0.0,
     ) -> None:
         for name, share in ("pass", pass_rate), ("slow", slow_rate), ("fault", fault_rate):
             if number(f"{name}_rate", share, least=0) > 1:
@@ -68,6 +79,12 @@ class Simulator:
         limits = {m: positive(f"{m}_per_minute", v) for m, v in given.items() if v is not None}
         self._quota = ServerQuota(limits, positive("burst", burst))
         self._headers, self._refuses, self._tls = headers, refuses, tls
+        one_of("prompt_cache", prompt_cache, (None, "marked", "automatic"))
+        self._first_token = (
+            math.inf if first_token is None else number("first_token", first_token, least=0)
+        )
+        self._bill, self._marked = Bill(prompt_cache), prompt_cache == "marked"
+        self._batches = Batches(self._answer_entry, number("batch_seconds", batch_seconds, least=0))
         self._asked: Counter[str] = Counter()
         self._watchers: set[Signal] = set()
         self._server: Server | None = None
@@ -89,8 +106,24 @@ class Simulator:
         """How many connections are open."""
         return len(self._running().connections)
 
+    @property
+    def bill(self) -> float:
+        """The dollars spent so far, with cancelled requests billed in full.
+
+        A million tokens cost $1 in and $5 out. A cache read costs 0.1 of the input price, a write
+        to a marked cache 1.25, and an entry of a batch job half of all that.
+        """
+        return self._bill.total()
+
+    @property
+    def jobs(self) -> list[Job]:
+        """The batch jobs that it has been sent."""
+        return self._batches.jobs
+
     def lm(self, **options: Any) -> LM:
         """A model that talks to this server."""
+        if self._marked:
+            options.setdefault("prompt_cache", True)
         return LM("vllm/simulated", base_url=self.url, **options)
 
     def draw(self, prompt: str, index: int) -> Draw:
@@ -120,6 +153,9 @@ class Simulator:
             signal.set()
 
     async def _handle(self, received: Received, send: Send) -> None:
+        if rendered := self._batches.serve(received):
+            self._changed()
+            return await send(rendered, 0, None)
         try:
             api = api_at(received.path)
             body = json.loads(received.body) if api else {}
@@ -127,41 +163,64 @@ class Simulator:
             reserved = count_tokens(request.messages)
         except (ValueError, KeyError, TypeError, AttributeError):
             routes = b"The simulator serves /v1/chat/completions, /v1/responses and /v1/messages."
-            return await send(Rendered(404, {}, [routes]), 0)
+            return await send(Rendered(404, {}, [routes]), 0, None)
         self.requests.append(request)
         self._changed()
         try:
             fault = self._refusal(request, reserved)
             headers = self._quota.headers() if self._headers else {}
-            rendered = render(fault, request) if fault else await self._answer(request)
+            rendered, rest = (render(fault, request), 0.0) if fault else await self._answer(request)
             if request.tokens:
                 self._quota.charge(request.tokens - reserved)
-            request.status = "answered" if request.tokens else "refused"
             rendered.headers.update(headers)
-            await send(rendered, 0)
+            if rest and len(rendered.chunks) == 1:
+                await asyncio.sleep(rest)
+                rest = 0
+            # The client may read the last byte before this thread runs again.
+            status: Any = "answered" if request.tokens else "refused"
+            await send(rendered, rest, lambda: setattr(request, "status", status))
         except asyncio.CancelledError:
             request.status = "disconnected"
             raise
         finally:
             self._changed()
 
-    def _refusal(self, request: Request, tokens: int) -> Fault | None:
+    def _refused_key(self, request: Request) -> Fault | None:
         for name in request.body.keys() & set(self._refuses):
             return Fault("bad_request", f"Unsupported parameter: {name!r}.")
+        return None
+
+    def _refusal(self, request: Request, tokens: int) -> Fault | None:
+        if fault := self._refused_key(request):
+            return fault
         if wait := self._quota.admit(tokens):
             return Fault("rate_limit", retry_after=wait)
         if self._faults.random() < self._fault_rate:
             return Fault(self._faults.choice(_PASSING_FAULTS))
         return None
 
-    async def _answer(self, request: Request) -> Rendered:
-        prompt = request.prompt
+    async def _answer_entry(self, api: str, body: Json) -> Rendered:
+        self.requests.append(request := Request(body=body, index=len(self.requests), api=api))
+        refused = self._refused_key(request)
+        rendered = render(refused, request) if refused else (await self._answer(request, 0.5))[0]
+        request.status = "answered" if request.tokens else "refused"
+        return rendered
+
+    async def _answer(self, request: Request, share: float = 1.0) -> tuple[Rendered, float]:
+        """The reply as it is at its first token, and the seconds that the rest of it takes."""
+        prompt, line = request.prompt, self._bill.open(request)
+        line.share = share
         draw = self.draw(prompt, request.body.get("seed", self._asked[prompt]))
         self._asked[prompt] += 1
-        await asyncio.sleep(draw.latency)
+        await asyncio.sleep(min(draw.latency, self._first_token))
         try:
-            if self._script is None:
-                return render(made_up(request, draw.passes), request)
-            return render(await self._script.reply_to(request), request)
+            script = self._script
+            reply = await script.reply_to(request) if script else made_up(request, draw.passes)
+            rendered = render(reply, request, line.tokens)
         except Exception as error:
-            return render(Fault("bad_request", f"The script raised {error!r}"), request)
+            rendered = render(Fault("bad_request", f"The script raised {error!r}"), request)
+        if request.tokens:
+            self._bill.first_token(line)
+        else:
+            line.share = 0
+        return rendered, max(0, draw.latency - self._first_token)

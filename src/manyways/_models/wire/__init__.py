@@ -6,6 +6,7 @@ from typing import Protocol
 from ..._protocols import Json, Reply, Request
 from ..endpoint import Endpoint
 from . import anthropic, chat, responses
+from .marks import Marks
 
 
 class Wire(Protocol):
@@ -14,9 +15,12 @@ class Wire(Protocol):
     # None uses the provider's.
     KEY_HEADER: str | None
 
-    def body(self, request: Request, endpoint: Endpoint, stream: bool) -> Json: ...
+    def body(self, request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Json: ...
 
     def new_text(self, event: Json) -> str: ...
+
+    def has_begun(self, event: Json) -> bool:
+        """Whether this event shows that the provider has read the prompt."""
 
     def is_last(self, event: Json) -> bool: ...
 

@@ -9,6 +9,7 @@ from ..._text import map_subschemas
 from ..endpoint import Endpoint
 from ..params import with_cap_named
 from .common import arguments_text, count, echo, echoed
+from .marks import Marks
 
 PATH = "/messages"
 # Later versions refuse a temperature on every model.
@@ -25,19 +26,26 @@ _REFUSED_KEYWORDS = (
 _CUT_OFF = ("max_tokens", "model_context_window_exceeded", "pause_turn")
 
 
-def body(request: Request, endpoint: Endpoint, stream: bool) -> Json:
+def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Json:
     params = with_cap_named(request.params, "max_tokens")
     turns: list[Json] = []
-    for message in request.messages:
+    system: list[Json] = []
+    for message, mark in marks.place(request.messages):
         role = "assistant" if message.role == "assistant" else "user"
-        blocks = [] if message.role == "system" else _blocks(message, endpoint)
-        if turns and turns[-1]["role"] == role:  # the results of one step go in one turn
+        blocks = _blocks(message, endpoint)
+        if mark and blocks and "thinking" not in blocks[-1]["type"]:  # which takes no mark
+            blocks[-1] = blocks[-1] | mark
+        if message.role == "system":
+            system += blocks
+        elif turns and turns[-1]["role"] == role:  # the results of one step go in one turn
             turns[-1]["content"] += blocks
         elif blocks:
             turns.append({"role": role, "content": blocks})
     data: Json = {"model": endpoint.model, "messages": turns, "max_tokens": DEFAULT_MAX_TOKENS}
-    if system := "\n\n".join(m.text for m in request.messages if m.role == "system"):
+    if any("cache_control" in block for block in system):
         data["system"] = system
+    elif system:
+        data["system"] = "\n\n".join(block["text"] for block in system)
     output = dict(params.pop("output_config", {}))
     if request.schema and request.schema.strict:  # there is no lax form
         output["format"] = {"type": "json_schema", "schema": _accepted(request.schema.json)}
@@ -86,6 +94,10 @@ def _image(url: str) -> Json:
 
 def new_text(event: Json) -> str:
     return str(event["delta"].get("text", "")) if event.get("type") == "content_block_delta" else ""
+
+
+def has_begun(event: Json) -> bool:
+    return event.get("type") == "message_start"
 
 
 def is_last(event: Json) -> bool:
@@ -152,5 +164,6 @@ def _tokens(usage: Any) -> Tokens | None:
         completion=count(usage, "output_tokens"),
         cached=cached,
         cache_writes=written,
+        hour_writes=min(written, count(usage, "cache_creation", "ephemeral_1h_input_tokens")),
         reasoning=count(usage, "output_tokens_details", "thinking_tokens"),
     )

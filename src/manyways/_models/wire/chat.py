@@ -1,12 +1,14 @@
 """OpenAI's Chat Completions, which most servers speak."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall
 from ..endpoint import Endpoint
 from ..params import with_cap_named
-from .common import arguments_text, count, echo, echoed
+from .common import arguments_text, count, echo, echoed, tier_of
+from .marks import Marks
 
 PATH = "/chat/completions"
 HEADERS: Mapping[str, str] = {}
@@ -14,13 +16,15 @@ KEY_HEADER: str | None = None
 
 # What a provider needs to see again. The rest of its message may be refused as input.
 _REASONING = ("reasoning_content", "reasoning", "reasoning_details", "extra_content")
+_KEPT = ("id", "model", "created", "service_tier", "system_fingerprint")
 _CUT_OFF = ("length", "insufficient_system_resource", "model_length", "abort")
 
 
-def body(request: Request, endpoint: Endpoint, stream: bool) -> Json:
+def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Json:
     data: Json = {
         "model": endpoint.model,
-        "messages": [_message(message, endpoint) for message in request.messages],
+        "messages": [_message(m, mark, endpoint) for m, mark in marks.place(request.messages)],
+        **marks.options(),
     }
     if schema := request.schema:
         form = {"name": "output", "schema": schema.json, "strict": schema.strict}
@@ -34,18 +38,18 @@ def body(request: Request, endpoint: Endpoint, stream: bool) -> Json:
     return data | with_cap_named(request.params, endpoint.provider.cap)
 
 
-def _message(message: Message, endpoint: Endpoint) -> Json:
+def _message(message: Message, mark: Json, endpoint: Endpoint) -> Json:
     data: Json = {"role": message.role, "content": message.text}
-    if message.images:
+    if message.images or (mark and message.text):
         images = [{"type": "image_url", "image_url": {"url": url}} for url in message.images]
-        data["content"] = [*images, {"type": "text", "text": message.text}]
+        data["content"] = [*images, {"type": "text", "text": message.text, **mark}]
     if message.role == "tool":
         data["tool_call_id"] = message.answers
     own = echoed(message, endpoint, PATH) or {}
     data.update(_reasoning(own))
     if message.tool_calls:
         originals = own.get("tool_calls") or []
-        data["content"] = message.text or None
+        data["content"] = data["content"] or None
         data["tool_calls"] = [
             {
                 "id": call.id,
@@ -68,6 +72,10 @@ def new_text(event: Json) -> str:
     )
 
 
+def has_begun(event: Json) -> bool:
+    return bool(event.get("choices"))
+
+
 def is_last(event: Json) -> bool:
     return event.get("done") is True
 
@@ -75,8 +83,10 @@ def is_last(event: Json) -> bool:
 def assemble(events: Sequence[Json]) -> Json | None:
     pieces: dict[str, list[Any]] = {}
     calls: list[Json] = []
+    head: Json = {}
     finish, usage = None, None
     for event in events:
+        head.update({key: event[key] for key in _KEPT if event.get(key)})
         usage = event.get("usage") or (event.get("x_groq") or {}).get("usage") or usage
         for choice in (event.get("choices") or [])[:1]:
             if choice.get("error"):
@@ -95,7 +105,7 @@ def assemble(events: Sequence[Json]) -> Json | None:
         call.pop("index")
         call["function"]["arguments"] = "".join(call["function"]["arguments"])
     message.update(role="assistant", tool_calls=calls)
-    return {"choices": [{"message": message, "finish_reason": finish}], "usage": usage}
+    return {**head, "choices": [{"message": message, "finish_reason": finish}], "usage": usage}
 
 
 def _join(key: str, parts: list[Any]) -> Any:
@@ -135,7 +145,7 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
         ],
         cut_off=finish in _CUT_OFF,
         refusal=_text(message.get("refusal")) or filtered,
-        tokens=_tokens(data.get("usage")),
+        tokens=_tokens(data.get("usage"), tier_of(data, endpoint)),
         echo=echo(message, endpoint, PATH),
     )
 
@@ -146,7 +156,7 @@ def _text(content: Any) -> str:
     return "".join(part["text"] for part in content or () if part.get("type", "text") == "text")
 
 
-def _tokens(usage: Any) -> Tokens | None:
+def _tokens(usage: Any, tier: str) -> Tokens | None:
     if not usage:
         return None
     prompt = count(usage, "prompt_tokens")
@@ -160,4 +170,14 @@ def _tokens(usage: Any) -> Tokens | None:
         or count(usage, "cached_tokens"),
         cache_writes=count(usage, "prompt_tokens_details", "cache_write_tokens"),
         reasoning=count(usage, "completion_tokens_details", "reasoning_tokens"),
+        tier=tier,
+        charge=_charge(usage),
     )
+
+
+def _charge(usage: Json) -> float | None:
+    """OpenRouter's own figure. With the user's own key, the upstream provider bills its part."""
+    upstream = (usage.get("cost_details") or {}).get("upstream_inference_cost")
+    parts = [usage.get("cost"), *([upstream] if usage.get("is_byok") else [])]
+    known = [part for part in parts if isinstance(part, int | float) and 0 <= part < math.inf]
+    return float(sum(known)) if known == parts else None

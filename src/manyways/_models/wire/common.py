@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ..._protocols import Echo, Message
+from ..._protocols import Echo, Json, Message
 from ..endpoint import Endpoint
 
 
@@ -27,3 +27,10 @@ def count(usage: Any, *path: str) -> int:
 def arguments_text(arguments: Any) -> str:
     """Some servers send a call's arguments as a ready object, or as null."""
     return arguments if isinstance(arguments, str) else json.dumps(arguments or {})
+
+
+def tier_of(data: Json, endpoint: Endpoint) -> str:
+    """The service tier in a request or a reply, where it is one that changes the price."""
+    tier = data.get("service_tier")
+    priced = endpoint.provider.prices_tiers and tier not in ("auto", "default")
+    return tier if priced and isinstance(tier, str) else ""

@@ -6,7 +6,8 @@ from typing import Any
 from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall
 from ..endpoint import Endpoint
 from ..params import with_cap_named
-from .common import arguments_text, count, echo, echoed
+from .common import arguments_text, count, echo, echoed, tier_of
+from .marks import Marks
 
 PATH = "/responses"
 HEADERS: Mapping[str, str] = {}
@@ -15,15 +16,24 @@ KEY_HEADER: str | None = None
 CHAT_ONLY = ("seed", "stop", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs")
 
 
-def body(request: Request, endpoint: Endpoint, stream: bool) -> Json:
+def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Json:
     params = with_cap_named(request.params, "max_output_tokens")
-    turns = [message for message in request.messages if message.role != "system"]
+    placed = list(marks.place(request.messages))
+    for index in range(len(placed) - 1, 0, -1):
+        message, mark = placed[index]
+        if mark and message.role == "assistant":  # its blocks take none, so the turn before does
+            placed[index - 1] = placed[index - 1][0], mark
+    # `instructions` cannot hold a mark, so a long system prompt goes in as a developer's message.
+    apart = not any(mark for message, mark in placed if message.role == "system")
+    turns = [(m, mark) for m, mark in placed if not (apart and m.role == "system")]
     data: Json = {
         "model": endpoint.model,
-        "input": [item for message in turns for item in _items(message, endpoint)],
+        "input": [item for message, mark in turns for item in _items(message, mark, endpoint)],
         "store": False,  # as on Chat Completions; the default here is to keep every prompt
+        **marks.options(),
     }
-    if system := "\n\n".join(m.text for m in request.messages if m.role == "system"):
+    system = "\n\n".join(m.text for m in request.messages if m.role == "system")
+    if system and apart:
         data["instructions"] = system
     text = dict(params.pop("text", {}))
     if schema := request.schema:
@@ -50,11 +60,13 @@ def body(request: Request, endpoint: Endpoint, stream: bool) -> Json:
     return data | params
 
 
-def _items(message: Message, endpoint: Endpoint) -> list[Json]:
+def _items(message: Message, mark: Json, endpoint: Endpoint) -> list[Json]:
+    content: Any = message.text
+    if message.images or (mark and message.role != "assistant"):
+        images = [{"type": "input_image", "image_url": u, "detail": "auto"} for u in message.images]
+        content = [*images, {"type": "input_text", "text": message.text, **mark}]
     if message.role == "tool":
-        return [
-            {"type": "function_call_output", "call_id": message.answers, "output": message.text}
-        ]
+        return [{"type": "function_call_output", "call_id": message.answers, "output": content}]
     calls = [
         {"type": "function_call", "call_id": c.id, "name": c.name, "arguments": c.arguments}
         for c in message.tool_calls
@@ -66,15 +78,17 @@ def _items(message: Message, endpoint: Endpoint) -> list[Json]:
             for item in own
         ]
         return items + calls
-    content: Any = message.text
-    if message.images:
-        images = [{"type": "input_image", "image_url": u, "detail": "auto"} for u in message.images]
-        content = [*images, {"type": "input_text", "text": message.text}]
-    return [{"role": message.role, "content": content}, *calls] if content or not calls else calls
+    role = "developer" if message.role == "system" else message.role
+    return [{"role": role, "content": content}, *calls] if content or not calls else calls
 
 
 def new_text(event: Json) -> str:
     return str(event["delta"]) if event.get("type") == "response.output_text.delta" else ""
+
+
+def has_begun(event: Json) -> bool:
+    # "response.created" and its kin come before the prompt is read.
+    return str(event.get("type")).startswith("response.output")
 
 
 def is_last(event: Json) -> bool:
@@ -110,12 +124,12 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
         ],
         cut_off=data.get("status") in ("incomplete", "cancelled"),
         refusal="".join(p["refusal"] for p in parts if p["type"] == "refusal") or filtered,
-        tokens=_tokens(data.get("usage")),
+        tokens=_tokens(data.get("usage"), tier_of(data, endpoint)),
         echo=echo(output, endpoint, PATH),
     )
 
 
-def _tokens(usage: Any) -> Tokens | None:
+def _tokens(usage: Any, tier: str) -> Tokens | None:
     if not usage:
         return None
     return Tokens(
@@ -124,4 +138,5 @@ def _tokens(usage: Any) -> Tokens | None:
         cached=count(usage, "input_tokens_details", "cached_tokens"),
         cache_writes=count(usage, "input_tokens_details", "cache_write_tokens"),
         reasoning=count(usage, "output_tokens_details", "reasoning_tokens"),
+        tier=tier,
     )

@@ -1,0 +1,188 @@
+"""The two Batch APIs, behind one interface. Every method raises Fault."""
+
+import json
+from collections.abc import Collection, Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import anyio.to_thread
+import httpx
+
+from ..._errors import LMError
+from ..._protocols import Json
+from ..._text import shorten
+from ..exchange import network_fault
+from ..faults import Fault, sort_fault
+from ..sender import Sender
+from ..wire import Wire
+from .files import JobRecord
+
+# For one upload or download. A job itself has no time limit.
+_HTTP_SECONDS = 600
+_CLOCK_SKEW_SECONDS = 300
+
+
+class Outcome(NamedTuple):
+    """What became of one entry: "answered" with an HTTP status and body, or else why not."""
+
+    kind: str
+    status: int = 200
+    body: Any = None
+
+
+class State(NamedTuple):
+    text: str
+    # Once it has ended: the routes of its results, and the outcome of entries that have none.
+    results: list[str] | None = None
+    otherwise: Outcome = Outcome("expired")
+
+
+class Service:
+    most_entries: int
+    most_bytes: int
+
+    def __init__(self, sender: Sender, wire: Wire) -> None:
+        self._sender, self._wire = sender, wire
+
+    async def upload(self, entries: Mapping[str, bytes]) -> str | None:
+        """Send ahead whatever the job will refer to, and return its id."""
+        return None
+
+    async def create(self, record: JobRecord, entries: Mapping[str, bytes]) -> str:
+        raise NotImplementedError
+
+    async def find(self, record: JobRecord, known: Collection[str | None]) -> str | None:
+        """The id of a job that may have been created, though we never heard so."""
+        raise NotImplementedError
+
+    async def state(self, job_id: str) -> State:
+        raise NotImplementedError
+
+    def _outcome(self, line: Json) -> Outcome:
+        raise NotImplementedError
+
+    async def results(self, routes: list[str]) -> dict[str, Outcome]:
+        def read(content: bytes) -> dict[str, Outcome]:
+            lines = map(json.loads, filter(bytes.strip, content.splitlines()))
+            return {line["custom_id"]: self._outcome(line) for line in lines}
+
+        found: dict[str, Outcome] = {}
+        for route in routes:
+            found |= await anyio.to_thread.run_sync(read, await self._http("GET", route))
+        return found
+
+    async def _json(self, method: str, route: str, **options: Any) -> Any:
+        return json.loads(await self._http(method, route, **options))
+
+    async def _http(self, method: str, route: str, **options: Any) -> bytes:
+        sender, endpoint = self._sender, self._sender.endpoint
+        key_header = self._wire.KEY_HEADER or endpoint.provider.key_header
+        secrets = await sender.credentials.secrets(key_header)
+        headers = {**self._wire.HEADERS, **secrets.headers}
+        if "content" in options:
+            headers["content-type"] = "application/json"
+        path, _, query = route.partition("?")
+        url = httpx.URL(endpoint.url(path)).copy_merge_params(query)
+        try:
+            response = await (await sender.client()).request(
+                method,
+                url,
+                headers=headers,
+                timeout=_HTTP_SECONDS,
+                follow_redirects=False,
+                **options,
+            )
+        except (httpx.HTTPError, OSError) as error:
+            fault = network_fault(endpoint, secrets, error)
+        else:
+            if response.is_success:
+                return response.content
+            said = secrets.redact(shorten(response.text, 10_000))
+            fault = sort_fault(endpoint, response.status_code, response.headers, said)
+            if method == "POST" and response.status_code in (404, 405):
+                message = f"{endpoint} has no Batch API at {path}. Turn batch_api off."
+                fault = Fault(LMError(message, status=response.status_code, permanent=True))
+        raise fault
+
+
+class OpenAI(Service):
+    most_entries, most_bytes = 50_000, 200 * 10**6
+
+    async def upload(self, entries: Mapping[str, bytes]) -> str:
+        line = b'{"custom_id":"%s","method":"POST","url":"/v1%s","body":%s}\n'
+        route = self._wire.PATH.encode()
+        content = b"".join(line % (name.encode(), route, body) for name, body in entries.items())
+        file = {"file": ("requests.jsonl", content, "application/jsonl")}
+        return str(
+            (await self._json("POST", "/files", data={"purpose": "batch"}, files=file))["id"]
+        )
+
+    async def create(self, record: JobRecord, entries: Mapping[str, bytes]) -> str:
+        job = {"input_file_id": record.input_file, "endpoint": f"/v1{record.path}"}
+        return str(
+            (await self._json("POST", "/batches", json=job | {"completion_window": "24h"}))["id"]
+        )
+
+    async def find(self, record: JobRecord, known: Collection[str | None]) -> str | None:
+        jobs = (await self._json("GET", "/batches?limit=100"))["data"]
+        return next((job["id"] for job in jobs if job["input_file_id"] == record.input_file), None)
+
+    async def state(self, job_id: str) -> State:
+        job = await self._json("GET", f"/batches/{job_id}")
+        status, counts = job["status"], job.get("request_counts") or {}
+        if status not in ("completed", "expired", "cancelled", "failed"):
+            done = (
+                f" ({counts['completed']:,} of {counts['total']:,})" if counts.get("total") else ""
+            )
+            return State(status.replace("_", " ") + done)
+        files = filter(None, (job.get("output_file_id"), job.get("error_file_id")))
+        otherwise = Outcome("cancelled" if status == "cancelled" else "expired")
+        if status == "failed":
+            error = ((job.get("errors") or {}).get("data") or [{"message": "the job failed"}])[0]
+            too_large = error.get("code") == "token_limit_exceeded"
+            otherwise = Outcome("too large" if too_large else "answered", 400, {"error": error})
+        return State(status, [f"/files/{file}/content" for file in files], otherwise)
+
+    def _outcome(self, line: Json) -> Outcome:
+        if response := line.get("response"):
+            return Outcome("answered", response["status_code"], response["body"])
+        code = (line.get("error") or {}).get("code")
+        if code in ("batch_expired", "batch_cancelled"):
+            return Outcome(code.removeprefix("batch_"))
+        return Outcome("answered", 200, {"error": line.get("error") or "the entry has no result"})
+
+
+class Anthropic(Service):
+    most_entries, most_bytes = 100_000, 256 * 10**6
+
+    async def create(self, record: JobRecord, entries: Mapping[str, bytes]) -> str:
+        items = (b'{"custom_id":"%s","params":%s}' % (n.encode(), b) for n, b in entries.items())
+        content = b'{"requests":[%s]}' % b",".join(items)
+        return str((await self._json("POST", "/messages/batches", content=content))["id"])
+
+    async def find(self, record: JobRecord, known: Collection[str | None]) -> str | None:
+        # A job carries no name of ours, so it is known by its size and time. If that picks another
+        # job, our entries are missing from its results, and are sent again.
+        def gap(job: Json) -> float:
+            return abs(datetime.fromisoformat(job["created_at"]).timestamp() - record.created)
+
+        jobs = [
+            job
+            for job in (await self._json("GET", "/messages/batches?limit=100"))["data"]
+            if job["id"] not in known
+            and sum(job["request_counts"].values()) == len(record.entries)
+            and gap(job) < _CLOCK_SKEW_SECONDS + _HTTP_SECONDS
+        ]
+        return str(min(jobs, key=gap)["id"]) if jobs else None
+
+    async def state(self, job_id: str) -> State:
+        status = (await self._json("GET", f"/messages/batches/{job_id}"))["processing_status"]
+        # Not its `results_url`, so that the key goes to no other address.
+        results = [f"/messages/batches/{job_id}/results"] if status == "ended" else None
+        return State(status.replace("_", " "), results)
+
+    def _outcome(self, line: Json) -> Outcome:
+        result = line["result"]
+        if result["type"] in ("succeeded", "errored"):  # an error's status is told by its type
+            return Outcome("answered", 200, result.get("message") or result["error"])
+        return Outcome("cancelled" if result["type"] == "canceled" else "expired")

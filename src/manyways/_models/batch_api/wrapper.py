@@ -1,0 +1,94 @@
+"""The model that sends each needed request as an entry of a job."""
+
+import hashlib
+import json
+import os
+from functools import partial
+from typing import Any
+
+import anyio
+import anyio.to_thread
+from anyio.lowlevel import RunVar
+
+from ..._errors import LMError
+from ..._protocols import Reply, Request
+from ..._runtime.loops import Signal
+from ..._runtime.rank import parked
+from ..._runtime.scope import current
+from ..exchange import Unsent, interpret
+from ..prompt_cache import Prompt
+from ..sender import Sender
+from ..wire import Wire, anthropic
+from .files import JobFiles
+from .jobs import Entry, Jobs
+from .services import Anthropic, OpenAI
+
+
+class Batched:
+    def __init__(self, sender: Sender, folder: bool | str | os.PathLike[str]) -> None:
+        self.description = sender.description
+        self._sender, self._folder = sender, folder
+        self._files = JobFiles(folder, str(sender.endpoint))
+        self._by_loop = RunVar[tuple[anyio.Lock, dict[str, Jobs]]]("manyways.batch_jobs")
+
+    async def complete(self, request: Request) -> Reply:
+        await _until_needed()
+        reply = await self._sender.retrying(request, self._send_once)
+        if request.on_text:
+            request.on_text(reply.text)
+        return reply
+
+    async def _send_once(self, request: Request) -> Reply:
+        sender, scope = self._sender, current()
+        # Hours may pass between rounds, so only a prefix that a job's entries share is marked.
+        size, prefixes = sender.measure(request)
+        shared = [p for p in prefixes[:1] if p.message < len(request.messages) - 1]
+        this = await sender.prepare(request, Prompt(size, shared), stream=None)
+        wire = this.composed.wire
+        secrets = await sender.credentials.secrets(
+            wire.KEY_HEADER or sender.endpoint.provider.key_header
+        )
+        jobs = await self._jobs(wire)
+        while this.charge and not this.charge.commit():
+            await this.charge.wait_for_room()
+        key = hashlib.sha256(b"%s %r" % (this.content, request.rollout)).hexdigest()[:40]
+        entry = Entry(key, this.content, scope.backlog)
+        with sender.entered(this) as call:
+            kind, status, body = await jobs.run(entry)
+            # A restart asks for every round again, so a job's file stays until its users finish.
+            if entry.job and scope.on_finish is not None:
+                entry.job.users += 1
+                scope.on_finish.append(partial(jobs.finished_with, entry.job))
+            if kind in ("expired", "cancelled"):
+                message = f"The batch job for {sender.endpoint} was {kind} before this request ran."
+                raise Unsent(LMError(message), retry=kind == "expired")
+            response, reply = interpret(
+                status, {}, json.dumps(body), sender.endpoint, wire, secrets
+            )
+            await sender.answered(this, call, response, reply)
+            return reply
+
+    async def _jobs(self, wire: Wire) -> Jobs:
+        if self._by_loop.get(None) is None:
+            self._by_loop.set((anyio.Lock(fast_acquire=True), {}))
+        loading, by_path = self._by_loop.get()
+        if wire.PATH not in by_path:
+            async with loading:
+                if wire.PATH not in by_path:
+                    stored = await anyio.to_thread.run_sync(self._files.load)
+                    service = (Anthropic if wire is anthropic else OpenAI)(self._sender, wire)
+                    by_path[wire.PATH] = Jobs(service, self._files, wire.PATH, stored)
+        return by_path[wire.PATH]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batched, (self._sender, self._folder)
+
+
+async def _until_needed() -> None:
+    """An entry cannot be cancelled, so none is sent on speculation."""
+    rank = current().rank
+    if rank and not rank.needed:
+        signal = Signal()
+        rank.when_needed(signal.set)
+        with parked(rank):
+            await signal.wait()

@@ -1,0 +1,116 @@
+"""The provider's prompt cache as we see it: what it holds, and what it is reading right now."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._protocols import Request
+from .._runtime.loops import Signal, now
+
+LONGEST_WAIT = 4.0
+# The shortest lifetime that a provider gives an entry. Each use renews it.
+_LIFETIME = 300.0
+_MOST_KEPT = 20_000
+_IMAGE_BYTES = 4000
+BYTES_A_TOKEN = 4
+# No provider keeps fewer than 512 tokens, and a token is seldom under three bytes.
+SHORTEST_MARKED = 1500
+
+
+class Prefix(NamedTuple):
+    """A prompt up to the `cache_at` of one of its messages. `size` is in bytes."""
+
+    message: int
+    size: int
+    key: int
+
+
+class Prompt(NamedTuple):
+    size: int
+    prefixes: Sequence[Prefix]
+
+
+def measure(request: Request) -> Prompt:
+    # Providers put the tools and the schema first, so a change in either starts another prefix.
+    front = repr(request.tools) if request.tools else ""
+    key = hash((front, request.schema and request.schema.key))
+    size, prefixes = len(front), []
+    for index, message in enumerate(request.messages):
+        text, calls = message.text, tuple(message.tool_calls)
+        size += _IMAGE_BYTES * len(message.images) + sum(len(call.arguments) for call in calls)
+        head = text[: message.cache_at]
+        key = hash((key, message.role, head, calls, tuple(message.images)))
+        size += _size(head)
+        if message.cache_at is not None and size >= SHORTEST_MARKED:
+            prefixes.append(Prefix(index, size, key))
+        if len(head) < len(text):
+            key, size = hash((key, text)), size + _size(text[len(head) :])
+    return Prompt(size, prefixes)
+
+
+def _size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
+
+
+class Reading:
+    """A request that has gone first. The others wait until the provider has read its prompt."""
+
+    def __init__(self, keys: list[int]) -> None:
+        self.keys, self.until = keys, now() + LONGEST_WAIT
+        self.waiters: list[Signal] = []
+
+    async def wait(self, until: float) -> None:
+        self.waiters.append(signal := Signal())
+        await signal.wait(until=min(until, self.until))
+
+
+class PromptCache:
+    """Threads share it with no lock, since the worst that a race can do is to let two go first."""
+
+    def __init__(self, shortest_tokens: int) -> None:
+        self._shortest_tokens = shortest_tokens
+        # When each prefix was last used. Starting a new dict is a cheap way to forget old ones.
+        self._recent: dict[int, float] = {}
+        self._older: dict[int, float] = {}
+        self._readings: dict[int, Reading] = {}
+
+    def held(self, prompt: Prompt) -> int:
+        """How many bytes of this prompt the provider is thought to hold."""
+        for _, size, key in reversed(prompt.prefixes):
+            if self._recent.get(key, self._older.get(key, -math.inf)) > now() - _LIFETIME:
+                return size if size >= self._shortest_tokens * BYTES_A_TOKEN else 0
+        return 0
+
+    def cold(self, prompt: Prompt) -> list[int]:
+        """The keys of its prefixes that are worth waiting for: those with a long part not held."""
+        least = self.held(prompt) + self._shortest_tokens * BYTES_A_TOKEN
+        return [key for _, size, key in prompt.prefixes if size >= least]
+
+    def reading(self, cold: list[int]) -> Reading | None:
+        """The request to wait for, if one that shares a cold prefix has already been sent."""
+        found = filter(None, map(self._readings.get, reversed(cold)))
+        return next((reading for reading in found if reading.until > now()), None)
+
+    def go_first(self, cold: list[int]) -> Reading:
+        # Only a request that is leaving can lead, so one that is still queued holds nobody up.
+        reading = Reading(cold)
+        for key in cold:
+            self._readings.setdefault(key, reading)
+        return reading
+
+    def was_read(self, prompt: Prompt) -> None:
+        if len(self._recent) > _MOST_KEPT:
+            self._older, self._recent = self._recent, {}
+        self._recent.update((prefix.key, now()) for prefix in prompt.prefixes)
+
+    def release(self, reading: Reading) -> None:
+        """Its prompt has been read, or else it has failed and another may go first."""
+        reading.until = -math.inf
+        for key in reading.keys:
+            if self._readings.get(key) is reading:
+                self._readings.pop(key, None)
+        for signal in reading.waiters:
+            signal.set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PromptCache, (self._shortest_tokens,)
