@@ -22,6 +22,7 @@ nav:
   - Running:
       - datasets.md
       - services.md
+      - outages.md
       - spending.md
       - comparing.md
       - deployment.md

@@ -59,7 +59,12 @@ class Priced(Simulator):
         values["answer"] = (
             "pass" if self.attempt(number, self.answered[number] - 1).passes else "fail"
         )
-        return values if request.schema else in_tags(values)
+        # A client that asks for no reasoning field gets as long a reply as the others.
+        return (
+            values
+            if request.schema
+            else in_tags({"thinking": self.filler} | values if len(values) == 1 else values)
+        )
 
 
 def _number(prompt: str) -> str:

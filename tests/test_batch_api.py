@@ -246,3 +246,45 @@ def test_anthropics_sdk_accepts_the_simulators_batch_api():
         for each in job, *results:
             type(each).model_validate(each.to_dict())
     assert (failed.result.type, answered.result.message.content[0].text) == ("errored", "pass")
+
+
+async def test_a_cost_budget_holds_though_entries_leave_together():
+    with Simulator() as sim, mw.context(budget=mw.Budget(cost=0.001)):
+        await mw.batch(qa(lm=sim.lm(batch_api=True, price=(1, 5), max_tokens=20)), rows(40))
+    assert 0.001 <= sim.bill < 0.0011
+
+
+async def test_a_trial_on_one_row_leaves_the_job_for_the_others(caplog):
+    async def reply(request):
+        await sim.wait_for(lambda: go_on)
+        return {"answer": "a"}
+
+    go_on = False
+    Tick.expect(5)
+    with Simulator(replies=reply) as sim:
+        async with anyio.create_task_group() as group:
+            group.start_soon(mw.batch, qa(lm=sim.lm(batch_api=True)), rows(5))
+            await sim.wait_for(lambda: len(sim.requests) == 5)
+            group.cancel_scope.cancel()
+        go_on = True
+        for count in 1, 5:
+            await mw.batch(qa(lm=sim.lm(batch_api=True)), rows(count))
+    assert sizes(sim) == [5]
+
+
+async def test_a_stored_failure_that_may_be_mended_is_sent_again():
+    with Simulator(replies=[Fault("no_credit"), {"answer": "paid"}]) as sim:
+        with pytest.raises(mw.RateLimitError):
+            await qa(lm=sim.lm(batch_api=True))("q")
+        assert (await qa(lm=sim.lm(batch_api=True))("q")).answer == "paid"
+
+
+async def test_an_unreadable_poll_does_not_abandon_the_job():
+    def garble(request, response):
+        return pages.pop() if pages and "/batches/" in request.url.path else None
+
+    pages = [httpx.Response(200, text="<html>Sign in</html>")]
+    with Simulator() as sim:
+        async with httpx.AsyncClient(transport=Meddling(garble)) as client:
+            pred = await qa(lm=sim.lm(batch_api=True, http_client=client))("q")
+    assert (pred.answer, sizes(sim), pages) == ("pass", [1], [])

@@ -35,6 +35,8 @@ def run(command):
         ("racing.py --calls 1", 2),
         ("batch_api.py --rows 20", 1),
         pytest.param("dollars.py --calls 2 --latency 0.01", 2, marks=PEERS),
+        ("big_batches.py --rows 20", 2),
+        ("weather.py --seconds 1", 1),
         ("spending.py --scale 0.005", 3),
         ("datasets_at_scale.py --rows 100", 2),
         pytest.param("latency.py --calls 2 --latency 0.01", 2, marks=PEERS),

@@ -329,3 +329,20 @@ def test_killed_again_and_again_until_the_output_is_whole(shell):
         kills += 1
     assert (shell.answers(), kills > 1) == ([str(n) for n in range(300)], True)
     assert len(shell.sim.requests) - 300 <= 8 * kills
+
+
+@pytest.mark.slow
+def test_sigterm_waits_for_the_replies_that_are_paid_for(shell):
+    async def reply(request):
+        await anyio.to_thread.run_sync(told.wait)
+        return {"answer": "kept"}
+
+    told = threading.Event()
+    with Simulator(replies=reply) as shell.sim, shell.start("--concurrency", "2") as process:
+        anyio.run(shell.sim.wait_for, lambda: len(shell.sim.requests) == 2)
+        process.send_signal(signal.SIGTERM)
+        assert any("Stopping" in line for line in process.stdout)
+        told.set()
+        output = process.stdout.read()
+    assert (process.returncode, shell.answers()) == (130, ["kept"] * 2)
+    assert (" 2 requests" in output, len(shell.sim.requests)) == (True, 2)

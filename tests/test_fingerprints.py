@@ -124,3 +124,18 @@ def test_a_dry_run_claims_a_bound_only_where_there_is_one(tmp_path):
         options = "-o", "out.jsonl", "--cache", "c.db"  # it reaches the model inside the wrapper
         assert command(tmp_path, "batch", "job.py:known", "in.csv", *options)[0] == 0
         assert len(sim.requests) == 3
+
+
+async def test_a_users_strategy_is_known_by_its_settings_and_not_by_its_rewards_state(tmp_path):
+    async def noting(args, pred):
+        nonlocal last
+        last = pred.answer
+        return 1
+
+    last, options = "", {"rows": [{"question": "q"}], "checkpoint": tmp_path / "out.jsonl"}
+    use({"answer": "1"})
+    for _ in range(2):
+        await mw.batch(OWN["BeamSearch"](qa(), noting, 1), **options)
+    for reward, threshold in (as_number, 1), (noting, 0.5):
+        with pytest.warns(UserWarning, match="the program is now"):
+            await mw.batch(OWN["BeamSearch"](qa(), reward, threshold), **options)

@@ -275,3 +275,16 @@ def test_strategies_use_only_public_and_lowlevel_names():
                         if not any(getattr(source, n.name) is value for value in public)
                     ]
     assert private == []
+
+
+async def test_attempts_after_an_open_run_get_new_ids():
+    async def both(question):
+        async with lowlevel.open_run() as run:
+            run.add(qa(), {"question": question})
+            await anext(run)
+        async with mw.Attempts(qa(), 1).start({"question": question}) as run:
+            return run.result(await anext(run), "finished")
+
+    lm = use({"answer": "1"}, cache=True)
+    await lowlevel.as_module(both)("q")
+    assert len(lm.requests) == 2

@@ -136,7 +136,7 @@ async def test_others_get_no_marks(model, options):
     ("refused", "words"),
     [
         ("cache_control", "Unknown field cache_control"),
-        ('"stream"', "You must be verified to stream"),
+        ('"stream"', "Bad request"),
     ],
 )
 async def test_a_refusal_of_marks_or_of_a_stream_is_remembered(refused, words):
@@ -172,7 +172,8 @@ class Paced(httpx.AsyncByteStream):
 
     def __aiter__(self):
         deltas = {"role": "assistant"}, {"content": ANSWER}
-        events = [json.dumps({"choices": [{"delta": delta}]}) for delta in deltas]
+        usage = {"prompt_tokens": 9, "completion_tokens": 9}
+        events = [json.dumps({"choices": [{"delta": delta}], "usage": usage}) for delta in deltas]
         self.left = [(self.first, events[0]), (self.whole - self.first, events[1]), (0, "[DONE]")]
         return self
 
@@ -190,7 +191,7 @@ def streaming(first=1, whole=10, fails=False, **options):
         times.append(clock())
         if fails and len(times) == 1:
             await anyio.sleep(0.5)
-            return failure(400)
+            return failure(500)
         kind = {"content-type": "text/event-stream"}
         return httpx.Response(200, headers=kind, stream=Paced(first, whole))
 
@@ -219,7 +220,7 @@ async def test_a_silent_or_failed_first_request_does_not_hold_the_others_up():
     times = streaming(first=9)
     await mw.BestOfN(qa(), 3, as_number, 1)(LONG)
     assert times == [0, 4, 4]
-    times = streaming(fails=True)
+    times = streaming(fails=True, max_retries=0)
     await mw.BestOfN(qa(), 3, as_number, 1)(LONG)
     assert times == [0, 0.5, 1.5]
 

@@ -1,15 +1,20 @@
 import asyncio
+import contextlib
 import gc
 import itertools
+import logging
 import random
 import socket
+import sys
+import threading
+from urllib.parse import urlsplit
 
 import anyio
 import pytest
 from helpers import gather, passes, qa, server_tls
 
 import manyways as mw
-from manyways.testing import Simulator
+from manyways.testing import FakeLM, Fault, Simulator
 
 
 async def hang(request):
@@ -169,3 +174,59 @@ async def test_the_simulators_faults_and_quota_are_survived():
         ask = qa(lm=sim.lm(max_retries=30))
         assert [p.answer for p in await gather(*(ask("q") for _ in range(12)))] == ["pass"] * 12
         assert count(sim, "refused") > 0
+
+
+async def test_forgotten_idle_connections_cost_one_quick_try(connection_kind, caplog):
+    async def reply(request):
+        await sim.wait_for(lambda: len(sim.requests) >= 8)
+        return Fault("disconnect") if request.index == 8 else {"answer": "pass"}
+
+    with Simulator(replies=reply) as sim, caplog.at_level(logging.INFO, "manyways"):
+        ask = qa(lm=sim.lm(fallback=FakeLM({"answer": "not needed"})))
+        await gather(*(ask("q") for _ in range(8)))
+        assert (await ask("q")).answer == "pass"
+        await sim.wait_for(lambda: sim.connections == 1)  # the other idle ones were closed
+    assert caplog.messages == ["Retrying in 0.00 s: LMError"]
+
+
+async def test_a_stalled_handshake_has_a_limit_and_is_not_billed(connection_kind, monkeypatch):
+    monkeypatch.setattr("manyways._transport.connection.CONNECT_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        lm = mw.LM("m", base_url=f"https://127.0.0.1:{mute.getsockname()[1]}/v1", max_retries=0)
+        with pytest.raises(mw.LMError, match="Cannot connect") as caught:
+            await qa(lm=lm)("q")
+    assert mw.details(caught.value).usage == mw.Usage(requests=1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's socket options")
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_silent_drop_would_be_noticed_by_tcp(connection_kind, anyio_backend):
+    with Simulator() as sim:
+        await qa(lm=sim.lm())("q")
+        found, address = [], ("127.0.0.1", urlsplit(sim.url).port)
+        for each in gc.get_objects():
+            with contextlib.suppress(OSError):
+                if type(each) is socket.socket and each.getpeername() == address:
+                    keeps = each.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+                    found.append(
+                        (keeps, each.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT))
+                    )
+    assert set(found) == {(1, 8000)}
+
+
+@pytest.mark.slow
+async def test_a_plain_reward_that_timed_out_keeps_its_slot_until_it_ends():
+    def run_tests(args, pred):
+        began.append(args["question"])
+        return release.wait(60)
+
+    began, release = [], threading.Event()
+    reward = mw.limited(run_tests, concurrency=1, timeout=1)
+    best = mw.BestOfN(qa(), 1, reward, 1, lm=FakeLM({"answer": "a"}))
+    with pytest.raises(mw.Error, match="timeout"):
+        await best("first")
+    async with anyio.create_task_group() as group:
+        group.start_soon(best, "second")
+        await anyio.wait_all_tasks_blocked()
+        assert "second" not in began
+        release.set()

@@ -8,6 +8,7 @@ from ._agent.react import ReAct
 from ._agent.tool import Tool
 from ._details import Attempt, Call, Details, Step, as_dict, details
 from ._engine.attempts import Attempts
+from ._engine.limited import limited
 from ._engine.reward import Score
 from ._engine.strategy import Strategy
 from ._errors import (
@@ -137,6 +138,7 @@ __all__ = [
     "events",
     "from_dspy",
     "instrument",
+    "limited",
     "lowlevel",
     "mcp_tools",
     "read_rows",

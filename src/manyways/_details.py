@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -36,6 +37,20 @@ class Call:
     ended: float | None = None
 
 
+def _unpacked(slot: Any) -> property:
+    """A reply's body is seldom read and large as objects, so it may be kept as JSON until then."""
+
+    def get(call: Call) -> Any:
+        if isinstance(slot.__get__(call), bytes):
+            slot.__set__(call, json.loads(slot.__get__(call)))
+        return slot.__get__(call)
+
+    return property(get, slot.__set__)
+
+
+Call.response = _unpacked(vars(Call)["response"])  # type: ignore[assignment, misc]
+
+
 @dataclass(frozen=True, slots=True)
 class Produced:
     """What one predictor was given and gave back."""
@@ -52,6 +67,7 @@ class Attempt:
 
     `parent` is the attempt that it builds on, and `lm` the model that its predictors use unless
     they have their own. `rollout` is the id that keeps it apart from the others in the cache.
+    `trace` has what each of its predictors produced, until its run ends.
     """
 
     index: int

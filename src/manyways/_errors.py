@@ -106,3 +106,12 @@ class Rehearsed(Error):
 
 def is_permanent(error: BaseException) -> bool:
     return isinstance(error, Error) and error.permanent
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the provider failed, rather than the request, and may work again if we wait."""
+    if type(error) not in (LMError, RateLimitError) or is_permanent(error):
+        return False
+    assert isinstance(error, LMError)
+    # A status under 300 stands for a reply that was no model's; None, for no reply at all.
+    return not 300 <= (error.status or 0) < 500 or error.status in (408, 409, 429, 498)

@@ -117,6 +117,7 @@ class Request:
         params: Model parameters such as `temperature`. None means that one is not to be sent.
         rollout: Differs between attempts, so that a cache can keep their replies apart.
         second_try_of: The first request, if this one asks again after an unusable reply.
+        patient: False if the caller has another plan, so that a failure is not to be retried.
         check: Says whether the caller can use a reply. A cache keeps only those that pass.
         on_text: Takes each new piece of the reply's text. It is None if nobody is watching.
     """
@@ -128,6 +129,7 @@ class Request:
     params: Mapping[str, Any] = field(default_factory=dict)
     rollout: tuple[int, ...] = ()
     second_try_of: "Request | None" = None
+    patient: bool = True
     check: Callable[[Reply], bool] = field(default=lambda reply: True, repr=False, compare=False)
     on_text: Callable[[str], None] | None = field(default=None, repr=False, compare=False)
 

@@ -50,6 +50,7 @@ from manyways import (
     details,
     events,
     instrument,
+    limited,
     lowlevel,
     read_rows,
     waterfall,
@@ -116,6 +117,7 @@ __all__ = [
     "events",
     "from_dspy",
     "instrument",
+    "limited",
     "lowlevel",
     "mcp_tools",
     "read_rows",
@@ -208,6 +210,7 @@ def batch(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     max_errors: int | None = None,
+    patience: float = 600,
 ) -> list[Result]:
     """`manyways.batch`, blocking."""
     return block(partial(_mw.batch, **locals()))
@@ -222,6 +225,7 @@ def evaluate(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     max_errors: int | None = None,
+    patience: float = 600,
 ) -> Evaluation:
     """`manyways.evaluate`, blocking."""
     return block(partial(_mw.evaluate, **locals()))
@@ -248,6 +252,7 @@ def as_completed(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     max_errors: int | None = None,
+    patience: float = 600,
 ) -> AbstractContextManager[Iterator[Result]]:
     """`manyways.as_completed`, for a plain `with` and `for`."""
     return blocking_iterator(partial(_mw.as_completed, **locals()))

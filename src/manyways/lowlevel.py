@@ -7,6 +7,7 @@ from ._engine.critic import Critic
 from ._engine.job import DEFAULT_TEMPERATURE, Hint
 from ._engine.reward import RewardFn, check_function
 from ._engine.run import Run, open_run
+from ._models.ask import complete
 from ._modules.comparer import Comparer
 from ._modules.description import ModuleDescription, describe
 from ._modules.module import ModuleLike, as_module
@@ -53,6 +54,7 @@ __all__ = [
     "ToolsRefused",
     "as_module",
     "check_function",
+    "complete",
     "describe",
     "invoke",
     "open_run",

@@ -22,7 +22,7 @@ from .._runtime.budget import Budget, spent
 from .._runtime.scope import context, current
 from .._text import error_text
 from . import dry_run
-from .console import OUT_OF_BUDGET, ROWS_FAILED, interrupt_on_signals, say
+from .console import OUT_OF_BUDGET, ROWS_FAILED, interrupt_on_signals, say, stop_gently
 from .input_file import InputFile, refuse_to_overwrite
 from .models import ModelOptions
 from .options import budget_from, pick
@@ -43,6 +43,7 @@ class BatchJob:
     limit: int | None
     concurrency: int | None
     max_errors: int | None
+    patience: float
     quiet: bool
     ray: bool
     actors: int | None
@@ -162,10 +163,11 @@ class BatchJob:
             checkpoint=self.output,
             progress=not self.quiet,
             max_errors=self.max_errors,
+            patience=self.patience,
             total=total,
         )
         failed, out_of_budget = 0, False
-        with context(budget=budget):
+        with context(budget=budget), stop_gently(job.backlog.stop):
             async with self._placed(job, module), run(job) as results:
                 async for result in results:
                     pred = result.prediction

@@ -1,8 +1,11 @@
 """How a command meets its shell: messages, signals and exit codes."""
 
+import asyncio
+import contextlib
 import signal
 import sys
 import warnings
+from collections.abc import Callable, Iterator
 
 from .._errors import ConfigurationError, Error, InputError
 from .._text import printable
@@ -26,3 +29,33 @@ def show_warnings_plainly() -> None:
 def interrupt_on_signals() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` has it ignored
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+
+
+@contextlib.contextmanager
+def stop_gently(stop: Callable[[], None]) -> Iterator[None]:
+    """In this block a first signal calls `stop`, and interrupts once the block has ended."""
+    loop, interrupted = asyncio.get_running_loop(), False
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    async def stopping() -> None:
+        say("Stopping once the replies on their way are in. Ctrl-C stops now.")
+        stop()
+
+    def handle(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        restore()
+        asyncio.run_coroutine_threadsafe(stopping(), loop)
+
+    for number in before:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        restore()
+    if interrupted:
+        raise KeyboardInterrupt

@@ -27,15 +27,18 @@ class ModelOptions:
     cached_price: float | None
     cache: Path | None = None
     batch_api: bool = False
+    fallback: str | None = None
 
     def apply(self, modules: Sequence[Module], concurrency: int) -> None:
         """--model sets the default; limits and the cache go to all of the program's models."""
         if self.model:
             params = {name: _value(text) for name, text in pairs("--param", self.param).items()}
+            if self.fallback:
+                params["fallback"] = LM(self.fallback, **params)
             wide, price = Limits(max(64, concurrency)), self._price()
             configure(lm=LM(self.model, base_url=self.base_url, price=price, limits=wide, **params))
-        elif self.base_url or self.param or self._price():
-            raise ConfigurationError("--base-url, --param and --price need --model.")
+        elif self.base_url or self.param or self._price() or self.fallback:
+            raise ConfigurationError("--base-url, --fallback, --param and --price need --model.")
         found, limits = all_models(*modules), None
         # A module with no signature is the user's own, whose code may name a model.
         if not found and any(describe(module).outputs for module in modules):

@@ -18,6 +18,7 @@ def as_completed(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     max_errors: int | None = None,
+    patience: float = 600,
 ) -> AbstractAsyncContextManager[Items[Result]]:
     """Like `batch`, but yields each result as it finishes, and holds only the rows in flight.
 
@@ -27,7 +28,7 @@ def as_completed(
             print(result.index)
     ```
     """
-    return run(Job(module, rows, concurrency, checkpoint, progress, max_errors))
+    return run(Job(module, rows, concurrency, checkpoint, progress, max_errors, patience))
 
 
 async def batch(
@@ -38,13 +39,14 @@ async def batch(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     max_errors: int | None = None,
+    patience: float = 600,
 ) -> list[Result]:
     """One result for each row, in input order. A row's error is in its result.
 
     An error that would fail every row is raised, with the finished results as its `results`.
     With a `checkpoint` file, a second run does not pay for finished rows again.
     """
-    return await collect(Job(module, rows, concurrency, checkpoint, progress, max_errors))
+    return await collect(Job(module, rows, concurrency, checkpoint, progress, max_errors, patience))
 
 
 async def collect(job: Job) -> list[Result]:

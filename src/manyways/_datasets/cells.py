@@ -15,7 +15,7 @@ from typing import Any
 from .._image import Image
 from .._jsonable import json_or_repr
 from .._protocols import Json
-from .._text import fold_name
+from .._text import fold_name, whole_characters
 
 # Their JSON says all that there is to them.
 _PLAIN = (
@@ -47,6 +47,8 @@ def readable(value: Any, *, sort_sets: bool = False) -> Any:
 
 def record(row: Mapping[str, Any]) -> Json:
     """The row's part of a line. A digest is None where a cell cannot be compared at all."""
+    if _is_all_text(row):  # as a CSV's rows are; the short cut halves the time of a resume
+        return {"inputs": {whole_characters(k): whole_characters(v) for k, v in row.items()}}
     digests = {str(name): _try_digest(cell) for name, cell in row.items() if not _is_plain(cell)}
     return {"inputs": readable(dict(row), sort_sets=True)} | (
         {"digests": digests} if digests else {}
@@ -55,8 +57,15 @@ def record(row: Mapping[str, Any]) -> Json:
 
 def changed_columns(line: Json, recorded: Json, inputs: Collection[str] | None) -> list[str]:
     """`inputs` names what the module takes; None if it takes every column."""
+    digested = "digests" in line or "digests" in recorded
+    if not digested and line["inputs"] == recorded["inputs"] and _is_all_text(line["inputs"]):
+        return []
     stored, current = _comparable(line, inputs), _comparable(recorded, inputs)
     return [n for n in current | stored if current.get(n) is None or current[n] != stored.get(n)]
+
+
+def _is_all_text(row: Mapping[str, Any]) -> bool:
+    return all(type(name) is type(cell) is str for name, cell in row.items())
 
 
 def _comparable(line: Json, inputs: Collection[str] | None) -> dict[str, str | None]:

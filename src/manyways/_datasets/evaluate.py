@@ -60,10 +60,11 @@ async def evaluate(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     max_errors: int | None = None,
+    patience: float = 600,
 ) -> Evaluation:
     """Run a batch and score each row with `metric(row, pred)`. A failed row scores 0."""
     check_function("metric", metric, "row, pred")
-    job = Job(module, rows, concurrency, checkpoint, progress, max_errors)
+    job = Job(module, rows, concurrency, checkpoint, progress, max_errors, patience)
     results = await collect(replace(job, then=partial(_scored, metric)))
     if not results:
         raise InputError("There are no rows to evaluate.")

@@ -5,6 +5,7 @@ in, or every release of ours would count as a change.
 """
 
 import contextlib
+import dis
 import functools
 import hashlib
 import inspect
@@ -87,10 +88,12 @@ def _code(function: Any) -> list[Any]:
         owner = type(getattr(function, "__self__", function))
         for name in _names_in(code):
             named.setdefault(name, routine.__globals__.get(name, getattr(owner, name, None)))
+    stores = ("STORE_GLOBAL", "STORE_DEREF")  # text that the function changes is state
+    assigned = {step.argval for step in dis.get_instructions(code) if step.opname in stores}
     used = [
         value
-        for _, value in sorted(named.items())
-        if isinstance(value, str)
+        for name, value in sorted(named.items())
+        if (isinstance(value, str) and name not in assigned)
         or is_part(value)
         or (inspect.isroutine(value) and getattr(value, "__module__", "") == routine.__module__)
     ]

@@ -13,7 +13,18 @@ from .._errors import ConfigurationError, Error
 from .._protocols import Json
 from .lines import FORMAT_VERSION, OPENING, is_done
 
-_KEYS = {"index", "inputs", "outputs", "reward", "stop_reason", "error", "usage", "format"}
+_KEYS = {
+    "index",
+    "inputs",
+    "outputs",
+    "reward",
+    "stop_reason",
+    "error",
+    "usage",
+    "format",
+    "program",
+}
+_USUAL_LINE = 2048
 _MAX_INDEX = 10**9
 
 
@@ -55,9 +66,11 @@ class Journal:
     def get(self, index: int) -> Json | None:
         if index >= len(self._starts) or self._starts[index] < 0:
             return None
-        with open(self._file.fileno(), "rb", closefd=False) as reader:
-            reader.seek(self._starts[index])
-            return _parse(reader.readline())
+        self._file.seek(self._starts[index])  # appends still go to the end
+        text = self._file.read(_USUAL_LINE)
+        while b"\n" not in text and (more := self._file.read(len(text))):
+            text += more
+        return _parse(text.partition(b"\n")[0])
 
     def append(self, index: int, line: bytes) -> None:
         try:
@@ -166,5 +179,5 @@ def _parse(text: bytes) -> Json | None:
         return None
     if not isinstance(line, dict) or type(line.get("index")) is not int or "format" not in line:
         return None
-    whole = line["format"] != FORMAT_VERSION or _KEYS | {"program"} <= line.keys()
+    whole = line["format"] != FORMAT_VERSION or line.keys() >= _KEYS
     return line if whole and 0 <= line["index"] < _MAX_INDEX else None

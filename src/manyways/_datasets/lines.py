@@ -4,9 +4,9 @@ import warnings
 from dataclasses import asdict, fields
 from typing import Any
 
-from .._details import details, with_details
+from .._details import Details, details
 from .._history import History
-from .._prediction import Prediction
+from .._prediction import DETAILS, Prediction
 from .._protocols import Json
 from .._result import Result
 from .._text import error_text, to_json
@@ -15,6 +15,7 @@ from .cells import readable
 from .values import Rebuilder, type_of
 
 FORMAT_VERSION = 1
+_USAGE = [field.name for field in fields(Usage)]
 OPENING = b'{"index": '
 
 
@@ -55,18 +56,18 @@ def from_line(line: Json, row: dict[str, Any], rebuilder: Rebuilder) -> Result:
     types, pred = line.get("types", {}), None
     if line["outputs"] is not None:
         outputs = {k: _typed(rebuilder, k, v, types.get(k)) for k, v in line["outputs"].items()}
-        pred = with_details(
-            Prediction(**outputs),
+        found = Details(
             reward=None if line["reward"] is None else float(line["reward"]),
             passed=line["passed"],
             stop_reason=line["stop_reason"],
             history=History(line["history"]) if "history" in line else None,
         )
+        setattr(pred := Prediction(**outputs), DETAILS, found)
     return Result(
         index=line["index"],
         inputs=row,
         prediction=pred,
-        usage=Usage(**{f.name: line["usage"].get(f.name) for f in fields(Usage)}),
+        usage=Usage(**{name: line["usage"].get(name) for name in _USAGE}),
         seconds=line["seconds"],
         restored=True,
     )
@@ -80,6 +81,8 @@ def _try_type(value: Any) -> Any:
 
 
 def _typed(rebuilder: Rebuilder, name: str, value: Any, kind: Any) -> Any:
+    if kind is None:
+        return value
     try:
         return rebuilder.output(name, value, kind)
     except ValueError:

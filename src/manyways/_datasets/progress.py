@@ -29,16 +29,18 @@ class Progress:
 
     def add(self, result: Result) -> None:
         found = details_of(result)
-        self._counts.update(
-            rows=1,
-            failed=result.error is not None,
-            restored=result.restored,
-            judged=found.passed is not None,
-            passed=bool(found.passed),
-        )
+        counts = self._counts
+        counts["rows"] += 1
+        counts["failed"] += result.error is not None
+        counts["restored"] += result.restored
+        counts["judged"] += found.passed is not None
+        counts["passed"] += bool(found.passed)
         if not result.restored:
             self._counts.update(refused=result.throttled)
-            self._usage = add_up([self._usage, result.usage])
+            self.spent([result.usage])
+
+    def spent(self, usages: Iterable[Usage]) -> None:
+        self._usage = add_up([self._usage, *usages])
 
     @contextlib.asynccontextmanager
     async def shown(self, wanted: bool | None) -> AsyncIterator[None]:

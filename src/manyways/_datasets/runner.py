@@ -9,19 +9,22 @@ from functools import partial
 from typing import Any
 
 import anyio
+import anyio.lowlevel
 
-from .._checks import one_of, whole_number
+from .._checks import number, one_of, whole_number
+from .._details import Call
 from .._errors import (
     BudgetExceeded,
     Error,
     InputError,
+    LMTimeoutError,
 )
 from .._modules.description import describe
 from .._modules.module import Module, ModuleLike, as_module
 from .._result import Result
 from .._runtime.bridge import call_in_progress
-from .._runtime.loops import Group, Items, task_group
-from .._runtime.rank import Backlog, Rank
+from .._runtime.loops import Group, Items, Signal, task_group
+from .._runtime.rank import PATIENCE, Backlog, Rank
 from .._runtime.row import Row
 from .._runtime.scope import current, enter, finish
 from .._text import error_text
@@ -34,6 +37,8 @@ from .source import Source
 # A fault that may be one row's own is taken to be every row's once this many show it.
 _ENOUGH_ROWS = 20
 _NOTES_SHOWN = 3
+GRACE_SECONDS, _GRACE_TICK = 5.0, 0.05
+_RESTORED_IN_A_ROW = 64
 ROWS_AT_ONCE, BATCH_API_ROWS = 64, 50_000
 
 
@@ -45,6 +50,7 @@ class Job:
     checkpoint: str | os.PathLike[str] | None = None
     progress: bool | None = None
     max_errors: int | None = None
+    patience: float = PATIENCE
     # For callers that know more than the rows do, or have more to do for each row.
     total: int | None = None
     then: Callable[[Result], Awaitable[Result]] | None = None
@@ -52,7 +58,7 @@ class Job:
     call: Callable[[int, Row], Awaitable[Result]] | None = None
     # Whether a row has succeeded in another part of the same job.
     proven: Callable[[], bool] = lambda: False
-    # Closing it starts no more rows.
+    # Closing it starts no more rows. Stopping it ends the run after a short grace.
     backlog: Backlog = field(default_factory=Backlog)
 
 
@@ -60,7 +66,13 @@ class _Runner:
     def __init__(self, job: Job) -> None:
         self._job, self._module = job, as_module(job.module)
         self._call = job.call or partial(call_row, self._module, describe(self._module).inputs)
-        self._slots = anyio.Semaphore(rows_at_once(job.concurrency, self._module))
+        self._slots = anyio.Semaphore(
+            rows_at_once(job.concurrency, self._module), fast_acquire=True
+        )
+        self._batched = _uses_batch_api(self._module)
+        # The requests of each row in flight.
+        self._calls: dict[int, list[Call]] = {}
+        job.backlog.patience = number("patience", job.patience, least=0)
         if job.max_errors is not None:
             whole_number("max_errors", job.max_errors, least=0)
         one_of("progress", job.progress, (None, True, False))
@@ -72,12 +84,15 @@ class _Runner:
         self._progress = Progress(total, waiting=self._waiting)
         self._checkpoint: Any = None
         self._stopped_by: Exception | None = None
-        self._errors = self._unreachable = self._misfits = self._successes = 0
+        self._errors = self._unreachable = self._misfits = self._successes = self._timeouts = 0
 
     async def _next(self) -> Result:
         """Results as they finish, and then the error that stopped the run, if one did."""
         try:
-            result = await self._receive.receive()
+            try:
+                result = self._receive.receive_nowait()
+            except anyio.WouldBlock:
+                result = await self._receive.receive()
         except anyio.EndOfStream:
             if self._stopped_by is None:
                 raise StopAsyncIteration from None
@@ -115,14 +130,31 @@ class _Runner:
         own: list[Callable[[], None]] = []
         on_finish = own if current().on_finish is None else current().on_finish
         with self._send, enter(rank=self._rank, backlog=self._backlog, on_finish=on_finish):
-            async with task_group() as group:
-                try:
-                    await self._start_rows(group)
-                except Exception as error:  # the source broke; rows in flight still finish
-                    self._stopped_by = self._stopped_by or error
-                self._backlog.close()
-            if self._stopped_by is None:
+            async with task_group() as watching:
+                async with task_group() as rows:
+                    watching.start_soon(self._cancel_after_grace, rows)
+                    try:
+                        await self._start_rows(rows)
+                    except Exception as error:  # the source broke; rows in flight still finish
+                        self._stopped_by = self._stopped_by or error
+                    self._backlog.close()
+                watching.cancel_scope.cancel()
+            if self._stopped_by is None and not self._backlog.stopping:
                 finish(own)
+
+    async def _cancel_after_grace(self, rows: Group) -> None:
+        """Once the run is stopping, replies that are on their way get a short time to arrive."""
+        changed = Signal()
+        self._backlog.listeners.add(changed.set)
+        while not self._backlog.stopping:
+            await changed.wait()
+            changed.clear()
+        with anyio.move_on_after(0 if self._batched else GRACE_SECONDS):
+            # A row that has its reply may still have to be scored and saved. Rows on Ray show
+            # no requests here, so they always get the whole time.
+            while self._job.call or any(self._calls.values()):  # noqa: ASYNC110
+                await anyio.sleep(_GRACE_TICK)
+        rows.cancel_scope.cancel()
 
     async def _start_rows(self, group: Group) -> None:
         index = 0
@@ -130,44 +162,72 @@ class _Runner:
             await self._slots.acquire()
             if not self._backlog.waiting:
                 return
-            group.start_soon(self._serve, group, index, row)
+            recorded, restored = self._look_up(index, row)
+            if restored and not self._job.then:  # a task for each would make a resume slow
+                self._deliver(restored)
+                if index % _RESTORED_IN_A_ROW == 0:
+                    await anyio.lowlevel.checkpoint()
+            else:
+                group.start_soon(self._serve, index, row, recorded, restored)
             index += 1
 
-    async def _serve(self, group: Group, index: int, row: Row | InputError) -> None:
+    def _look_up(self, index: int, row: Row | InputError) -> tuple[Any, Result | None]:
+        if self._checkpoint is None:
+            return None, None
+        if isinstance(row, InputError):
+            return self._checkpoint.record(Row()), None
+        recorded = self._checkpoint.record(row)
+        return recorded, self._checkpoint.restore(index, row, recorded)
+
+    async def _serve(
+        self, index: int, row: Row | InputError, recorded: Any, result: Result | None
+    ) -> None:
+        calls = self._calls[index] = []
         try:
-            result = await self._result_for(index, row)
-            try:
-                if self._job.then:
-                    result = await self._job.then(result)
-            finally:  # it is paid for, even if the run stops now
-                self._progress.add(result)
-                self._send.send_nowait(result)
+            with enter(ledgers=(*current().ledgers, calls)):
+                result = result or await self._run_row(index, row, recorded)
+                try:
+                    if self._job.then:
+                        result = await self._job.then(result)
+                finally:  # it is paid for, even if the run stops now
+                    calls.clear()
+                    self._deliver(result)
             self._count(result)
         except Exception as error:
-            self._stopped_by = self._stopped_by or error
-            group.cancel_scope.cancel()
+            if not self._backlog.stopping:
+                self._stopped_by = self._stopped_by or error
+                self._backlog.stop()
+        finally:
+            # A row that did not finish has no result, but its requests were still made.
+            self._progress.spent(call.usage for call in self._calls.pop(index))
 
-    async def _result_for(self, index: int, row: Row | InputError) -> Result:
-        checkpoint = self._checkpoint
-        recorded = checkpoint and checkpoint.record(row if isinstance(row, Row) else Row())
+    async def _run_row(self, index: int, row: Row | InputError, recorded: Any) -> Result:
         if isinstance(row, InputError):
             result = Result(index=index, inputs={}, error=row)
         else:
-            restored = checkpoint and checkpoint.restore(index, row, recorded)
-            result = restored or await self._call(index, row)
+            result = await self._call(index, row)
         if result.error and fails_every_row(result.error):
             raise result.error
-        if checkpoint and not result.restored:
-            await checkpoint.save(result, recorded)
+        if self._checkpoint:
+            await self._checkpoint.save(result, recorded)
         return result
+
+    def _deliver(self, result: Result) -> None:
+        self._progress.add(result)
+        self._send.send_nowait(result)
 
     def _count(self, result: Result) -> None:
         error, most = result.error, self._job.max_errors
         if error is None:
             self._successes += not result.restored
+            self._timeouts *= result.restored
             return
         self._errors += 1
         self._unreachable += is_unreachable(error)
+        self._timeouts += isinstance(error, LMTimeoutError)
+        if self._timeouts >= _ENOUGH_ROWS:  # each may be billed, so we do not go through the file
+            error.add_note(f"The run was stopped, since {_ENOUGH_ROWS} rows in a row timed out.")
+            raise error
         if result.index < _ENOUGH_ROWS:
             in_metric = result.prediction is not None and not isinstance(error, BudgetExceeded)
             self._misfits += in_metric or (isinstance(error, InputError) and error.permanent)
@@ -185,8 +245,11 @@ def rows_at_once(given: int | None, module: Module) -> int:
     """A Batch API takes hours for a job of any size, so by default it gets as large ones as fit."""
     if given is not None:
         return whole_number("concurrency", given)
-    batched = any(lm.description.batched for lm in all_models(module))
-    return BATCH_API_ROWS if batched else ROWS_AT_ONCE
+    return BATCH_API_ROWS if _uses_batch_api(module) else ROWS_AT_ONCE
+
+
+def _uses_batch_api(module: Module) -> bool:
+    return any(lm.description.batched for lm in all_models(module))
 
 
 def run(job: Job) -> contextlib.AbstractAsyncContextManager[Items[Result]]:

@@ -143,6 +143,7 @@ class Attempts:
             rollout=rollouts.next(),
             speculative=True,
             repeats=self._N > 1,
+            has_standby=_item(self._lms, index) is not self._lms[-1],
         )
 
     def _own(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -34,6 +34,7 @@ class Job:
     hint: Hint = None
     # Whether it may be one of several.
     repeats: bool
+    has_standby: bool = False
     # The record is made when the job is added, or for a planned job when it starts.
     attempt: Attempt | None = None
 
@@ -43,6 +44,7 @@ async def make(
     attempt: Attempt,
     error: Exception | None,
     on_reward: Callable[[Attempt], None],
+    made: dict[Any, Any],
     **changes: Any,
 ) -> None:
     """Run the module, then the reward. The outcome is left on the attempt, and is not raised.
@@ -52,6 +54,7 @@ async def make(
     outer, hint, index = current(), job.hint, attempt.index
     hints = () if hint is None else (hint if callable(hint) else lambda predictor: hint,)
     changes.update(ledgers=(*outer.ledgers, attempt.calls), repeated=outer.repeated or job.repeats)
+    changes["has_standby"] = outer.has_standby or job.has_standby
     changes["steering"] = replace(
         outer.steering,
         lm=job.lm or outer.steering.lm,
@@ -59,6 +62,7 @@ async def make(
         rollout=(*outer.steering.rollout, *job.rollout),
         hints=(*outer.steering.hints, *hints),
         shared=job.inputs if job.repeats else outer.steering.shared,
+        made=outer.steering.made if outer.steering.shared else made,
         traces=(*outer.steering.traces, attempt.trace),
     )
     try:

@@ -17,13 +17,13 @@ from .._runtime.scope import current
 
 
 class Rollouts:
-    """The ids of one run. With a `plan`, only earlier runs of it on the same inputs count."""
+    """The ids of one run. With a `plan`, another plan's runs, or other inputs, do not count."""
 
     def __init__(self, plan: object = None, inputs: Mapping[str, Any] | None = None) -> None:
         span = current().span
         earlier = span.notes.setdefault("runs", []) if span else []
         this = plan, copied(inputs)
-        repeats = sum(plan is None or _same(this, other) for other in earlier)
+        repeats = sum(plan is None or other[0] is None or _same(this, other) for other in earlier)
         earlier.append(this)
         self._start = (-2 * repeats,) if repeats else ()
         self._children: Counter[tuple[int, ...]] = Counter()

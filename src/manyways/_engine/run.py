@@ -93,6 +93,7 @@ class Run:
         self._spare, self._hedge_at = rules.spare, math.inf
         self._highest = -math.inf
         self._harmless: list[ModuleLike] = []
+        self._made: dict[Any, Any] = {}
         self._span = current().span
         self._block = self._running()
 
@@ -211,6 +212,8 @@ class Run:
             raise
         finally:
             self._backlog.listeners.discard(self._changed.set)
+            for attempt in self.attempts:
+                attempt.trace.clear()
 
     def __aiter__(self) -> Self:
         return self
@@ -304,6 +307,7 @@ class Run:
                     task.attempt,
                     self._outcomes.faults.get(id(job.lm)),
                     self._note_reward,
+                    self._made,
                     rank=task.rank,
                     racing=outer.racing or self._may_be_cancelled(job),
                 )

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._checks import whole_number
 from .._errors import ConfigurationError
-from .._modules.description import ModuleDescription, describe
+from .._modules.description import ModuleDescription, attributes, describe, is_part
 from .._modules.module import Module, ModuleLike, as_module
 
 
@@ -44,12 +44,14 @@ class Strategy(Module):
         if self.__attempts:
             modules = [name for name, part in children.items() if isinstance(part, Module)]
             runs = dict.fromkeys(modules, self.__attempts)
+        # A subclass of a built-in strategy may keep counters, which are no settings.
+        own = {} if "_attempts" in vars(self) else _own_settings(self)
         return replace(
             about,
             inputs=inner.inputs if about.inputs is None else about.inputs,
             outputs=inner.outputs,
             children=children,
-            settings={**about.settings, "attempts": self.__attempts},
+            settings={**about.settings, "attempts": self.__attempts, **own},
             runs=runs,
             attempts=self.__attempts or about.attempts,
             paces=about.paces if about.attempts else ("sequential", "concurrent"),
@@ -57,3 +59,16 @@ class Strategy(Module):
 
     def _bind_any(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return describe(self.module).bind(args, kwargs)
+
+
+def _own_settings(strategy: Strategy) -> dict[str, Any]:
+    """The rewards, numbers and texts that a user's strategy keeps in its public attributes."""
+    return {
+        f"self.{name}": value
+        for name, value in attributes(strategy)
+        if not name.startswith("_") and _is_setting(value)
+    }
+
+
+def _is_setting(value: object) -> bool:
+    return isinstance(value, str | int | float) or (callable(value) and not is_part(value))

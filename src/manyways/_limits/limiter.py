@@ -3,8 +3,7 @@
 import itertools
 import math
 import threading
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Protocol
 
 import anyio.lowlevel
@@ -15,6 +14,9 @@ from .._runtime.rank import Rank, parked
 from .._runtime.scope import current
 from .headers import Reading, readings
 from .quota import NOTHING, Load, Stamp
+from .turns import Turns
+
+_LIVE_FOR_EACH_ROW = 9
 
 
 class Counts(Protocol):
@@ -27,6 +29,7 @@ class Counts(Protocol):
 
     def delay(self, load: Load, needed: bool, now: float) -> float: ...
     def take(self, load: Load, needed: bool, now: float) -> Stamp: ...
+    def sent(self, stamp: Stamp, now: float) -> None: ...
     def release(self, stamp: Stamp, used: Load, now: float, *, answered: bool = False) -> None: ...
     def learn(self, stamp: Stamp, readings: Mapping[str, Reading], now: float) -> None: ...
     def accepted(self) -> None: ...
@@ -36,10 +39,10 @@ class Counts(Protocol):
 
 
 class _Waiter:
-    __slots__ = ("alarm", "load", "shed", "signal", "stamp", "undecided")
+    __slots__ = ("alarm", "is_row", "load", "shed", "signal", "stamp", "tenant", "undecided")
 
-    def __init__(self, load: Load, undecided: bool) -> None:
-        self.load = load
+    def __init__(self, load: Load, tenant: Hashable, is_row: bool, undecided: bool) -> None:
+        self.load, self.tenant, self.is_row = load, tenant, is_row
         self.stamp: Stamp | None = None
         self.undecided = undecided
         self.shed = False
@@ -49,36 +52,39 @@ class _Waiter:
 
 
 class Limiter:
-    """Serves needed requests in order, then speculative ones with what is spare.
+    """Serves live calls' needed requests, then batches' rows, then speculation with what is spare.
 
-    Only the first waiter has a timer, so a long queue costs nothing.
+    Within each of the three, tenants take turns. Only the first waiter has a timer, so a long
+    queue costs nothing.
     """
 
     def __init__(self, quota: Counts, max_queue: int | None) -> None:
         self.lock = threading.RLock()
-        self._max_queue = math.inf if max_queue is None else max_queue
         self.quota = quota
-        self._needed: OrderedDict[_Waiter, None] = OrderedDict()
-        self._speculative: OrderedDict[_Waiter, None] = OrderedDict()
+        self._max_queue = math.inf if max_queue is None else max_queue
+        self._live, self._rows, self._speculative = (Turns[_Waiter]() for _ in range(3))
+        # How many live requests in a row have gone ahead of a waiting row.
+        self._overtaken = 0
         # Those for which the store may yet have room, and whether each came past `max_queue`.
         self._undecided: dict[_Waiter, bool] = {}
 
     async def acquire(self, load: Load, rank: Rank | None = None) -> "Permit":
         await anyio.lowlevel.checkpoint_if_cancelled()
-        needed, time = rank is None or rank.needed, now()
+        needed, time, scope = rank is None or rank.needed, now(), current()
+        is_row = scope.backlog is not None
+        queue = self._speculative if not needed else self._rows if is_row else self._live
         with self.lock:
-            first = not self._needed and (needed or not self._speculative)
-            if first and not self.quota.delay(load, needed, time):
-                return Permit(self, self.quota.take(load, needed, time))
-            # A batch bounds its own rows, and has nobody to hand a refusal to.
-            full = needed and len(self._needed) >= self._max_queue and current().backlog is None
-            undecided = self.quota.undecided(needed)
-            if full and not undecided:
-                raise self._queue_full()
-            waiter = _Waiter(load, undecided)
-            (self._needed if needed else self._speculative)[waiter] = None
-            if undecided:
+            is_first = not queue.size and self._next_queue(arriving=queue) is queue
+            if is_first and not self.quota.delay(load, needed, time):
+                return Permit(self, self._take(queue, load, time))
+            waiter = _Waiter(load, scope.tenant, is_row, self.quota.undecided(needed))
+            queue.add(waiter)
+            # Rows do not count: a batch bounds them itself, and has nobody to hand a refusal to.
+            full = queue is self._live and queue.size > self._max_queue
+            if waiter.undecided:
                 self._undecided[waiter] = full
+            elif full:
+                self._shed(waiter)
         try:
             if rank and not needed:
                 rank.when_needed(lambda: self._promote(waiter))
@@ -91,9 +97,10 @@ class Limiter:
             await anyio.lowlevel.checkpoint_if_cancelled()
         except BaseException:
             with self.lock:
-                self._needed.pop(waiter, None)
-                self._speculative.pop(waiter, None)
+                for each in self._live, self._rows, self._speculative:
+                    each.remove(waiter)
                 if waiter.stamp:
+                    self.quota.sent(waiter.stamp, now())
                     self.quota.release(waiter.stamp, NOTHING, now())
                 self.serve(now())
             raise
@@ -101,50 +108,28 @@ class Limiter:
 
     def waiting(self, most: int) -> list[tuple[Load, bool]]:
         """The front of the queue, and whether each is needed. The caller holds the lock."""
-        front = itertools.islice(itertools.chain(self._needed, self._speculative), most)
-        return [(waiter.load, waiter in self._needed) for waiter in front]
+        front = itertools.islice(itertools.chain(self._live, self._rows, self._speculative), most)
+        return [(waiter.load, waiter not in self._speculative) for waiter in front]
 
     def review(self, time: float) -> None:
         """Serve the queue after news from the store. The caller holds the lock."""
         self.serve(time)
         for waiter, was_full in reversed(list(self._undecided.items())):
-            needed = waiter in self._needed
+            needed = waiter in self._live or waiter in self._rows
             if needed or waiter in self._speculative:
                 if self.quota.undecided(needed):
                     continue
-                if was_full and len(self._needed) > self._max_queue:
-                    del self._needed[waiter]
-                    waiter.shed = True
+                if was_full and self._live.size > self._max_queue:
+                    self._shed(waiter)
                 waiter.undecided = False
                 waiter.signal.set()
             del self._undecided[waiter]
 
-    def _queue_full(self) -> QueueFullError:
-        return QueueFullError(
-            f"The queue for the model is full (max_queue={self._max_queue}), so this "
-            "request was not sent. Try again later, or raise the limits."
-        )
-
-    def _promote(self, waiter: _Waiter) -> None:
-        with self.lock:
-            if waiter in self._speculative:
-                self._needed[waiter] = self._speculative.pop(waiter)
-                self.serve(now())
-
-    async def _wait(self, waiter: _Waiter) -> None:
-        with self.lock:
-            if waiter.shed:
-                raise self._queue_full()
-            waiter.signal.clear()
-            waiter.alarm = math.inf
-            self.serve(now(), awake=waiter)
-        if not waiter.stamp:
-            await waiter.signal.wait(until=waiter.alarm)
-
     def serve(self, time: float, awake: _Waiter | None = None) -> None:
-        while queue := self._needed or self._speculative:
-            first, needed = next(iter(queue)), queue is self._needed
-            delay = self.quota.delay(first.load, needed, time)
+        """Let through as many as fit, and set the next one's timer. The caller holds the lock."""
+        while queue := self._next_queue():
+            first = queue.first()
+            delay = self.quota.delay(first.load, queue is not self._speculative, time)
             if delay:
                 if time + delay >= first.alarm - 0.001:
                     return
@@ -152,11 +137,49 @@ class Limiter:
                 if first is awake or first.signal.set():
                     return
             else:
-                first.stamp = self.quota.take(first.load, needed, time)
+                first.stamp = self._take(queue, first.load, time)
                 if first is not awake and not first.signal.set():  # its loop has closed
+                    self.quota.sent(first.stamp, time)
                     self.quota.release(first.stamp, NOTHING, time)
                     first.stamp = None
-            del queue[first]
+            queue.remove(first, served=True)
+
+    def _next_queue(self, arriving: Turns[_Waiter] | None = None) -> Turns[_Waiter] | None:
+        if self._overtaken >= _LIVE_FOR_EACH_ROW and self._rows.size:  # so that no batch starves
+            return self._rows
+        for queue in self._live, self._rows, self._speculative:
+            if queue.size or queue is arriving:
+                return queue
+        return None
+
+    def _take(self, queue: Turns[_Waiter], load: Load, time: float) -> Stamp:
+        self._overtaken = self._overtaken + 1 if queue is self._live and self._rows.size else 0
+        return self.quota.take(load, queue is not self._speculative, time)
+
+    def _shed(self, newcomer: _Waiter) -> None:
+        refused = self._live.newest_of_longest(newcomer)
+        self._live.remove(refused)
+        refused.shed = True
+        refused.signal.set()
+
+    def _promote(self, waiter: _Waiter) -> None:
+        with self.lock:
+            if self._speculative.remove(waiter):
+                (self._rows if waiter.is_row else self._live).add(waiter)
+                self.serve(now())
+
+    async def _wait(self, waiter: _Waiter) -> None:
+        with self.lock:
+            if waiter.shed:
+                raise QueueFullError(
+                    f"The queue for the model is full (max_queue={self._max_queue}), so this "
+                    "request was not sent. Try again later, or raise the limits."
+                )
+            waiter.signal.clear()
+            waiter.alarm = math.inf
+            self.serve(now(), awake=waiter)
+        if not waiter.stamp:
+            await waiter.signal.wait(until=waiter.alarm)
 
 
 class Permit:
@@ -170,6 +193,12 @@ class Permit:
         self._stamp = stamp
         self._readings: Mapping[str, Reading] = {}
         self._released = False
+
+    def sent(self) -> None:
+        """The request is on the wire, which on a busy machine may be long after it was let go."""
+        if self._stamp.unsent:
+            with self._limiter.lock:
+                self._limiter.quota.sent(self._stamp, now())
 
     def saw(self, status: int, headers: Mapping[str, str]) -> None:
         quota = self._limiter.quota
@@ -192,5 +221,6 @@ class Permit:
         with limiter.lock:
             if not self._released:
                 self._released = True
+                limiter.quota.sent(self._stamp, time)
                 limiter.quota.release(self._stamp, self.used, time, answered=answered)
                 limiter.serve(time)

@@ -50,7 +50,7 @@ class Limits:
         if self.max_queue is not None:
             whole_number("max_queue", self.max_queue, least=0)
         if store is None:
-            limiter = Limiter(Quota(*terms), self.max_queue)
+            limiter = Limiter(Quota(*terms, local=True), self.max_queue)
         else:
             from .shared.worker import SharedQuota
 

@@ -55,6 +55,8 @@ class Stamp:
     totals: Load
     # The totals of all workers, if a shared store let it through.
     fleet_totals: Load | None = None
+    # Whether it is among the quota's `_unsent`.
+    unsent: bool = False
 
 
 @dataclass(slots=True)
@@ -74,7 +76,11 @@ class Bucket:
 class Quota:
     """`shared/ledger.lua` keeps the same counts in Redis: change the two together."""
 
-    def __init__(self, concurrency: int, per_minute: Mapping[str, float], adaptive: bool) -> None:
+    def __init__(
+        self, concurrency: int, per_minute: Mapping[str, float], adaptive: bool, local: bool = False
+    ) -> None:
+        """Only a `local` quota, whose requests leave from this process, is told when they do."""
+        self._local = local
         self.in_flight = self.needed_in_flight = 0
         self.paused_until = -math.inf
         # The part of the quota that is ours. Below 1, each request counts for that much more.
@@ -85,6 +91,9 @@ class Quota:
         self._given: dict[str, Bucket] = {}
         self._learned: dict[str, Bucket] = {}
         self.totals = NOTHING
+        # What has been let through and is not on the wire yet. It will reach the provider together
+        # with whatever is let through next, so until then it takes up part of the burst.
+        self._unsent = NOTHING
         self._paused_at = self._paced_until = -math.inf
         self.set_limits(concurrency, per_minute, adaptive, -math.inf)
 
@@ -130,7 +139,8 @@ class Quota:
         for meter, bucket in self._buckets:
             bucket.refill(now)
             # A request larger than the bucket goes when the bucket is full, and leaves a debt.
-            short = ahead.on(meter) + min(load.on(meter) * times, bucket.capacity) - bucket.level
+            level = min(bucket.level, bucket.capacity - self._unsent.on(meter) / self.share)
+            short = ahead.on(meter) + min(load.on(meter) * times, bucket.capacity) - level
             if short > 1e-6:
                 wait = max(wait, short / bucket.rate)
         return wait if wait > 0 else 0.0
@@ -141,7 +151,19 @@ class Quota:
         if needed and self._cooling:
             self._cooling.popleft()
         self.charge(load, now)
+        if self._local and self._buckets:
+            self._unsent = self._unsent.plus(load)
+            return Stamp(now, load, needed, self.totals, unsent=True)
         return Stamp(now, load, needed, self.totals)
+
+    def sent(self, stamp: Stamp, now: float) -> None:
+        if stamp.unsent:
+            for meter, bucket in self._buckets:
+                bucket.refill(now)
+                bucket.level = min(
+                    bucket.level, bucket.capacity - self._unsent.on(meter) / self.share
+                )
+            stamp.unsent, self._unsent = False, self._unsent.plus(stamp.load, -1)
 
     def release(self, stamp: Stamp, used: Load, now: float, *, answered: bool = False) -> None:
         """Free the slot, and settle the reservation against what was really used."""

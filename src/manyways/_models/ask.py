@@ -8,13 +8,14 @@ from .._errors import ConfigurationError, LMError, Rehearsed
 from .._protocols import Json, Model, Reply, Request, Tokens
 from .._runtime.budget import within_deadline
 from .._runtime.loops import now
-from .._runtime.records import record, request_span, reserve, usage_of
+from .._runtime.records import record, refuse_if_stopping, request_span, reserve, usage_of
 from .._runtime.scope import current, enter
 from .._runtime.tracing import emit
 from .._text import shorten
 from .._usage import Usage
 from ..events import TextDelta
 from .meter import FIRST_COMPLETION, FIRST_TOKENS_PER_CHARACTER
+from .outage import through_outages
 from .params import finish, merge, output_cap
 
 T = TypeVar("T")
@@ -33,13 +34,21 @@ async def ask(model: Model, request: Request, parse: Callable[[Reply], T]) -> T:
         return True
 
     request = replace(request, check=check, on_text=_emit_text if current().listeners else None)
-    if model.description.metered:
-        reply = _as_reply(model, await model.complete(request))
+    scope = current()
+    if scope.backlog is None or scope.has_standby or model.description.batched:
+        reply = await complete(model, request)
     else:
-        reply = await _metered(model, request)
+        reply = await through_outages(model, request, scope.backlog, complete)
     if reply.refusal:
         raise LMError(f"{model.description} refused to answer: {shorten(reply.refusal)}")
     return checked[1] if checked and checked[0] is reply else parse(reply)
+
+
+async def complete(model: Model, request: Request) -> Reply:
+    """Ask any model, and see that the request is entered in details and budgets."""
+    if model.description.metered:
+        return _as_reply(model, await model.complete(request))
+    return await _metered(model, request)
 
 
 def _emit_text(text: str) -> None:
@@ -63,14 +72,15 @@ async def _metered(model: Model, request: Request) -> Reply:
     body: Json = {"model": about.name, "messages": messages, **params}
     if scope.rehearsal:
         raise Rehearsed(body, messages)
+    refuse_if_stopping()
     estimate = Tokens(
         prompt=round(sum(len(m.text) for m in request.messages) * FIRST_TOKENS_PER_CHARACTER),
         completion=output_cap(params) or FIRST_COMPLETION,
     )
     with within_deadline(scope.accounts), request_span(about, request) as opened:
         charge = await reserve(about, estimate)
-        while charge and not charge.commit():
-            await charge.wait_for_room()
+        if charge:
+            await charge.commit_when_sure()
         call = record(about, body)
 
         def withdraw() -> None:

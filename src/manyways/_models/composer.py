@@ -53,10 +53,16 @@ class Composer:
             ours += ["marks"] if marks.style else []
         if stream is not None and self.stream is not None:
             stream = self.stream
-        elif stream := stream and self.quirks.takes("streaming"):
+        elif stream and not self.quirks.takes("streaming"):
+            stream = False
+        elif stream:
             ours.append("streaming")
         body = WIRES[api].body(sent, self.endpoint, bool(stream), marks)
         return Composed(WIRES[api], sent, self.quirks.trim(body, params) | extra, ours)
+
+    @property
+    def may_stream(self) -> bool:
+        return self.quirks.takes("streaming") if self.stream is None else self.stream
 
     def _marks(self, api: str, prompt: Prompt) -> Marks:
         style = self.endpoint.provider.marks

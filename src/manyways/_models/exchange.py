@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import ssl
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from .._errors import LMError, LMTimeoutError
 from .._protocols import Json, Reply
 from .._text import shorten, whole_characters
 from .._transport.http_clients import post
+from .._transport.pool import WAS_STALE
 from .._transport.sse import EventReader
 from .credentials import Secrets
 from .endpoint import Endpoint
@@ -22,6 +24,8 @@ from .wire import Wire
 MAX_BODY_BYTES = 64 * 2**20
 # How long the end of a stream's body may follow its last event, for the connection to be kept.
 _DRAIN_SECONDS = 0.25
+# A model may think in silence for as long as it likes, but not stop for this long once it writes.
+SILENCE_SECONDS = 60.0
 _NO_STREAM = httpx.ByteStream(b"")
 _MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
 
@@ -31,6 +35,7 @@ class Unsent(Fault):
 
 
 class Listeners(NamedTuple):
+    on_sent: Callable[[], None]
     on_headers: Callable[[int, Mapping[str, str]], None]
     # The provider has read the prompt.
     on_begun: Callable[[], None]
@@ -48,8 +53,8 @@ async def exchange(
 ) -> tuple[Json, Reply]:
     """Raises Fault. httpx's errors are not chained to it, since they hold the key."""
     sent = {"content-type": "application/json", **wire.HEADERS, **secrets.headers}
-    request = post(client, endpoint.url(wire.PATH), sent, content)
     body = _Body(wire, secrets, listeners)
+    request = post(client, endpoint.url(wire.PATH), sent, content, body.on_sent)
     try:
         with anyio.move_on_after(seconds) as scope:
             response = await client.send(request, stream=True, follow_redirects=False)
@@ -64,6 +69,7 @@ async def exchange(
                 response.stream = _NO_STREAM  # ends a cycle, which only the collector could free
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
         fault = network_fault(endpoint, secrets, error)
+        fault.stale = WAS_STALE in request.extensions
     else:
         if body.size > MAX_BODY_BYTES:
             fault = Fault(
@@ -72,6 +78,11 @@ async def exchange(
         elif body.whole:
             received = body.content(response.is_success)
             return interpret(response.status_code, headers, received, endpoint, wire, secrets)
+        elif not body.sent:
+            fault = network_fault(endpoint, secrets, httpx.ConnectTimeout("it timed out"))
+        elif body.silence_ends < body.deadline:
+            message = f"The stream from {endpoint} fell silent for {SILENCE_SECONDS:g} s."
+            fault = Fault(LMTimeoutError(message), retry=True)
         else:
             message = f"{endpoint} gave no whole reply within {seconds:g} s."
             fault = Fault(LMTimeoutError(f"{message} Raise timeout= if it needs more."), retry=True)
@@ -84,14 +95,19 @@ class _Body:
     def __init__(self, wire: Wire, secrets: Secrets, listeners: Listeners) -> None:
         self.size, self.whole = 0, False
         self._wire, self._secrets, self._listeners = wire, secrets, listeners
-        self._begun = False
+        self._begun = self._writing = self.sent = False
+        self.deadline = self.silence_ends = math.inf
         self._reader: EventReader | None = None
         self._parts: list[Any] = []
+
+    def on_sent(self) -> None:
+        self.sent = True
+        self._listeners.on_sent()
 
     async def read(self, response: httpx.Response, kind: str, scope: anyio.CancelScope) -> None:
         """To stop early it cancels the scope, which unlike `break` unwinds httpx's generators."""
         if "event-stream" in kind and response.is_success:
-            self._reader = EventReader()
+            self._reader, self.deadline = EventReader(), scope.deadline
         async for chunk in response.aiter_bytes():
             self.size += len(chunk)
             if self.size > MAX_BODY_BYTES:
@@ -107,10 +123,19 @@ class _Body:
                     self._listeners.on_begun()
                 if self._listeners.on_text and (text := _new_text(new, self._wire)):
                     self._listeners.on_text(self._secrets.redact(text, shortest=12))
+                self._writing = self._writing or bool(_new_text(new, self._wire))
+                if self._writing and not self.whole:
+                    self._allow_silence(scope)
                 if any(self._wire.is_last(event) or event.get("error") for event in new):
                     self.whole = True
                     scope.deadline = min(scope.deadline, anyio.current_time() + _DRAIN_SECONDS)
         self.whole = True
+
+    def _allow_silence(self, scope: anyio.CancelScope) -> None:
+        # Moving a deadline costs as much as reading an event, so it is done once a second.
+        until = anyio.current_time() + SILENCE_SECONDS
+        if abs(until - self.silence_ends) >= 1:
+            self.silence_ends, scope.deadline = until, min(until, self.deadline)
 
     def content(self, success: bool) -> str | list[Json]:
         if self._reader:
@@ -169,7 +194,7 @@ def network_fault(endpoint: Endpoint, secrets: Secrets, error: BaseException) ->
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
         advice = "If it uses your own authority, point SSL_CERT_FILE at its certificate."
         return Unsent(LMError(f"Cannot trust {endpoint}: {reason}. {advice}", permanent=True))
-    if isinstance(error, httpx.ConnectError | httpx.ProxyError):
+    if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
         advice = "Check that the server is running and that base_url is right."
         return Unsent(LMError(f"Cannot connect to {endpoint}: {reason}. {advice}"), retry=True)
     kind = LMTimeoutError if isinstance(error, httpx.TimeoutException) else LMError

@@ -51,6 +51,8 @@ class Fault(Exception):
     detail: Json | None = None
     # Whether it was refused before the model did any work, so that nothing is billed.
     at_the_door: bool = False
+    # Whether it failed on a connection that had been idle, so that a new one may well work.
+    stale: bool = False
 
 
 def error_inside(data: Any) -> Json | None:

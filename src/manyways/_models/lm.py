@@ -11,11 +11,12 @@ from .._errors import ConfigurationError, Rehearsed
 from .._limits.limits import Limits
 from .._protocols import Model, ModelDescription, Reply, Request
 from .._runtime.bridge import call_in_progress
-from .._runtime.scope import current
+from .._runtime.scope import check_lm, current
 from .cache import Cached, open_store
 from .composer import Composer
 from .credentials import Credentials, KeySource
 from .endpoint import find_endpoint
+from .fallback import Fallback, Health
 from .param_checks import check_params
 from .prices import ListPrice
 from .quirks import Quirks
@@ -44,12 +45,13 @@ class LM:
         cache: bool | str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         max_retries: int = 4,
-        timeout: float | None = 120,
+        timeout: float | None = 600,
         tool_calling: Literal["native", "text"] = "native",
         stream: bool | None = None,
         price: tuple[float, float] | tuple[float, float, float] | None = None,
         prompt_cache: Literal["auto"] | bool = "auto",
         batch_api: bool | str | os.PathLike[str] = False,
+        fallback: Model | None = None,
         http_client: "httpx.AsyncClient | None" = None,
         extra_headers: Mapping[str, str] | None = None,
         **params: Any,
@@ -89,6 +91,7 @@ class LM:
             metered=True,
         )
         self._store = open_store(cache, cache_bytes)
+        self._fallback, self._health = check_lm(fallback, "fallback"), Health()
         self._sender = Sender(
             endpoint=endpoint,
             credentials=Credentials(endpoint, api_key, extra_headers or {}),
@@ -190,6 +193,8 @@ class LM:
         model = self._outlet
         if self._store:
             model = Cached(model, self._store, sender.record_unsent)
+        if self._fallback:
+            model = Fallback(model, self._fallback, self._health)
         with call_in_progress():
             return await model.complete(request)
 

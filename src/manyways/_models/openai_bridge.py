@@ -81,6 +81,8 @@ class _Limited(httpx.AsyncBaseTransport):
         load = Load(1, meter.prompt(blank, size), meter.completion(blank, longest=False))
         permit = await limiter_of(sender.limits).acquire(load)
 
+        permit.sent()
+
         async def release(whole: bool, cancelled: bool) -> None:
             permit.release()
 

@@ -1,6 +1,8 @@
 """What we know of each provider, as data."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,9 @@ class Provider:
     exempts_cache_reads: bool = False
     # Whether a service tier changes the price.
     prices_tiers: bool = True
+    # What it demands on an assistant's turn, and on a tool call, that it did not write itself.
+    for_foreign_turn: Mapping[str, Any] = field(default_factory=dict)
+    for_foreign_call: Mapping[str, Any] = field(default_factory=dict)
     # Its id in genai-prices. "" looks the model up by name; None has no list price.
     prices: str | None = None
     # For OpenTelemetry, which names any other server after the API that it speaks.
@@ -78,6 +83,9 @@ PROVIDERS = {
         hosts=("generativelanguage.googleapis.com",),
         key_variable="GEMINI_API_KEY",
         shortest_cached=4096,
+        for_foreign_call={
+            "extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}
+        },
         prices="google",
         telemetry_name="gcp.gemini",
     ),
@@ -104,6 +112,7 @@ PROVIDERS = {
         hosts=("api.deepseek.com",),
         key_variable="DEEPSEEK_API_KEY",
         takes_schemas=False,
+        for_foreign_turn={"reasoning_content": ""},
         stream_to_cancel=True,
         prices="deepseek",
         telemetry_name="deepseek",

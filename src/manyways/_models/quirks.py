@@ -29,10 +29,7 @@ _EXTRAS = {
     "include": re.compile(r"encrypted.content|['\"]include\\?['\"]", re.I),
     "store": re.compile(r"['\"]store\\?['\"]"),
 }
-_OUR_CHOICES = {
-    "marks": re.compile("cache_control|prompt_cache|breakpoint|cach(?:e|ing)", re.I),
-    "streaming": re.compile(r"\bstream(?:ing|s|ed)?\b", re.I),
-}
+_MARKS = re.compile("breakpoint|cach(?:e|ing)", re.I)
 _SCHEMA, _ANY_JSON, _PROMPT_ONLY = range(3)
 
 
@@ -74,6 +71,11 @@ class Quirks:
     def takes(self, choice: str) -> bool:
         return choice not in self._dropped
 
+    def give_up(self, choice: str) -> None:
+        if self.takes(choice):
+            _log.info("%s does badly with %s; leaving that out", self._endpoint, choice)
+            self._drop(choice, warn=False)
+
     def mend(
         self, request: Request, sent: Request, body: Json, ours: Collection[str], fault: Fault
     ) -> Request | None:
@@ -94,11 +96,9 @@ class Quirks:
             if name in body and name not in sent.params and words.search(said):
                 self._drop(name, warn=False)
                 return request
-        for name, words in _OUR_CHOICES.items():
-            if name in ours and words.search(said):
-                _log.info("%s refuses %s; leaving that out", self._endpoint, name)
-                self._drop(name, warn=False)
-                return request
+        if "marks" in ours and _MARKS.search(said):
+            self.give_up("marks")
+            return request
         param = (fault.detail or {}).get("param")
         if param in list(sent.params) and not (sent.tools and param == "reasoning_effort"):
             fault.error.permanent = True  # the user's own choice, which no attempt will change

@@ -4,16 +4,26 @@ import contextlib
 import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .._details import Call
+from .._errors import ContextWindowError
 from .._limits.limiter import Permit
 from .._limits.limits import Limits, limiter_of
 from .._limits.quota import NOTHING, Load
 from .._protocols import Json, ModelDescription, Reply, Request, Tokens
 from .._runtime.budget import Charge, within_deadline
 from .._runtime.loops import now
-from .._runtime.records import caps_cost, record, request_span, reserve, usage_of
+from .._runtime.records import (
+    caps_cost,
+    is_stopping,
+    record,
+    refuse_if_stopping,
+    request_span,
+    reserve,
+    usage_of,
+)
 from .._runtime.scope import current
 from .._text import to_json_bytes
 from .._transport.http_clients import client_for, close_route
@@ -37,12 +47,17 @@ if TYPE_CHECKING:
 DEFAULT_PAUSE = 1.0
 # After this long in the queue, a short-lived token is fetched anew.
 _TOKEN_SECONDS = 30
+_REFUSALS = (400, 403, 406, 415, 422, 501)
 _UNMEASURED = Prompt(0, ())
 
 
 class _Mended(Exception):
     def __init__(self, request: Request) -> None:
         self.request = request
+
+
+class _StreamRefused(Exception):
+    pass
 
 
 @dataclass(slots=True)
@@ -55,6 +70,9 @@ class Try:
     composed: Composed
     content: bytes
     charge: Charge | None = None
+    # False while it is known that the provider has seen nothing of it.
+    on_the_wire: bool = True
+    begun: bool = False
 
 
 @dataclass(kw_only=True)
@@ -75,7 +93,13 @@ class Sender:
         self._list_priced = isinstance(self.description.price, prices.ListPrice)
 
     async def complete(self, request: Request) -> Reply:
-        return await self.retrying(request, self._send_once)
+        try:
+            return await self.retrying(request, self._send_once)
+        except _StreamRefused:
+            # Servers word this in many ways, so the test is whether it works with no stream.
+            reply = await self.retrying(request, partial(self._send_once, may_stream=False))
+        self.composer.quirks.give_up("streaming")
+        return reply
 
     async def retrying(
         self, request: Request, send_once: Callable[[Request], Awaitable[Reply]]
@@ -99,7 +123,7 @@ class Sender:
         while True:
             try:
                 with within_deadline(current().accounts):
-                    return await with_retries(traced, self.max_retries)
+                    return await with_retries(traced, self.max_retries, request.patient)
             except _Mended as mended:  # not a retry: each mends something else, so this ends
                 request = mended.request
                 continue
@@ -154,12 +178,21 @@ class Sender:
                 stream = True if "streaming" in ours else False if body.get("stream") else None
                 if mended and self.composer.compose(mended, this.prompt, stream).body != body:
                     raise _Mended(mended) from None
+                error = fault.error
+                if (
+                    "streaming" in ours
+                    and error.status in _REFUSALS
+                    and not isinstance(error, ContextWindowError)
+                ):
+                    raise _StreamRefused from None
             raise
         except Exception as error:  # from a user's own transport
             call.status, call.error = "failed", error
             raise
         finally:
             call.ended = now()
+            if call.status == "cancelled" and not this.on_the_wire:
+                call.usage = Usage(requests=1)
             # It may be cancelled, so it cannot wait for the price list.
             if call.usage.unmetered and (not self._list_priced or prices.is_loaded()):
                 cost = self.description.cost(self._estimate(this, longest=False))
@@ -168,7 +201,8 @@ class Sender:
                 this.charge.settle(call.usage)
 
     async def answered(self, this: Try, call: Call, response: Json, reply: Reply) -> None:
-        call.status, call.response, call.reply = "completed", response, reply.text
+        packed: Any = to_json_bytes(response)
+        call.status, call.response, call.reply = "completed", packed, reply.text
         if self._list_priced:
             await prices.loaded()
         if reply.tokens:
@@ -181,17 +215,20 @@ class Sender:
     async def aclose(self) -> None:
         await close_route(self._route)
 
-    async def _send_once(self, request: Request) -> Reply:
+    async def _send_once(self, request: Request, may_stream: bool = True) -> Reply:
         prompt, cache, patience = self.measure(request), self._cache, math.inf
+        may_stream = may_stream and self.composer.may_stream
         to_cancel = self.endpoint.provider.stream_to_cancel and current().racing
         while True:
-            cold = cache.cold(prompt) if prompt.prefixes else []
+            refuse_if_stopping()
+            # Without a stream, nothing would show when the first request has been read.
+            cold = cache.cold(prompt) if prompt.prefixes and may_stream else []
             if cold and now() < patience and (reading := cache.reading(cold)):
                 patience = min(patience, now() + LONGEST_WAIT)
                 await reading.wait(until=patience)
                 continue
             # A request that may go first is streamed, to show when its prompt has been read.
-            stream = to_cancel or bool(cold) or request.on_text is not None
+            stream = may_stream and (to_cancel or bool(cold) or request.on_text is not None)
             lessons = self.composer.quirks.lessons
             this = await self.prepare(request, prompt, stream)
             key_header = this.composed.wire.KEY_HEADER or self.endpoint.provider.key_header
@@ -202,6 +239,7 @@ class Sender:
             cheaper = self._counts_as_anthropic(this) and cache.held(prompt) > this.held
             still_right = not (overtaken or cheaper) and lessons == self.composer.quirks.lessons
             # It is charged only as it leaves, so a request in the queue holds none of the budget.
+            still_right = still_right and not is_stopping()
             if still_right and (this.charge is None or this.charge.commit()):
                 break
             permit.used = NOTHING
@@ -213,10 +251,13 @@ class Sender:
             response, reply = await exchange(
                 client, self.endpoint, wire, secrets, this.content, self.timeout, listeners
             )
+            streamed = this.begun
             listeners.on_begun()
             if tokens := reply.tokens:
                 exempt = self.endpoint.provider.exempts_cache_reads or wire is anthropic
                 permit.used = Load(1, tokens.prompt - exempt * tokens.cached, tokens.completion)
+            elif "streaming" in this.composed.ours and this.request.on_text is None and streamed:
+                self.composer.quirks.give_up("streaming")  # its streams report no usage
             permit.release(answered=True)
             await self.answered(this, call, response, reply)
             return reply
@@ -227,15 +268,22 @@ class Sender:
         this.held = self._cache.held(this.prompt)
         reading = self._cache.go_first(list(cold)) if cold else None
 
+        this.on_the_wire = False
+
+        def on_sent() -> None:
+            this.on_the_wire = True
+            permit.sent()
+
         def on_begun() -> None:
+            this.begun = True
             if this.prompt.prefixes:
                 self._cache.was_read(this.prompt)
             if reading:
                 self._cache.release(reading)
 
         try:
-            yield Listeners(permit.saw, on_begun, this.request.on_text)
-        except _Mended:
+            yield Listeners(on_sent, permit.saw, on_begun, this.request.on_text)
+        except (_Mended, _StreamRefused):
             permit.used = Load()
             raise
         except Fault as fault:

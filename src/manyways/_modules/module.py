@@ -97,11 +97,11 @@ class Module:
                     finish(on_finish)
                 raise
         finish(on_finish)
-        stop_reason = details(result).stop_reason
+        stop_reason, recorded = details(result).stop_reason, _recorded(calls, opened)
         if stop_reason is None:  # a prediction that the module built itself
             stop_reason = "budget" if cut_short(current().accounts, opened) else "finished"
-        opened.notes["stop_reason"] = stop_reason
-        return with_details(result, stop_reason=stop_reason, **_recorded(calls, opened))
+        opened.notes = {"stop_reason": stop_reason} if stop_reason == "budget" else {}
+        return with_details(result, stop_reason=stop_reason, **recorded)
 
     def _span_name(self) -> str:
         return type(self).__name__.lstrip("_")

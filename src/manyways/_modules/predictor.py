@@ -73,7 +73,9 @@ class Predictor(Module):
 
     def _question(self, inputs: Inputs) -> Message:
         prompt = self._show(inputs)
-        cache_at = len(prompt) if self._is_shared(inputs.values) else None
+        cache_at = None
+        if self._is_shared(inputs.values):
+            prompt, cache_at = current().steering.made.setdefault(prompt, prompt), len(prompt)
         return Message("user", self._with_hints(prompt), images=inputs.images, cache_at=cache_at)
 
     def _is_shared(self, values: Mapping[str, Any]) -> bool:

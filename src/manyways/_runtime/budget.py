@@ -66,6 +66,9 @@ class Account:
             for name, cap in self.caps.items()
         )
 
+    def may_be_spent(self) -> bool:
+        return any(self.spent[name] + self.pending[name] >= cap for name, cap in self.caps.items())
+
     def exceeded(self, name: str) -> BudgetExceeded:
         error = BudgetExceeded(
             f"The budget of {name}={getattr(self.budget, name):g} ran out before there was an "
@@ -103,6 +106,22 @@ class Charge:
                     account.waiters.discard(signal)
         if error := spent(self._accounts):
             raise error
+
+    async def commit_when_sure(self) -> None:
+        """For a request that cannot be called back: what is in flight must leave room for it."""
+        signal = Signal()
+        try:
+            while True:
+                await self.wait_for_room()
+                if not any(map(Account.may_be_spent, self._accounts)) and self.commit():
+                    return
+                for account in self._accounts:
+                    account.waiters.add(signal)
+                await signal.wait(until=now() + STALL_SECONDS)
+                signal.clear()
+        finally:
+            for account in self._accounts:
+                account.waiters.discard(signal)
 
     def commit(self) -> bool:
         """Count the request, as it leaves the limiter, if there is still room."""

@@ -45,7 +45,7 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     _made.set(made)
     try:
         call = functools.partial(function, *args, **kwargs)
-        result = call() if _is_async(function) else (await in_thread(lambda: _Held(call()))).take()
+        result = call() if is_async(function) else (await in_thread(lambda: _Held(call()))).take()
         if inspect.isawaitable(result):
             result = await result
     except (AttributeError, TypeError) as error:
@@ -104,7 +104,7 @@ def source_of(function: Any) -> str:
         return ""
 
 
-def _is_async(function: Any) -> bool:
+def is_async(function: Any) -> bool:
     while isinstance(function, functools.partial):
         function = function.func
     return (

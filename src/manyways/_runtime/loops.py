@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import Context, ContextVar
 from typing import Any, Generic, Self, TypeVar
 
@@ -88,11 +88,12 @@ class Signal:
 
     def set(self) -> bool:
         """False if the waiter's loop has closed."""
-        try:
+        with suppress(RuntimeError):  # a signal handler or a callback is in no task
             if threading.get_ident() == self._thread and current_token() == self._token:
                 self._event.set()
-            else:
-                self._schedule(lambda: self._event.set())
+                return True
+        try:
+            self._schedule(lambda: self._event.set())
         except RuntimeError:
             return False
         return True

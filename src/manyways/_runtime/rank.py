@@ -3,6 +3,9 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+PATIENCE = 600.0
 
 _lock = threading.RLock()
 
@@ -66,11 +69,20 @@ def parked(rank: Rank | None) -> Iterator[None]:
 class Backlog:
     """A batch's unstarted rows. While there are any, they are a better use of spare capacity."""
 
-    def __init__(self, waiting: bool = True) -> None:
+    def __init__(self, waiting: bool = True, patience: float = PATIENCE) -> None:
         self.waiting = waiting
+        # The seconds for which its requests wait out an outage, and what it knows of each model.
+        self.patience = patience
+        self.watches: dict[int, Any] = {}
+        # Once it is stopping, no further request is sent for its rows.
+        self.stopping = False
         self.listeners: set[Callable[[], object]] = set()
         # What its rows are waiting for, in words for the progress display.
         self.notes: dict[object, str] = {}
+
+    def stop(self) -> None:
+        self.stopping = True
+        self.close()
 
     def close(self) -> None:
         self.waiting = False

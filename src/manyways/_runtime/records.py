@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._details import Call, Span
-from .._errors import ConfigurationError
+from .._errors import ConfigurationError, Error
 from .._protocols import Json, ModelDescription, Request, Tokens
 from .._usage import Usage
 from ..events import RequestFinished
 from .budget import Charge
 from .loops import now
 from .scope import current
-from .tracing import emit, span
+from .tracing import emit, settings, span
 
 
 @contextmanager
@@ -25,6 +25,9 @@ def request_span(model: ModelDescription, request: Request) -> Iterator[Span]:
         try:
             yield opened
         finally:
+            if not settings.tracer:  # only it reads these later, and a batch keeps every span
+                calls = getattr(opened.notes.get("reply"), "tool_calls", None)
+                opened.notes = {"reply": opened.notes["reply"]} if calls else {}
             if call := opened.subject:
                 opened.error = call.error
                 emit(
@@ -42,13 +45,28 @@ def record(model: ModelDescription, body: Json) -> Call:
     system = body.get("system") or body.get("instructions")
     messages = [{"role": "system", "content": system}] if system else []
     messages += body.get("messages") or body.get("input") or []
-    call = Call(model=model.name, messages=messages, request=body, started=now())
     scope = current()
+    if scope.steering.shared is not None:
+        if scope.steering.made.get(None, (None,))[0] != body:
+            scope.steering.made[None] = body, messages
+        body, messages = scope.steering.made[None]
+    call = Call(model=model.name, messages=messages, request=body, started=now())
     if scope.span:
         scope.span.subject = call
     for ledger in scope.ledgers:
         ledger.append(call)
     return call
+
+
+def is_stopping() -> bool:
+    backlog = current().backlog
+    return backlog is not None and backlog.stopping
+
+
+def refuse_if_stopping() -> None:
+    """A batch that is stopping waits for the replies that it has paid for, and buys no more."""
+    if is_stopping():
+        raise Error("The run is stopping, so this request was not sent.", permanent=True)
 
 
 def caps_cost() -> bool:

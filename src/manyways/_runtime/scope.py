@@ -1,6 +1,6 @@
 """The one ContextVar that carries settings down through nested calls."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -27,12 +27,15 @@ class Steering:
     traces: tuple[list[Produced], ...] = ()
     # The inputs of the nearest attempt that may be one of several.
     shared: Mapping[str, Any] | None = None
+    # Prompts and bodies that the run's attempts have made, so that equal ones are kept only once.
+    made: dict[Any, Any] = field(default_factory=dict)
 
 
 class Scope(NamedTuple):  # a tuple, since each call copies it several times
     lm: Model | None = None
     retriever: Retriever | None = None
     cache: bool = True
+    tenant: Hashable = None
     steering: Steering = Steering()
     # The call lists of every enclosing module call and attempt; a request is added to each.
     ledgers: tuple[list[Call], ...] = ()
@@ -47,6 +50,8 @@ class Scope(NamedTuple):  # a tuple, since each call copies it several times
     # Whether a strategy may run this code more than once, and whether it may cancel it.
     repeated: bool = False
     racing: bool = False
+    # Whether a later attempt has another model, so that waiting out an outage is pointless.
+    has_standby: bool = False
     # How `compare` wants attempts scheduled: "sequential", "concurrent" or "hedged".
     pace: str | None = None
     # What to do once the outermost call or batch has finished, and will not be run again.
@@ -96,10 +101,16 @@ def context(
     cache: bool | None = None,
     budget: Budget | None = None,
     retriever: Retriever | None = None,
+    tenant: Hashable = None,
 ) -> Iterator[None]:
     """Settings for a `with` block, in this task and those it starts. None keeps the outer one.
 
-    `cache=False` bypasses the models' caches.
+    Args:
+        lm: The model for predictors that have none of their own.
+        cache: False bypasses the models' caches.
+        budget: Caps on what the block may spend.
+        retriever: What `Retrieve` and ReAct's search use.
+        tenant: Whose calls these are. Tenants take turns when requests must wait.
     """
     outer = current()
     changes: dict[str, Any] = {}
@@ -112,6 +123,10 @@ def context(
         changes.update(cache=cache)
     if retriever is not None:
         changes.update(retriever=_check_retriever(retriever))
+    if tenant is not None:
+        if not isinstance(tenant, Hashable):
+            raise ConfigurationError(f"tenant must be a name or an id; got {tenant!r}.")
+        changes.update(tenant=tenant)
     if budget is not None:
         if not isinstance(budget, Budget):
             raise ConfigurationError(f"budget must be a mw.Budget(...); got {budget!r}.")

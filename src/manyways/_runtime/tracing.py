@@ -1,6 +1,7 @@
 """The one source of instrumentation: a tree of spans, and the events within them."""
 
 import contextlib
+import functools
 import json
 import logging
 from collections.abc import Callable
@@ -46,7 +47,7 @@ class span:
     ) -> None:
         parent, path = current().span, (name,)  # type: Span | None, tuple[str, ...]
         if parent:
-            path = (*parent.path, f"{name}[{len(parent.children) if number is None else number}]")
+            path = _path(parent.path, name, len(parent.children) if number is None else number)
         self._opened = Span(kind=kind, name=name, path=path, subject=subject, started=now())
         if parent:
             parent.children.append(self._opened)
@@ -68,6 +69,12 @@ class span:
         self._scope.__exit__()
         if self._traced:
             self._traced.__exit__(kind, error, traceback)
+
+
+@functools.lru_cache(maxsize=4096)
+def _path(parent: tuple[str, ...], name: str, number: int) -> tuple[str, ...]:
+    """Calls of one program have the same paths, and can share them."""
+    return (*parent, f"{name}[{number}]")
 
 
 def emit(kind: Callable[..., Event], at: Span | None = None, /, **fields: Any) -> None:

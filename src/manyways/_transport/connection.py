@@ -20,6 +20,16 @@ from .route import Route
 _BROKEN = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream)
 _FRAMING = (b"content-length", b"transfer-encoding")
 _MAX_HEADER_BYTES = 100 * 1024
+CONNECT_SECONDS = 10.0
+# Probes keep a NAT from forgetting a quiet connection. If one has forgotten it all the same, data
+# that goes unanswered for 8 s ends the connection, where Linux would try for a quarter of an hour.
+_TCP = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 4, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 8000}
+_SOCKET_OPTIONS = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *((socket.IPPROTO_TCP, getattr(socket, k), v) for k, v in _TCP.items() if hasattr(socket, k)),
+]
+# The key, among a request's extensions, of a function to call as the request goes on the wire.
+ON_SENT = "manyways.on_sent"
 
 # Servers whose HTTP our parser has refused. httpx's forgives more, so the retry goes through that.
 _odd_servers: set[str] = set()
@@ -58,6 +68,7 @@ class Direct(httpx.AsyncBaseTransport):
         if not (incoming and incoming.is_idle) or _is_given_up(self._socket.fileno(), self._used):
             incoming = await self.connect(request.url)
         self._used = True
+        request.extensions.get(ON_SENT, bool)()
         # Safe to join: httpx has quoted the path, and Credentials has checked the headers.
         first = b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)
         lines = first, *map(b": ".join, request.headers.raw), b"", request.content
@@ -75,15 +86,20 @@ class Direct(httpx.AsyncBaseTransport):
         await self.aclose()
         host, secure = url.raw_host.decode(), url.scheme == "https"
         try:
-            self._stream = await anyio.connect_tcp(host, url.port or (443 if secure else 80))
-            self._socket = self._stream.extra(SocketAttribute.raw_socket)
-            if secure:
-                self._stream = await TLSStream.wrap(
-                    self._stream,
-                    hostname=host,
-                    ssl_context=self._route.tls,
-                    standard_compatible=False,
-                )
+            with anyio.fail_after(CONNECT_SECONDS):
+                self._stream = await anyio.connect_tcp(host, url.port or (443 if secure else 80))
+                self._socket = self._stream.extra(SocketAttribute.raw_socket)
+                for option in _SOCKET_OPTIONS:
+                    self._socket.setsockopt(*option)
+                if secure:
+                    self._stream = await TLSStream.wrap(
+                        self._stream,
+                        hostname=host,
+                        ssl_context=self._route.tls,
+                        standard_compatible=False,
+                    )
+        except TimeoutError:
+            raise httpx.ConnectTimeout(f"it did not answer within {CONNECT_SECONDS:g} s") from None
         except _BROKEN as error:
             raise httpx.ConnectError(str(error)) from error
         self._incoming = _Incoming(self._stream, self._route)
@@ -182,12 +198,16 @@ class Stock(httpx.AsyncBaseTransport):
     def __init__(self, route: Route) -> None:
         limits = httpx.Limits(max_connections=1, keepalive_expiry=None)
         self._transport = httpx.AsyncHTTPTransport(
-            verify=route.tls, proxy=route.proxy, limits=limits
+            verify=route.tls, proxy=route.proxy, limits=limits, socket_options=_SOCKET_OPTIONS
         )
         self._socket: Any = None
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         request.extensions["trace"] = self._trace
+        request.extensions["timeout"] = request.extensions["timeout"] or {
+            "connect": CONNECT_SECONDS
+        }
+        request.extensions.get(ON_SENT, bool)()  # as near to the moment as can be told
         if isinstance(request.stream, httpx.ByteStream):
             request.stream = _Outgoing(request.content)
         return await self._transport.handle_async_request(request)

@@ -1,13 +1,14 @@
 """Our httpx clients: one for each route and event loop, closed when that loop ends."""
 
 import functools
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
 from anyio.lowlevel import RunVar
 
+from .connection import CONNECT_SECONDS, ON_SENT
 from .pool import Pool
 from .route import Route
 
@@ -23,11 +24,17 @@ class _Client(httpx.AsyncClient):
 
 
 def post(
-    client: httpx.AsyncClient, url: str, headers: Mapping[str, str], content: bytes
+    client: httpx.AsyncClient,
+    url: str,
+    headers: Mapping[str, str],
+    content: bytes,
+    on_sent: Callable[[], None],
 ) -> httpx.Request:
-    """A request with no timeouts: a keep-alive byte restarts httpx's, so callers set a deadline."""
+    """A request with no read timeout: any byte restarts httpx's, so callers set a deadline."""
     if not isinstance(client, _Client):
-        return client.build_request("POST", url, content=content, headers=headers, timeout=None)
+        on_sent()  # a user's client does not tell us when
+        limit = httpx.Timeout(None, connect=CONNECT_SECONDS)
+        return client.build_request("POST", url, content=content, headers=headers, timeout=limit)
     # Our own client has no settings to merge in, which would cost more than all the rest.
     address, usual = _usual(url)
     headers = {**usual, "content-length": str(len(content)), **headers}
@@ -36,7 +43,7 @@ def post(
         address,
         headers=headers,
         stream=httpx.ByteStream(content),
-        extensions={"timeout": {}},
+        extensions={"timeout": {}, ON_SENT: on_sent},
     )
     request.read()
     return request

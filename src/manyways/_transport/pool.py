@@ -23,6 +23,8 @@ from .route import Route
 
 IDLE_SECONDS = 60.0
 MOST_SPARES = 32
+# Set among a request's extensions if it failed on a connection that had been idle.
+WAS_STALE = "manyways.was_stale"
 
 
 class ClosingStream(httpx.AsyncByteStream):
@@ -66,6 +68,7 @@ class Pool(httpx.AsyncBaseTransport):
         idle = self._idle[kind := kind_for(request, self._route)]
         while idle and time.monotonic() - idle[0][0] > IDLE_SECONDS:
             await _close(idle.popleft()[1])
+        was_idle = bool(idle)
         connection = idle.pop()[1] if idle else kind(self._route)
         # Spares are kept for as many requests as have run together since the pool was last idle.
         self._widest = max(self._widest, self._busy + 1) if self._busy else 1
@@ -76,6 +79,11 @@ class Pool(httpx.AsyncBaseTransport):
             response = await connection.handle_async_request(request)
         except BaseException as error:
             await self._take_back(connection, request.url, False, not isinstance(error, Exception))
+            if was_idle and isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError):
+                # Whatever dropped this connection has probably dropped the other idle ones.
+                request.extensions[WAS_STALE] = True
+                while idle:
+                    await _close(idle.pop()[1])
             raise
         response.stream = ClosingStream(
             response, functools.partial(self._take_back, connection, request.url)

@@ -104,6 +104,9 @@ class SharedQuota:
                 self._settle(load, grant.load, now)
         return stamp
 
+    def sent(self, stamp: Stamp, now: float) -> None:
+        """The store is not told, since that would take another round trip."""
+
     def release(self, stamp: Stamp, used: Load, now: float, *, answered: bool = False) -> None:
         self._own.release(stamp, used, now, answered=answered)
         self._news.answered += answered

@@ -39,6 +39,7 @@ class Entry:
     body: bytes
     backlog: Backlog | None
     id: str = ""
+    picked_up: bool = False
     job: "Job | None" = None
     outcome: Outcome | Exception | None = None
     ended: anyio.Event = field(default_factory=anyio.Event)
@@ -56,8 +57,9 @@ class Job:
     outcomes: dict[str, Outcome] | None = None
     otherwise: Outcome = field(default_factory=lambda: Outcome("expired"))
     following: anyio.CancelScope | None = None
-    # The calls that have used it and have not finished. Its file stays until there is none.
-    users: int = 0
+    # The entries whose calls have finished. A restart asks again for every round of any other
+    # call, so the record stays until all are here.
+    finished: set[str] = field(default_factory=set)
 
 
 class Jobs:
@@ -78,6 +80,7 @@ class Jobs:
     async def run(self, entry: Entry) -> Outcome:
         """The outcome of an entry like this one that was sent earlier, or else of a new one."""
         if earlier := self._unclaimed.get(entry.key):
+            entry.picked_up = True
             self._join(entry, *earlier.popleft())
         else:
             self._queue(entry)
@@ -91,9 +94,9 @@ class Jobs:
             raise entry.outcome
         return entry.outcome
 
-    def finished_with(self, job: Job) -> None:
-        job.users -= 1
-        if not job.users and job.outcomes is not None:
+    def finished_with(self, job: Job, entry_id: str) -> None:
+        job.finished.add(entry_id)
+        if len(job.finished) == len(job.record.entries):
             self._forget(job)
 
     def _forget(self, job: Job) -> None:
@@ -195,11 +198,12 @@ class Jobs:
                     job.otherwise = state.otherwise
                     self._end(job)
         except Exception as error:
-            if job.record.id is None and isinstance(error, LMError) and error.status:
-                self._forget(job)  # the provider said no, so there is no job
             for entry in job.waiting:
+                self._unclaimed[entry.key].append((job, entry.id))
                 entry.end(_for_each_waiter(error))
             job.waiting.clear()
+            if job.record.id is None and isinstance(error, LMError) and error.status:
+                self._forget(job)  # the provider said no, so there is no job
         finally:
             if job.following is scope:
                 job.following = None
@@ -265,7 +269,12 @@ async def _persisting(action: Callable[[], Awaitable[T]], tries: float = math.in
     pause = _FIRST_POLL
     while True:
         try:
-            return await action()
+            try:
+                return await action()
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                said = f"The Batch API's answer cannot be read: {error_text(error, 200)}"
+                tries = min(tries, _TRIES)
+                raise Fault(LMError(said, permanent=True), retry=True) from None
         except Fault as fault:
             tries -= 1
             if not fault.retry or not tries:
@@ -277,7 +286,7 @@ async def _persisting(action: Callable[[], Awaitable[T]], tries: float = math.in
 def _for_each_waiter(error: Exception) -> Error:
     """Each call adds its details to its error, so they cannot share one."""
     if not isinstance(error, Error):
-        return LMError(f"The Batch API's answer cannot be read: {error_text(error, 200)}")
+        return LMError(f"Cannot follow a batch job: {error_text(error, 200)}", permanent=True)
     own = type(error)(*error.args)
     vars(own).update(vars(error), permanent=is_permanent(error))
     return own

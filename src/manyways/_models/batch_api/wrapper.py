@@ -16,6 +16,7 @@ from ..._runtime.loops import Signal
 from ..._runtime.rank import parked
 from ..._runtime.scope import current
 from ..exchange import Unsent, interpret
+from ..faults import Fault
 from ..prompt_cache import Prompt
 from ..sender import Sender
 from ..wire import Wire, anthropic
@@ -49,22 +50,26 @@ class Batched:
             wire.KEY_HEADER or sender.endpoint.provider.key_header
         )
         jobs = await self._jobs(wire)
-        while this.charge and not this.charge.commit():
-            await this.charge.wait_for_room()
+        if this.charge:
+            await this.charge.commit_when_sure()
         key = hashlib.sha256(b"%s %r" % (this.content, request.rollout)).hexdigest()[:40]
         entry = Entry(key, this.content, scope.backlog)
         with sender.entered(this) as call:
             kind, status, body = await jobs.run(entry)
-            # A restart asks for every round again, so a job's file stays until its users finish.
             if entry.job and scope.on_finish is not None:
-                entry.job.users += 1
-                scope.on_finish.append(partial(jobs.finished_with, entry.job))
-            if kind in ("expired", "cancelled"):
-                message = f"The batch job for {sender.endpoint} was {kind} before this request ran."
-                raise Unsent(LMError(message), retry=kind == "expired")
-            response, reply = interpret(
-                status, {}, json.dumps(body), sender.endpoint, wire, secrets
-            )
+                scope.on_finish.append(partial(jobs.finished_with, entry.job, entry.id))
+            try:
+                if kind in ("expired", "cancelled"):
+                    said = (
+                        f"The batch job for {sender.endpoint} was {kind} before this request ran."
+                    )
+                    raise Unsent(LMError(said), retry=kind == "expired")
+                text = json.dumps(body)
+                response, reply = interpret(status, {}, text, sender.endpoint, wire, secrets)
+            except Fault as fault:
+                # The cause, such as an empty account, may have been put right since that job ran.
+                fault.retry = fault.retry or (entry.picked_up and fault.error.permanent)
+                raise
             await sender.answered(this, call, response, reply)
             return reply
 

@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -70,9 +71,16 @@ def _accepted(schema: Json) -> Json:
 
 def _blocks(message: Message, endpoint: Endpoint) -> list[Json]:
     if message.role == "tool":
-        return [{"type": "tool_result", "tool_use_id": message.answers, "content": message.text}]
+        return [
+            {"type": "tool_result", "tool_use_id": _id(message.answers), "content": message.text}
+        ]
     calls = [
-        {"type": "tool_use", "id": call.id, "name": call.name, "input": json.loads(call.arguments)}
+        {
+            "type": "tool_use",
+            "id": _id(call.id),
+            "name": call.name,
+            "input": json.loads(call.arguments),
+        }
         for call in message.tool_calls
     ]
     own = echoed(message, endpoint, PATH) or [{"type": "text", "text": message.text}]
@@ -82,6 +90,11 @@ def _blocks(message: Message, endpoint: Endpoint) -> list[Json]:
         if block["type"] != "text" or block["text"].strip()  # an empty text block is refused
     ]
     return [*map(_image, message.images), *blocks, *calls]
+
+
+def _id(call_id: str) -> str:
+    """After a fallback, an id may be another provider's, with characters that are refused here."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", call_id)
 
 
 def _image(url: str) -> Json:

@@ -46,7 +46,8 @@ def _message(message: Message, mark: Json, endpoint: Endpoint) -> Json:
     if message.role == "tool":
         data["tool_call_id"] = message.answers
     own = echoed(message, endpoint, PATH) or {}
-    data.update(_reasoning(own))
+    if message.role == "assistant":
+        data.update(endpoint.provider.for_foreign_turn, **_reasoning(own))
     if message.tool_calls:
         originals = own.get("tool_calls") or []
         data["content"] = data["content"] or None
@@ -55,14 +56,16 @@ def _message(message: Message, mark: Json, endpoint: Endpoint) -> Json:
                 "id": call.id,
                 "type": "function",
                 "function": {"name": call.name, "arguments": call.arguments},
-                **_reasoning(originals[i] if i < len(originals) else {}),
+                **_reasoning(
+                    originals[i] if i < len(originals) else endpoint.provider.for_foreign_call
+                ),
             }
             for i, call in enumerate(message.tool_calls)
         ]
     return data
 
 
-def _reasoning(data: Json) -> Json:
+def _reasoning(data: Mapping[str, Any]) -> Json:
     return {key: data[key] for key in _REASONING if data.get(key) is not None}
 
 
