@@ -13,6 +13,7 @@ nav:
   - index.md
   - Building:
       - modules.md
+      - chat.md
       - choosing.md
       - strategies.md
       - agents.md

@@ -72,7 +72,7 @@ def no_blocking_calls():
 @pytest.fixture(autouse=True)
 def clean_settings(monkeypatch):
     for name in list(os.environ):
-        if name.endswith("_API_KEY") or name.startswith(("OPENAI_", "AZURE_OPENAI_")):
+        if name.endswith("_API_KEY") or name.startswith(("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_")):
             monkeypatch.delenv(name)
     yield
     mw.configure(lm=None, retriever=None)

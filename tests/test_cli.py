@@ -151,7 +151,7 @@ def test_the_export_of_a_stopped_run_has_todays_rows_and_no_others(second, optio
     assert shell.run("--concurrency", "1", "--export", "out.csv", *options)[0] in (3, 4)
     with (shell.folder / "out.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
-    assert [row["question"] for row in rows] == ["x", second, "c", "z", "w", "v"]
+    assert [row["Question"] for row in rows] == ["x", second, "c", "z", "w", "v"]
     assert [row["answer"] for row in rows] == ["x", "", "c", "", "", ""]
     assert [row["error"] for row in rows[-2:]] == ["Not run yet."] * 2
 
@@ -259,7 +259,7 @@ def test_a_column_mapping_and_exports(shell):
         rows = list(csv.DictReader(file))
     assert [(row["index"], row["answer"]) for row in rows] == [
         ("0", "'=1+1"),
-        ("1", "'-5"),
+        ("1", "-5"),
         ("2", "é,x"),
     ]
     table = pyarrow.parquet.read_table(shell.folder / "out.parquet").to_pydict()

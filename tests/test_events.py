@@ -211,6 +211,7 @@ async def test_200_tenants_never_see_each_others_model_hints_usage_or_budget():
             pred = await refine(str(n))
         assert (pred.answer, mw.details(pred).usage.requests) == (str(n), 2 + n % 3)
         hinted = f"question: {n}\n\nHint from an earlier attempt: hint for {n}."
+        hinted += f"\n\nThat attempt's answer was:\nanswer: {n}"
         assert [r.prompt for r in lm.requests] == [f"question: {n}"] + [hinted] * (1 + n % 3)
         return n
 

@@ -223,12 +223,12 @@ def test_the_blocking_face_has_the_same_names_and_nests():
     assert asyncio.run(inner.acall("x")).answer == inner.forward(topic="x").answer == "x!"
 
 
-def test_system_exit_in_plain_code_reaches_the_caller_and_spares_the_loop():
+def test_system_exit_in_plain_code_fails_the_call_and_spares_the_loop():
     def leave(args, pred):
         raise SystemExit(3)
 
     use(echo)
-    with pytest.raises(SystemExit):
+    with pytest.raises(mw.Error, match=r"SystemExit\(3\)"):
         mw.BestOfN(qa(), 2, leave).sync("q")
     assert qa().sync("q").answer == "q"
 

@@ -264,12 +264,12 @@ async def test_a_cancelled_request_has_an_estimate_that_budgets_and_summaries_us
         return {"answer": "pass"}
 
     mw.configure(lm=FakeLM(reply, seed=0, price=(1e6, 1e6), max_tokens=200))
-    with mw.context(budget=mw.Budget(cost=2000)):
+    with mw.context(budget=mw.Budget(cost=4000)):  # room for all four, in whatever order
         pred = await mw.BestOfN(qa(), 4, passes, 1)("q")
-        rest = await mw.batch(qa(), [{"question": "q"}] * 40, concurrency=1)
+        rest = await mw.batch(qa(), [{"question": "q"}] * 80, concurrency=1)
     usage = mw.details(pred).usage
     answered = sum(result.error is None for result in rest)
-    assert answered == math.ceil((2000 - usage.estimated_cost) / usage.cost)
+    assert answered == math.ceil((4000 - usage.estimated_cost) / usage.cost)
     assert (usage.unmetered, usage.estimated_cost) == (3, pytest.approx(4 * usage.cost, rel=0.05))
     assert f"${usage.estimated_cost:.2f} (estimated)" in str(mw.waterfall(pred))
 

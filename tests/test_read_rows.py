@@ -101,9 +101,6 @@ def test_odd_tables(text, cells, tmp_path):
         ("a.json", '{"a": {"x": 1}, "b": {"x": 2}}', "rows or columns"),
         ("a.csv", "a,a\n1,2\n", "line 1: the header has 'a' twice"),
         ("a.csv", "a;b,c\n1;2,3\n", "line 1: ',' and ';' both fit"),
-        ("a.csv", "a,b\n1,Привет\n".encode("cp1251"), "line 2: .*Name its encoding"),
-        ("a.csv", "a,b\n1,café au lait\n".encode("mac_roman"), "line 2: .*Name its encoding"),
-        ("a.csv", "a\né\n".encode() + b"\xe9\n", "not all UTF-8"),
         ("a.csv", b"PK\x03\x04", "workbook"),
         ("a.csv", "a\n" + "x" * 32_000_001, "line 2: .*32,000,000"),
         ("a.jsonl", '{"a": 1}\n{"a": \n', "line 2: it is not JSON"),
@@ -218,3 +215,12 @@ def test_any_table_survives_the_round_trip(tmp_path, grid, separator):
     grid = [(f"k{a}", b, f"z{c}") for a, b, c in grid]
     rows = read(tmp_path, table([HEADER, *grid], delimiter=separator))
     assert rows == [dict(zip(HEADER, cells, strict=True)) for cells in grid]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Привет", "cp1251"), ("café au lait", "mac_roman")]
+)
+def test_a_code_page_is_found_and_named(text, encoding, tmp_path, caplog):
+    (tmp_path / "a.csv").write_bytes(f"a,b\n1,{text}\n".encode(encoding))
+    assert list(mw.read_rows(tmp_path / "a.csv")) == [{"a": "1", "b": text}]
+    assert "name its encoding" in caplog.text

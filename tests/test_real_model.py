@@ -120,3 +120,27 @@ def test_a_file_that_is_not_a_model(tmp_path):
     (tmp_path / "bad.gguf").write_text("not a model")
     with pytest.raises(mw.LMError, match="did not start"), local_model(tmp_path / "bad.gguf"):
         pass
+
+
+async def test_chat_and_its_drafts():
+    async with mw.partials(mw.Chat(max_tokens=20), "Name a colour.") as growing:
+        *drafts, last = [draft async for draft in growing]
+    assert drafts
+    assert all(last.text.strip().startswith(draft.text) for draft in drafts)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda ask, judge: mw.Vote(ask, 3, reward_fn=judge, schedule="fast"),
+        lambda ask, judge: mw.Tournament(ask, 2, "It is the true colour."),
+        lambda ask, judge: mw.Cascade([mw.Vote(ask, 2), ask]),
+        lambda ask, judge: mw.Aggregate(ask, 2, 2, 2),
+        lambda ask, judge: mw.TreeSearch(ask, 2, judge, concurrency=1),
+    ],
+    ids=["vote", "tournament", "cascade", "aggregate", "tree"],
+)
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_other_strategies(build, anyio_backend):
+    pred = await build(mw.Predict(Colour), mw.Judge("It is the true colour."))("grass")
+    assert pred.colour in COLOURS

@@ -58,7 +58,7 @@ async def test_a_score_with_feedback_needs_no_extra_call():
     lm = use([{"answer": "2"}, {"answer": "3"}, {"answer": "1"}])
     pred = await mw.Refine(qa(), 3, lambda a, p: mw.Score(int(p.answer), f"not {p.answer}"), 9)("q")
     assert (pred.answer, mw.details(pred).stop_reason) == ("3", "exhausted")
-    assert lm.requests[2].prompt.endswith("not 3")
+    assert lm.requests[2].prompt.endswith("not 3\n\nThat attempt's answer was:\nanswer: 3")
     assert "not 2" not in lm.requests[2].prompt
 
 

@@ -41,6 +41,24 @@ print(dspy.evaluate(qa, [], lambda row, pred: 1).scores)  # wrong
 with dspy.stream(qa, question="Why?") as events:
     for event in events:
         print(event.prediction)  # wrong
+
+
+class Sum(mw.Signature):
+    question: str = mw.InputField()
+    total: int = mw.OutputField()
+
+
+def is_even(args: dict[str, object], pred: Sum) -> bool:
+    return pred.total % 2 == 0
+
+
+typed = mw.Predict[Sum](Sum)
+best = mw.BestOfN(typed, 3, is_even)
+print(best.sync("1 + 1").total + 1, mw.details(best.sync("1 + 1")).reward)
+print(best.sync("1 + 1").totl)  # wrong
+text: str = mw.Vote(best, 3).sync("1 + 1").total  # wrong
+mw.BestOfN(typed, 3, lambda args, pred: pred.totl == 2)  # wrong
+print(dspy.Refine(dspy.ChainOfThought[Sum](Sum), 3, is_even)("1 + 1").totl)  # wrong
 """
 
 # Checked and not run: the frozen programs that run these import DSPy, which has no types.

@@ -26,9 +26,10 @@ from ._errors import (
     RateLimitError,
 )
 from ._history import History
-from ._image import Image
+from ._image import File, Image
 from ._limits.limits import Limits
 from ._models.lm import LM
+from ._modules.chat import Chat
 from ._modules.module import Module
 from ._modules.predict import ChainOfThought, Predict
 from ._modules.retrieve import Retrieve
@@ -38,9 +39,14 @@ from ._runtime.budget import Budget
 from ._runtime.scope import configure, context
 from ._signature.classes import Signature
 from ._signature.fields import InputField, OutputField
+from ._strategies.aggregate import Aggregate
 from ._strategies.best_of_n import BestOfN
+from ._strategies.cascade import Cascade
+from ._strategies.judge import Judge
 from ._strategies.multi_chain_comparison import MultiChainComparison
 from ._strategies.refine import Refine
+from ._strategies.tournament import Tournament
+from ._strategies.tree_search import TreeSearch
 from ._strategies.vote import Vote
 from ._usage import Usage
 
@@ -54,11 +60,13 @@ if typing.TYPE_CHECKING:
     from ._dspy import from_dspy
     from ._modules.bm25 import BM25
     from ._observe.instrument import instrument
+    from ._observe.partials import partials
     from ._observe.stream import stream
     from ._observe.waterfall import waterfall
 else:
     # These load on first use, so that a program that only calls a model starts sooner.
     _ON_USE = {
+        "partials": "._observe.partials",
         "Comparison": "._compare.comparison",
         "compare": "._compare.run",
         "as_completed": "._datasets.batch",
@@ -87,6 +95,7 @@ __all__ = [
     "BM25",
     "LM",
     "Abort",
+    "Aggregate",
     "Attempt",
     "Attempts",
     "AuthenticationError",
@@ -94,17 +103,21 @@ __all__ = [
     "Budget",
     "BudgetExceeded",
     "Call",
+    "Cascade",
     "ChainOfThought",
+    "Chat",
     "Comparison",
     "ConfigurationError",
     "ContextWindowError",
     "Details",
     "Error",
     "Evaluation",
+    "File",
     "History",
     "Image",
     "InputError",
     "InputField",
+    "Judge",
     "LMError",
     "LMTimeoutError",
     "Limits",
@@ -125,6 +138,8 @@ __all__ = [
     "Step",
     "Strategy",
     "Tool",
+    "Tournament",
+    "TreeSearch",
     "Usage",
     "Vote",
     "as_completed",
@@ -141,6 +156,7 @@ __all__ = [
     "limited",
     "lowlevel",
     "mcp_tools",
+    "partials",
     "read_rows",
     "stream",
     "waterfall",

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from ._errors import InputError
 from ._history import History
 from ._jsonable import jsonable
-from ._prediction import DETAILS, Prediction
+from ._prediction import DETAILS, Outputs, Prediction
 from ._protocols import Model
 from ._usage import Usage, add_up
 
@@ -129,6 +129,8 @@ class Details:
     stop_reason: StopReason | None = None
     attempts: list[Attempt] = field(default_factory=list)
     tally: dict[Any, int] = field(default_factory=dict)
+    weights: dict[Any, float] = field(default_factory=dict)
+    confidence: float | None = None
     trajectory: list[Step] = field(default_factory=list)
     history: History | None = field(default=None, repr=False)
     calls: list[Call] = field(default_factory=list, repr=False)
@@ -140,7 +142,9 @@ class Details:
         return add_up(call.usage for call in self.calls)
 
 
-def as_dict(pred: Prediction, mode: Literal["python", "json"] = "python") -> dict[str, Any]:
+def as_dict(
+    pred: Prediction | Outputs, mode: Literal["python", "json"] = "python"
+) -> dict[str, Any]:
     """The fields of a prediction; with `mode="json"`, as JSON types."""
     if not isinstance(pred, Prediction):
         raise _not_a_prediction("as_dict", pred)
@@ -150,7 +154,7 @@ def as_dict(pred: Prediction, mode: Literal["python", "json"] = "python") -> dic
     return {name: jsonable(value) for name, value in fields.items()} if mode == "json" else fields
 
 
-def details(result: Prediction | BaseException) -> Details:
+def details(result: Prediction | Outputs | BaseException) -> Details:
     """What happened in the call that returned this prediction, or raised this error."""
     if not isinstance(result, Prediction | BaseException):
         raise _not_a_prediction("details", result)

@@ -1,9 +1,10 @@
-"""Images as inputs."""
+"""Images and PDFs as inputs."""
 
 import base64
 import binascii
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from pydantic_core import core_schema
 from ._errors import InputError
 from ._text import shorten
 
+_PDF, _MOST_PDF_BYTES = "data:application/pdf", 50_000_000
 _KINDS = {
     "png": re.compile(rb"\x89PNG\r\n\x1a\n"),
     "jpeg": re.compile(rb"\xff\xd8\xff"),
@@ -33,7 +35,7 @@ class Image:
         if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
             self.url = source
             return
-        data = _read(source)
+        data = _read(source, "image")
         kind = next((name for name, magic in _KINDS.items() if magic.match(data)), None)
         if kind is None:
             what = source if isinstance(source, str | os.PathLike) else "The data"
@@ -51,17 +53,53 @@ class Image:
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
-        return core_schema.no_info_plain_validator_function(_only_images)
+        return core_schema.no_info_plain_validator_function(partial(_only, Image))
 
 
-def _only_images(value: object) -> Image:
+class File:
+    """A PDF, from a path or bytes. The file is read at once."""
+
+    __slots__ = ("url",)
+    url: str
+
+    def __init__(self, source: str | os.PathLike[str] | bytes) -> None:
+        if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
+            raise InputError("Not every provider fetches a PDF. Download it, and pass its bytes.")
+        data = _read(source, "PDF")
+        if b"%PDF-" not in data[:1024]:
+            what = source if isinstance(source, str | os.PathLike) else "The data"
+            raise InputError(f"{shorten(str(what), 100)} is not a PDF. Pass other files as text.")
+        if len(data) > _MOST_PDF_BYTES:
+            raise InputError(f"The PDF is over {_MOST_PDF_BYTES // 10**6} MB. Split it.")
+        self.url = f"{_PDF};base64,{base64.b64encode(data).decode()}"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, File) and self.url == other.url
+
+    def __hash__(self) -> int:
+        return hash(self.url)
+
+    def __repr__(self) -> str:
+        return f"File({shorten(self.url, 60)!r})"
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
+        return core_schema.no_info_plain_validator_function(partial(_only, File))
+
+
+def is_pdf(url: str) -> bool:
+    return url.startswith(_PDF)
+
+
+def _only(kind: type, value: object) -> object:
     # Text may come from a stranger, so it is never taken for a path or an address.
-    if not isinstance(value, Image):
-        raise ValueError("wrap the path, URL or bytes in mw.Image(...)")
+    if not isinstance(value, kind):
+        sources = "path, URL or bytes" if kind is Image else "path or bytes"
+        raise ValueError(f"wrap the {sources} in mw.{kind.__name__}(...)")
     return value
 
 
-def _read(source: str | os.PathLike[str] | bytes) -> bytes:
+def _read(source: str | os.PathLike[str] | bytes, kind: str) -> bytes:
     try:
         if isinstance(source, bytes | bytearray | memoryview):
             return bytes(source)
@@ -70,4 +108,4 @@ def _read(source: str | os.PathLike[str] | bytes) -> bytes:
         return Path(source).expanduser().read_bytes()
     except (OSError, TypeError, ValueError, binascii.Error) as error:
         reason = shorten(str(error), 200)
-        raise InputError(f"Cannot read the image from a path, URL or bytes: {reason}") from None
+        raise InputError(f"Cannot read the {kind} from a path, URL or bytes: {reason}") from None

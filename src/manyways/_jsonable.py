@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from ._image import Image
+from ._image import File, Image
 from ._prediction import Prediction
 from ._text import to_json
 
@@ -33,13 +33,30 @@ def json_or_repr(value: Any) -> Any:
 
 
 def _unusual(images: list[str] | None, value: Any) -> Any:
-    if isinstance(value, Image):
+    if isinstance(value, Image | File):
         if images is None:
             return value.url
         images.append(value.url)
-        return f"[image {len(images)}]"
+        return f"[{type(value).__name__.lower()} {len(images)}]"
     if isinstance(value, Prediction):
         return vars(value)
-    if hasattr(value, "tolist"):  # numpy and pandas
+    if hasattr(value, "to_dict") and hasattr(value, "iloc"):
+        return _labelled(value)
+    if hasattr(value, "tolist"):  # numpy
         return value.tolist()
     raise TypeError(f"a {type(value).__name__} has no JSON form")
+
+
+def _labelled(table: Any) -> Any:
+    """A pandas Series or DataFrame, with its index unless that only counts the rows."""
+    counts = table.index.name is None and list(table.index) == list(range(len(table)))
+    table = table.astype(object).where(table.notna(), None)
+    if table.ndim == 1 and counts:
+        return table.tolist()
+    if table.ndim == 1 and table.index.is_unique:
+        return {str(label): cell for label, cell in table.items()}
+    table = table if counts else table.reset_index(allow_duplicates=True)
+    names = list(map(str, table.columns))
+    if len(set(names)) < len(names):
+        return [names, *table.to_numpy().tolist()]
+    return [dict(zip(names, row, strict=True)) for row in table.to_numpy().tolist()]

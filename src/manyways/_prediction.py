@@ -3,16 +3,22 @@
 from collections.abc import Iterator
 from typing import Any
 
+from typing_extensions import TypeVar
+
 DETAILS = "_manyways_details"
 # What people try, coming from DSPy, dicts or pydantic.
 _AS_DICT = {"toDict", "to_dict", "as_dict", "dict", "model_dump", "items", "keys", "values", "get"}
 _IN_DETAILS = {
-    **{name: name for name in ("reward", "passed", "stop_reason", "attempts", "tally")},
+    **{name: name for name in ("reward", "passed", "stop_reason", "attempts", "tally", "weights")},
     **{name: name for name in ("trajectory", "history", "calls", "usage")},
     "get_lm_usage": "usage",
     "cost": "usage.cost",
     "completions": "attempts",
 }
+
+
+class Outputs:
+    """The base of class signatures, which stand for a typed prediction in a type checker."""
 
 
 class Prediction:
@@ -65,3 +71,7 @@ class Prediction:
         if detail := _IN_DETAILS.get(name):
             return f"{message} Write mw.details(pred).{detail}."
         return message
+
+
+# What a module's call returns, as a type checker sees it.
+Out = TypeVar("Out", covariant=True, default=Prediction)

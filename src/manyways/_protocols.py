@@ -34,6 +34,8 @@ class ToolSpec:
     name: str
     description: str
     parameters: Json
+    # The tool in OpenAI's Chat form, where a user wrote it so. That format sends it unchanged.
+    raw: Json | None = None
 
     def as_json(self, schema_key: str = "parameters") -> Json:
         return {"name": self.name, "description": self.description, schema_key: self.parameters}
@@ -58,7 +60,10 @@ class Echo:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """One turn. `images` are URLs. `answers` is the id of the call that a "tool" turn answers.
+    """One turn. `images` are the URLs of its pictures and PDFs.
+
+    `answers` is the id of the call that a "tool" turn answers. `raw` is the turn in OpenAI's Chat
+    form, where a user wrote more than a role and a text. That format sends it unchanged.
 
     `cache_at` is a position in `text`. The prompt up to there is likely to be sent again, so it is
     worth keeping in the provider's prompt cache.
@@ -72,6 +77,7 @@ class Message:
     answers: str = ""
     echo: Echo | None = None
     cache_at: int | None = None
+    raw: Json | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,7 +101,11 @@ class Tokens:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reply:
-    """What a model wrote. `cut_off` is true where it did not get to finish."""
+    """What a model wrote. `cut_off` is true where it did not get to finish.
+
+    `reasoning` is the thinking that came apart from the text, and `finish_reason` is in the words
+    of OpenAI's Chat format. `enforced` is true where the provider held the text to the schema.
+    """
 
     text: str
     tool_calls: Sequence[ToolCall] = ()
@@ -103,6 +113,9 @@ class Reply:
     refusal: str | None = None
     tokens: Tokens | None = None
     echo: Echo | None = None
+    reasoning: str = ""
+    finish_reason: str = ""
+    enforced: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -120,6 +133,8 @@ class Request:
         patient: False if the caller has another plan, so that a failure is not to be retried.
         check: Says whether the caller can use a reply. A cache keeps only those that pass.
         on_text: Takes each new piece of the reply's text. It is None if nobody is watching.
+        on_arguments: The same for tool calls. It takes the tool's name, or "" where a call goes
+            on, and the new piece of its arguments.
     """
 
     messages: Sequence[Message]
@@ -132,6 +147,7 @@ class Request:
     patient: bool = True
     check: Callable[[Reply], bool] = field(default=lambda reply: True, repr=False, compare=False)
     on_text: Callable[[str], None] | None = field(default=None, repr=False, compare=False)
+    on_arguments: Callable[[str, str], None] | None = field(default=None, repr=False, compare=False)
 
 
 class ToolsRefused(Exception):

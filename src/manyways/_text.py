@@ -3,13 +3,28 @@
 import json
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 import pydantic_core
 
+MOST_BYTES_EXAMINED = 64 * 2**20
+# With every encoding to choose from, a short English file with one "£" is misread.
+_ENCODINGS = (
+    *("ascii", "mac-roman", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp932", "cp949", "gb18030"),
+)
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_NUMBER = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def encoding_of(data: bytes) -> str:
+    import chardet
+
+    found = chardet.detect(data, max_bytes=MOST_BYTES_EXAMINED, include_encodings=_ENCODINGS)
+    return (found["encoding"] or "ascii").replace("ascii", "utf-8")
 
 
 def whole_characters(text: str) -> str:
@@ -51,6 +66,17 @@ def trim(text: str, limit: int) -> str:
 def printable(text: str) -> str:
     """Text that cannot send commands to a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def read_number(text: str) -> Decimal | None:
+    """The number that this whole text is, with or without commas between its thousands."""
+    text = text.strip().replace("\u2212", "-")
+    return Decimal(text.replace(",", "")) if len(text) < 1000 and _NUMBER.fullmatch(text) else None
+
+
+def one_line(text: str, limit: int) -> str:
+    """A stranger's words, fit for an error message."""
+    return printable(shorten(" ".join(whole_characters(text[: 10 * limit]).split()), limit))
 
 
 def fold_name(name: object) -> str:

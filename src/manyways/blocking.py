@@ -26,10 +26,12 @@ from manyways import (
     Details,
     Error,
     Evaluation,
+    File,
     History,
     Image,
     InputError,
     InputField,
+    Judge,
     Limits,
     LMError,
     LMTimeoutError,
@@ -58,6 +60,7 @@ from manyways import (
 
 from ._engine.reward import RewardFn
 from ._modules.module import ModuleLike
+from ._prediction import Out
 from ._protocols import Model
 from ._runtime.bridge import block, blocking_context, blocking_iterator, would_deadlock
 from ._runtime.invoke import async_on_loop
@@ -66,6 +69,7 @@ __all__ = [
     "BM25",
     "LM",
     "Abort",
+    "Aggregate",
     "Attempt",
     "Attempts",
     "AuthenticationError",
@@ -73,17 +77,21 @@ __all__ = [
     "Budget",
     "BudgetExceeded",
     "Call",
+    "Cascade",
     "ChainOfThought",
+    "Chat",
     "Comparison",
     "ConfigurationError",
     "ContextWindowError",
     "Details",
     "Error",
     "Evaluation",
+    "File",
     "History",
     "Image",
     "InputError",
     "InputField",
+    "Judge",
     "LMError",
     "LMTimeoutError",
     "Limits",
@@ -104,6 +112,8 @@ __all__ = [
     "Step",
     "Strategy",
     "Tool",
+    "Tournament",
+    "TreeSearch",
     "Usage",
     "Vote",
     "as_completed",
@@ -120,6 +130,7 @@ __all__ = [
     "limited",
     "lowlevel",
     "mcp_tools",
+    "partials",
     "read_rows",
     "stream",
     "waterfall",
@@ -135,14 +146,14 @@ def _finish(start: Callable[[], Awaitable[Any]]) -> Any:
     return start() if would_deadlock() else block(start)
 
 
-class Module(_mw.Module):
+class Module(_mw.Module[Out]):
     """A module whose call blocks. Subclass it and define `forward`."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Prediction:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Out:  # type: ignore[override]
         return self.sync(*args, **kwargs)
 
 
-class _BuiltIn(Module):
+class _BuiltIn(Module[Out]):
     @async_on_loop
     def forward(self, /, *args: Any, **inputs: Any) -> Prediction:
         """The module's own work, for an override to call. The arguments are its inputs."""
@@ -151,16 +162,20 @@ class _BuiltIn(Module):
         return pred
 
 
-class Strategy(Module, _mw.Strategy):
+class Strategy(Module[Out], _mw.Strategy[Out]):
     __doc__ = _mw.Strategy.__doc__
 
 
-class Predict(_BuiltIn, _mw.Predict):
+class Predict(_BuiltIn[Out], _mw.Predict[Out]):
     __doc__ = _mw.Predict.__doc__
 
 
-class ChainOfThought(Predict, _mw.ChainOfThought):
+class ChainOfThought(Predict[Out], _mw.ChainOfThought[Out]):
     __doc__ = _mw.ChainOfThought.__doc__
+
+
+class Chat(_BuiltIn, _mw.Chat):
+    __doc__ = _mw.Chat.__doc__
 
 
 class Retrieve(_BuiltIn, _mw.Retrieve):
@@ -171,23 +186,39 @@ class Retrieve(_BuiltIn, _mw.Retrieve):
         return super().forward(query)
 
 
-class BestOfN(_BuiltIn, _mw.BestOfN):
+class BestOfN(_BuiltIn[Out], _mw.BestOfN[Out]):
     __doc__ = _mw.BestOfN.__doc__
 
 
-class Refine(_BuiltIn, _mw.Refine):
+class Refine(_BuiltIn[Out], _mw.Refine[Out]):
     __doc__ = _mw.Refine.__doc__
 
 
-class MultiChainComparison(_BuiltIn, _mw.MultiChainComparison):
+class MultiChainComparison(_BuiltIn[Out], _mw.MultiChainComparison[Out]):
     __doc__ = _mw.MultiChainComparison.__doc__
 
 
-class Vote(_BuiltIn, _mw.Vote):
+class Vote(_BuiltIn[Out], _mw.Vote[Out]):
     __doc__ = _mw.Vote.__doc__
 
 
-class ReAct(_BuiltIn, _mw.ReAct):
+class Tournament(_BuiltIn[Out], _mw.Tournament[Out]):
+    __doc__ = _mw.Tournament.__doc__
+
+
+class Cascade(_BuiltIn[Out], _mw.Cascade[Out]):
+    __doc__ = _mw.Cascade.__doc__
+
+
+class Aggregate(_BuiltIn[Out], _mw.Aggregate[Out]):
+    __doc__ = _mw.Aggregate.__doc__
+
+
+class TreeSearch(_BuiltIn[Out], _mw.TreeSearch[Out]):
+    __doc__ = _mw.TreeSearch.__doc__
+
+
+class ReAct(_BuiltIn[Out], _mw.ReAct[Out]):
     __doc__ = _mw.ReAct.__doc__
 
     @async_on_loop
@@ -263,6 +294,14 @@ def stream(
 ) -> AbstractContextManager[Iterator[events.AnyEvent]]:
     """`manyways.stream`, for a plain `with` and `for`."""
     start: Callable[[], Any] = partial(_mw.stream, module, *args, **inputs)
+    return blocking_iterator(start)
+
+
+def partials(
+    module: ModuleLike, /, *args: Any, **inputs: Any
+) -> AbstractContextManager[Iterator[Prediction]]:
+    """`manyways.partials`, for a plain `with` and `for`."""
+    start: Callable[[], Any] = partial(_mw.partials, module, *args, **inputs)
     return blocking_iterator(start)
 
 

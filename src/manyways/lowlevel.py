@@ -2,15 +2,18 @@
 
 from ._checks import whole_number
 from ._details import StopReason
+from ._engine.answers import answer_of
 from ._engine.attempts import Hedge, Models, Temperatures
 from ._engine.critic import Critic
 from ._engine.job import DEFAULT_TEMPERATURE, Hint
-from ._engine.reward import RewardFn, check_function
+from ._engine.reward import RewardFn, check_function, declared_inputs, judging
 from ._engine.run import Run, open_run
 from ._models.ask import complete
 from ._modules.comparer import Comparer
 from ._modules.description import ModuleDescription, describe
 from ._modules.module import ModuleLike, as_module
+from ._prediction import Out
+from ._prompting.messages import as_text, quoted
 from ._protocols import (
     Default,
     Message,
@@ -40,6 +43,7 @@ __all__ = [
     "Models",
     "ModuleDescription",
     "ModuleLike",
+    "Out",
     "Reply",
     "Request",
     "RewardFn",
@@ -52,11 +56,16 @@ __all__ = [
     "ToolCall",
     "ToolSpec",
     "ToolsRefused",
+    "answer_of",
     "as_module",
+    "as_text",
     "check_function",
     "complete",
+    "declared_inputs",
     "describe",
     "invoke",
+    "judging",
     "open_run",
+    "quoted",
     "whole_number",
 ]

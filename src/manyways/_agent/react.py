@@ -11,9 +11,10 @@ from .._checks import whole_number
 from .._details import StopReason, add_details, with_details
 from .._errors import ConfigurationError
 from .._models.ask import ask
+from .._models.drafts import Drafted
 from .._modules.description import ModuleDescription, refuse_side_effects
 from .._modules.predictor import Predictor, instructed
-from .._prediction import Prediction
+from .._prediction import Out, Prediction
 from .._prompting.conversation import Past
 from .._prompting.messages import describe_reply, describe_task, show
 from .._prompting.shape import Shape
@@ -32,7 +33,7 @@ from .transcript import Transcript
 from .turns import Action, Turn, Unusable, read_turn
 
 
-class ReAct(Predictor):
+class ReAct(Predictor[Out]):
     """Let a model call tools, for at most `max_iters` steps, and then answer.
 
     With `tools=None` it searches the configured retriever, for `num_results` passages at a time.
@@ -127,18 +128,22 @@ class ReAct(Predictor):
 
     async def _think(self, transcript: Transcript, hop: int) -> Turn:
         lm, toolbox = nearest_lm(self.lm), self._toolboxes.current()
+        drafted = Drafted(list(self.signature.output_fields), tool=FINISH)
         try:
             try:
                 request = self._request(transcript.with_native_tools(), tools=toolbox.specs)
                 return await ask(
-                    lm, request, lambda r: read_turn(r, transcript.call_ids(), toolbox)
+                    lm, request, lambda r: read_turn(r, transcript.call_ids(), toolbox), drafted
                 )
             except ToolsRefused:
                 step = self._shape_for(self.max_iters - hop)
                 messages = transcript.as_text(f"{toolbox.description}\n\n{describe_reply(step)}")
                 request = self._request(messages, schema=step.response_schema)
                 return await ask(
-                    lm, request, lambda r: read_turn(r, transcript.call_ids(), toolbox, step)
+                    lm,
+                    request,
+                    lambda r: read_turn(r, transcript.call_ids(), toolbox, step),
+                    drafted,
                 )
         except Unusable as bad:
             return bad.turn

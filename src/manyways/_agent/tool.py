@@ -7,6 +7,7 @@ import re
 import sys
 import typing
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 import anyio
@@ -23,7 +24,7 @@ from .._protocols import Json, ToolSpec
 from .._runtime.budget import within_deadline
 from .._runtime.invoke import arguments_for, invoke
 from .._runtime.loops import now, task_group
-from .._runtime.scope import current
+from .._runtime.scope import current, enter, threads_for
 from .._signature.fields import Field, check_type
 
 _log = logging.getLogger("manyways")
@@ -149,9 +150,12 @@ class Tool:
 
     async def _invoke(self, values: Mapping[str, Any]) -> Any:
         args, kwargs = arguments_for(self._positional, values)
-        if isinstance(self.func, Module):
-            return await self.func.acall(**values)
-        return await invoke(self.func, *args, **kwargs)
+        # A tool must not show in drafts, and only one in a worker thread can time out.
+        steering = replace(current().steering, on_draft=None)
+        with enter(steering=steering, threads=threads_for(self.timeout is not None)):
+            if isinstance(self.func, Module):
+                return await self.func.acall(**values)
+            return await invoke(self.func, *args, **kwargs)
 
 
 def _field(hint: Any, default: Any) -> Field:

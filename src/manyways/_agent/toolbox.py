@@ -118,7 +118,9 @@ class Toolbox:
         with contextlib.suppress(TypeError, ValueError):
             result = jsonable(result, images := list[str]())
             if images:
-                raise _Failed(f"{tool.name} returned an image, which a tool cannot show you.")
+                raise _Failed(
+                    f"{tool.name} returned an image or a file, which a tool cannot show you."
+                )
         return "Done; the result was None." if result is None else show(result) or "(empty text)"
 
 

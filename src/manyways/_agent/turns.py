@@ -14,6 +14,8 @@ from .toolbox import FINISH, Toolbox, read_arguments
 
 _ARGUMENTS = ("args", "arguments", "parameters", "input")
 _CALL_KEYS = {"tool", "name", "thought", "id", "type", *_ARGUMENTS}
+# A special token, or a tag that speaks of a call.
+_CALL_MARKUP = r"<[|\uff5c]\w|(?i:<[^<>\s]{0,20}(?:tool.?(?:call|use)|invoke))|```tool_"
 _NOT_PROSE = re.compile(r"(?:```(?:json)?\s*|<tool_call>\s*)?\[?\s*\{")
 
 
@@ -50,7 +52,9 @@ def read_turn(reply: Reply, taken: set[str], toolbox: Toolbox, step: Shape | Non
     calls: list[tuple[str, dict[str, Any]]]
     if reply.tool_calls:
         turn = Turn(text, echo=reply.echo)
-        calls = [(c.id, {"tool": c.name, "args": c.arguments}) for c in reply.tool_calls]
+        calls = [
+            (c.id, {"tool": _meant(c.name, toolbox), "args": c.arguments}) for c in reply.tool_calls
+        ]
     else:
         calls = [("", call) for call in _written_calls(reply, toolbox, step)]
         turn = Turn(str(calls[0][1].get("thought", "")) if calls else text, echo=reply.echo)
@@ -68,6 +72,13 @@ def read_turn(reply: Reply, taken: set[str], toolbox: Toolbox, step: Shape | Non
     if turn.reminder or not all(toolbox.is_valid(a.name, a.args) for a in turn.actions):
         raise Unusable(turn)
     return turn
+
+
+def _meant(name: str, toolbox: Toolbox) -> str:
+    """The one tool in a name that a model's own markup has leaked into, or else the name."""
+    words = set(re.findall(r"[\w-]+", name))
+    fits = [spec.name for spec in toolbox.specs if spec.name in words]
+    return fits[0] if len(fits) == 1 else name
 
 
 def _written_calls(reply: Reply, toolbox: Toolbox, step: Shape | None) -> list[dict[str, Any]]:
@@ -121,4 +132,5 @@ def _is_prose(text: str, output: str, toolbox: Toolbox) -> bool:
     """A broken call or answer is not, and must not be passed off as the answer."""
     tools = "|".join(spec.name for spec in toolbox.specs)
     broken = rf'"(?:name|tool)"\s*:\s*"(?:{tools})"|"{output}"\s*:|<function|\[TOOL_CALLS'
-    return bool(text) and not _NOT_PROSE.match(text) and not re.search(f"{broken}|<tool_call", text)
+    broken += rf"""|<[^<>]{{0,40}}\bname=["']?(?:{tools})\b|\bto=functions\.|{_CALL_MARKUP}"""
+    return bool(text) and not _NOT_PROSE.match(text) and not re.search(broken, text)

@@ -64,6 +64,8 @@ class _InSections(click.Command):
     "-n", "attempts", type=COUNT, metavar="N", help="The strategy's attempts (default 5)."
 )
 @click.option("--instructions", help="The task, in your words.")
+@click.option("--extract", metavar="KIND", help="For chat: boxed, number, choice or code.")
+@click.option("--escalate", metavar="NAME", help="The model for rows that are still in doubt.")
 @click.option("--match", metavar="COLUMN", help="Reward: the last output equals this column.")
 @click.option("--judge", metavar="TEXT", help="Reward: a model finds this requirement met.")
 @click.option("--model", metavar="NAME", help="Such as gpt-6-luna or groq/openai/gpt-oss-120b.")
@@ -93,8 +95,8 @@ class _InSections(click.Command):
 def batch(**options: Any) -> None:
     """Run a program over the rows of a file. Run it again to resume.
 
-    PROGRAM is FILE.py:NAME, package.module:NAME, or a signature. INPUT is JSONL, JSON, CSV, TSV,
-    XLSX or Parquet.
+    PROGRAM is FILE.py:NAME, package.module:NAME, a signature, or `chat` for free text. INPUT is
+    JSONL, JSON, CSV, TSV, XLSX or Parquet.
 
     \b
     Examples:

@@ -108,7 +108,11 @@ class BatchJob:
 
     def _export(self, journal: Journal) -> None:
         for path in self.exports:
-            export.export(lambda: export.lines_for(self._file.rows(), journal, self._fields), path)
+            export.export(
+                lambda: export.lines_for(self._file.rows(), journal, self._fields),
+                path,
+                self._file.headers,
+            )
 
     def _check_files(self) -> None:
         if self.output is None and not self.dry_run:

@@ -40,7 +40,7 @@ from .programs import REWARDED, SINGLE, STRATEGIES, ProgramOptions, reward_for
 _DEMO_ROWS = 60
 _AS_IN_BATCH = (
     *("limit", "maps", "instructions", "match", "judge", "base_url", "param", "price", "rpm"),
-    "cached_price",
+    *("cached_price", "extract", "escalate"),
     *("tpm", "budget_requests", "budget_tokens", "budget_cost", "budget_seconds", "separator"),
     *("encoding", "header_line", "sheet", "quiet"),
 )
@@ -122,7 +122,12 @@ def _set_up(options: dict[str, Any]) -> tuple[Bench, list[Any]]:
     _apply_model(variants, options)
     run = Bench(variants, metric, options["concurrency"], options["repeats"])
     run.judged = bool(options["judge"])
-    if options["match"] and set(REWARDED) & set(options["strategy"]):
+    if options["judge"] and not (options["match"] or options["metric"]):
+        run.notes.append(
+            "The reward is only the judge's opinion, and a strategy that picks by the same judge "
+            "scores well even if it is wrong. Add --match or --metric to score against the truth."
+        )
+    if options["match"] and not options["judge"] and set(REWARDED) & set(options["strategy"]):
         run.notes.append(
             "best-of-n and refine pick by --match, so they see the true answer. Their reward is "
             "the most that a perfect check could reach, not what they would score without one."
@@ -175,7 +180,8 @@ def _programs(programs: list[str], options: dict[str, Any]) -> dict[str, ModuleL
             strategy=strategy,
             attempts=n,
             instructions=options["instructions"],
-            match=options["match"] if rewarded else None,
+            match=options["match"] if rewarded and not options["judge"] else None,
+            **{name: options[name] for name in ("extract", "escalate", "param", "base_url")},
             judge=options["judge"] if rewarded else None,
         ).load()
     return modules
@@ -190,12 +196,12 @@ def _apply_model(variants: dict[str, Module], options: dict[str, Any]) -> None:
 
 
 def _metric(variants: dict[str, Module], options: dict[str, Any]) -> RewardFn | None:
-    if options["match"] and options["judge"]:
-        raise ConfigurationError("Give one of --match and --judge.")
     if options["metric"]:
         return forward_of(load_named(options["metric"]))
     module = next(iter(variants.values()))
     built_with_it = options["strategy"] and set(options["strategy"]) <= set(REWARDED)
+    built_with_it = built_with_it and not (options["match"] and options["judge"])
+    built_with_it = built_with_it and not {"weighted-vote", "tournament"} & {*options["strategy"]}
     if built_with_it or not (options["match"] or options["judge"]):
         return None
     if not describe(module).outputs:

@@ -61,6 +61,7 @@ class InputFile:
             header_line=self.header_line,
             sheet=self.sheet,
         )
+        self.headers = file.options.headers
         with contextlib.closing(with_errors(file, self._wanted)) as rows:
             yield from islice(rows, self.limit)
 

@@ -32,7 +32,7 @@ class ModelOptions:
     def apply(self, modules: Sequence[Module], concurrency: int) -> None:
         """--model sets the default; limits and the cache go to all of the program's models."""
         if self.model:
-            params = {name: _value(text) for name, text in pairs("--param", self.param).items()}
+            params = model_params(self.param)
             if self.fallback:
                 params["fallback"] = LM(self.fallback, **params)
             wide, price = Limits(max(64, concurrency)), self._price()
@@ -60,6 +60,10 @@ class ModelOptions:
         if self.price is None:
             raise ConfigurationError("--cached-price goes with --price.")
         return *self.price, self.cached_price
+
+
+def model_params(given: Sequence[str]) -> dict[str, Any]:
+    return {name: _value(text) for name, text in pairs("--param", given).items()}
 
 
 def _value(text: str) -> Any:

@@ -1,26 +1,41 @@
 """The program that a command line names."""
 
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .._datasets.inputs import converted
 from .._details import as_dict
+from .._engine.answers import answer_of
 from .._engine.reward import RewardFn
 from .._errors import ConfigurationError
+from .._models.lm import LM
+from .._models.providers import PROVIDERS
+from .._modules.chat import Chat
 from .._modules.description import describe
 from .._modules.module import Module
 from .._modules.predict import ChainOfThought, Predict
+from .._modules.predictor import Predictor
 from .._prediction import Prediction
 from .._prompting.messages import show
 from .._signature.classes import resolve
+from .._strategies.aggregate import Aggregate
 from .._strategies.best_of_n import BestOfN
+from .._strategies.cascade import Cascade
 from .._strategies.multi_chain_comparison import MultiChainComparison
 from .._strategies.refine import Refine
+from .._strategies.tournament import Tournament
+from .._strategies.tree_search import TreeSearch
 from .._strategies.vote import Vote
 from .loading import home_of, load_named
+from .models import model_params
 
-# Those that make one attempt, and those that need a reward.
-SINGLE, REWARDED = ("predict", "chain-of-thought"), ("best-of-n", "refine")
-STRATEGIES = (*SINGLE, "vote", "compare", *REWARDED)
+# Those that make one attempt, and those that need --match or --judge.
+SINGLE = ("predict", "chain-of-thought")
+REWARDED = ("best-of-n", "refine", "weighted-vote", "tree-search", "tournament")
+STRATEGIES = (*SINGLE, "vote", "compare", "aggregate", *REWARDED)
+CHAT = "chat"
 
 
 @dataclass(kw_only=True)
@@ -31,54 +46,103 @@ class ProgramOptions:
     instructions: str | None
     match: str | None
     judge: str | None
+    extract: str | None = None
+    escalate: str | None = None
+    param: Sequence[str] = ()
+    base_url: str | None = None
 
     def load(self) -> Module:
-        if "->" in self.program:
+        if self._is_built():
             return self._build()
-        if self.strategy or self.attempts or self.instructions or self.match or self.judge:
+        given = self.strategy, self.attempts, self.instructions, self.match, self.judge
+        if any(given) or self.extract or self.escalate:
             raise ConfigurationError(
-                "--strategy, -n, --instructions, --match and --judge go with a signature, such as "
-                "'question -> answer', and not with a Python program."
+                "--strategy, -n, --instructions, --match, --judge, --extract and --escalate go "
+                "with a signature, such as 'question -> answer', and not with a Python program."
             )
         return load_named(self.program)
 
     def home(self) -> str | None:
         """The name of the Python module that `load` found the program in."""
-        return None if "->" in self.program else home_of(self.program)
+        return None if self._is_built() else home_of(self.program)
+
+    def _is_built(self) -> bool:
+        return self.program == CHAT or "->" in self.program
 
     def _build(self) -> Module:
-        spec = replace(resolve(self.program), instructions=self.instructions or "")
-        strategy, n = self.strategy or "predict", self.attempts or 5
-        needs_reward = strategy in REWARDED
-        if bool(self.match) + bool(self.judge) != needs_reward:
+        strategy = self.strategy or "predict"
+        if bool(self.match) + bool(self.judge) != (strategy in REWARDED):
             raise ConfigurationError(
-                "--strategy best-of-n and refine need one of --match and --judge; others take none."
+                f"--strategy {', '.join(REWARDED)} need one of --match and --judge; "
+                "others take none."
             )
-        if strategy in SINGLE:
-            if self.attempts:
-                raise ConfigurationError("-n needs a --strategy that makes several attempts.")
-            return (Predict if strategy == "predict" else ChainOfThought)(spec)
+        if strategy in SINGLE and self.attempts:
+            raise ConfigurationError("-n needs a --strategy that makes several attempts.")
+        module = self._predictor(reasons=strategy != "predict")
+        program = module if strategy in SINGLE else self._around(module, strategy)
+        if not self.escalate:
+            return program
+        # A name with no provider in front is at the same server as --model.
+        base_url = None if self.escalate.partition("/")[0] in PROVIDERS else self.base_url
+        strong = LM(self.escalate, base_url=base_url, **model_params(self.param))
+        return Cascade([program, self._predictor(reasons=True, lm=strong)])
+
+    def _predictor(self, reasons: bool, lm: LM | None = None) -> Predictor:
+        if self.program == CHAT:
+            return Chat(self.instructions, extract=self.extract, lm=lm)
+        if self.extract:
+            raise ConfigurationError("--extract goes with the program `chat`.")
+        spec = replace(resolve(self.program), instructions=self.instructions or "")
+        return ChainOfThought(spec, lm=lm) if reasons else Predict(spec, lm=lm)
+
+    def _around(self, module: Predictor, strategy: str) -> Module:
+        # A strategy's own temperature would override the model's.
+        own = {k: v for k, v in model_params(self.param).items() if k == "temperature"}
+        n = self.attempts or 5
         if strategy == "compare":
+            chat = self.program == CHAT
+            spec = resolve("messages -> answer" if chat else self.program)
+            spec = replace(spec, instructions=self.instructions or "")
             inputs = "\n".join(f"{name}: {{{name}}}" for name in spec.input_fields)
             template = f"{inputs}\n\n{{attempts_text}}\n\nCompare these, and give the best answer."
-            return MultiChainComparison(spec, M=n, comparison_template=template)
+            inner = module if chat else None
+            return MultiChainComparison(spec, inner, n, comparison_template=template, **own)
         if strategy == "vote":
-            return Vote(ChainOfThought(spec), n)
-        kind, module = BestOfN if strategy == "best-of-n" else Refine, ChainOfThought(spec)
-        return kind(module, n, reward_for(module, self.match, self.judge), threshold=1)
+            return Vote(module, n, **own)
+        if strategy == "aggregate":
+            return Aggregate(module, n, min(3, n), **own)
+        if strategy == "tournament":
+            if not self.judge:
+                raise ConfigurationError("--strategy tournament needs --judge.")
+            return Tournament(module, n, self.judge, **own)
+        reward = reward_for(module, self.match, self.judge)
+        if strategy == "weighted-vote":
+            return Vote(module, n, reward_fn=reward, **own)
+        kinds: dict[str, Callable[..., Module]] = {"best-of-n": BestOfN, "refine": Refine}
+        return kinds.get(strategy, TreeSearch)(module, n, reward, threshold=1, **own)
 
 
 def reward_for(module: Module, match: str | None, requirement: str | None) -> RewardFn:
     """What --match or --judge asks for, of a module that has a signature."""
     inputs, output = list(describe(module).inputs or ()), list(describe(module).outputs)[-1]
-    column = match or ""
-    judge = ChainOfThought(
+    column, field = match or "", describe(module).outputs[output]
+    judge: Module = ChainOfThought(
         "inputs, outputs -> passes: bool",
         instructions=f"Say whether the outputs meet this requirement: {requirement}",
     )
 
     async def matches(args: dict[str, Any], pred: Prediction) -> bool:
-        return show(pred[output]).strip().casefold() == show(args[column]).strip().casefold()
+        cell, answer = args[column], pred[output]
+        if field.annotation not in (..., str, Any):
+            cell = converted(cell, field)
+            if isinstance(cell, str) and not isinstance(answer, str | None):
+                warnings.warn(
+                    f"Some cells of {column!r} cannot be read as the type of {output!r}, so they "
+                    "never match.",
+                    stacklevel=1,
+                )
+        both = [await answer_of(Prediction(answer=show(each))) for each in (cell, answer)]
+        return both[0] == both[1]
 
     async def is_approved(args: dict[str, Any], pred: Prediction) -> bool:
         verdict = await judge({name: args[name] for name in inputs}, as_dict(pred))

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from .._image import Image
+from .._image import File, Image
 from .._jsonable import json_or_repr
 from .._protocols import Json
 from .._text import fold_name, whole_characters
@@ -20,7 +20,7 @@ from .._text import fold_name, whole_characters
 # Their JSON says all that there is to them.
 _PLAIN = (
     *(str, int, float, bytes, type(None), decimal.Decimal, uuid.UUID, enum.Enum, pathlib.PurePath),
-    *(datetime.date, datetime.time, datetime.timedelta, Image),
+    *(datetime.date, datetime.time, datetime.timedelta, Image, File),
 )
 
 

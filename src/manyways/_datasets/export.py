@@ -1,7 +1,7 @@
 """A results file as a table in input order: CSV or Parquet."""
 
 import csv
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from .._errors import ConfigurationError, Error, InputError
 from .._protocols import Json
 from .._result import Result
 from .._runtime.row import Row
-from .._text import fold_name, to_json
+from .._text import fold_name, read_number, to_json
 from .cells import changed_columns, record
 from .journal import Journal
 from .lines import as_record
@@ -31,7 +31,8 @@ def check_export(path: Path) -> None:
         import_extra("pyarrow", "parquet")
 
 
-def export(lines: Callable[[], Iterable[Json]], path: Path) -> None:
+def export(lines: Callable[[], Iterable[Json]], path: Path, headers: Mapping[str, str]) -> None:
+    """`headers` gives the input's own spelling of its columns."""
     kinds: dict[_Column, set[type]] = {}
     for cells in _cells(lines()):
         for column, value in cells.items():
@@ -40,6 +41,7 @@ def export(lines: Callable[[], Iterable[Json]], path: Path) -> None:
                 () if value is None else [str if huge else type(value)]
             )
     names = column_names(kinds)
+    names |= {c: headers.get(n, n) for c, n in names.items() if c[0] == "inputs"}
     partial = path.with_name(f"{path.name}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -84,6 +86,7 @@ def _cells(lines: Iterable[Json]) -> Iterator[_Cells]:
     for line in lines:
         line["result"] = {name: line[name] for name in ("index", "reward", "stop_reason", "error")}
         line["result"]["cost"] = line["usage"]["cost"]
+        line["result"] |= {name: line[name] for name in ("confidence", "votes") if name in line}
         yield {(part, name): value for part in _PARTS for name, value in (line[part] or {}).items()}
 
 
@@ -92,7 +95,7 @@ def _write_csv(rows: Iterator[_Cells], names: dict[_Column, str], path: Path) ->
         text = to_json(value) if isinstance(value, list | dict) else value
         # The apostrophe keeps a spreadsheet from running text as a formula.
         is_risky = isinstance(text, str) and text.lstrip(" ").startswith(_FORMULA)
-        return f"'{text}" if is_risky else text
+        return f"'{text}" if is_risky and read_number(text) is None else text
 
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)

@@ -1,5 +1,6 @@
 """The inputs that a module takes from a row."""
 
+import ast
 import contextlib
 import datetime
 import json
@@ -13,6 +14,7 @@ from .._modules.description import describe
 from .._modules.module import Module
 from .._runtime.row import Row, copied
 from .._signature.fields import Field
+from .._text import read_number
 
 
 def required_inputs(*modules: Module) -> list[str]:
@@ -41,7 +43,7 @@ def inputs_from(row: Row, fields: Mapping[str, Field] | None) -> dict[str, Any]:
 
 def _as_input(name: str, cell: Any, field: Field) -> Any:
     if field.annotation is not ...:
-        value = _converted(cell, field)
+        value = converted(cell, field)
     else:  # text in a signature, and anything at all for a user's own `forward`
         value = _as_written(cell) if field.is_input else cell
     # pydantic would read a spreadsheet's day number, or 20260102, as seconds since 1970.
@@ -57,11 +59,11 @@ def _takes_none(field: Field) -> bool:
     return False
 
 
-def _converted(cell: Any, field: Field) -> Any:
+def converted(cell: Any, field: Field) -> Any:
     """A cell that does not fit is left as it is, for the module to name in its error."""
     if isinstance(cell, Iterator):
         return cell
-    if hasattr(cell, "tolist"):
+    if hasattr(cell, "tolist") and not hasattr(cell, "iloc"):
         cell = cell.tolist()
     with contextlib.suppress(Exception):
         return field.adapter.validate_python(cell)
@@ -71,6 +73,9 @@ def _converted(cell: Any, field: Field) -> Any:
         if not isinstance(plain := jsonable(_as_written(cell)), list | dict):
             text = plain if isinstance(plain, str) else json.dumps(plain)
             return field.adapter.validate_python(text)
+    with contextlib.suppress(Exception):  # as pandas writes a list, or a person a number
+        plain = read_number(cell)
+        return field.adapter.validate_python(ast.literal_eval(cell) if plain is None else plain)
     return cell
 
 

@@ -39,6 +39,11 @@ def as_record(result: Result, recorded: Json) -> Json:
 def to_line(result: Result, recorded: Json, program: str) -> bytes:
     line = as_record(result, recorded) | {"program": program, "format": FORMAT_VERSION}
     if (pred := result.prediction) is not None:
+        if failed := sum(attempt.status == "failed" for attempt in details(pred).attempts):
+            line["failed_attempts"] = failed
+        if details(pred).confidence is not None:
+            line["confidence"] = details(pred).confidence
+            line["votes"] = [[readable(answer), n] for answer, n in details(pred).tally.items()]
         if types := {name: kind for name, value in pred if (kind := _try_type(value))}:
             line["types"] = types
         if (history := details(pred).history) is not None:
@@ -59,6 +64,7 @@ def from_line(line: Json, row: dict[str, Any], rebuilder: Rebuilder) -> Result:
         found = Details(
             reward=None if line["reward"] is None else float(line["reward"]),
             passed=line["passed"],
+            confidence=line.get("confidence"),
             stop_reason=line["stop_reason"],
             history=History(line["history"]) if "history" in line else None,
         )

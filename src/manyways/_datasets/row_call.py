@@ -5,7 +5,7 @@ from typing import Any
 
 from .._details import Details, details, with_details
 from .._engine.reward import RewardFn, score
-from .._errors import Abort, InputError, LMError, QueueFullError, is_permanent
+from .._errors import Abort, AuthenticationError, InputError, LMError, QueueFullError, is_permanent
 from .._modules.module import Module
 from .._prediction import Prediction
 from .._result import Result
@@ -44,7 +44,13 @@ async def score_row(metric: RewardFn, row: Mapping[str, object], pred: Predictio
 
 
 def fails_every_row(error: Exception) -> bool:
-    return is_permanent(error) and not isinstance(error, Abort | QueueFullError | InputError)
+    own = isinstance(error, Abort | QueueFullError | InputError) or is_forbidden(error)
+    return is_permanent(error) and not own
+
+
+def is_forbidden(error: Exception) -> bool:
+    """A firewall answers 403 to one row's text, as a provider does to a key without the right."""
+    return isinstance(error, AuthenticationError) and error.status == 403
 
 
 def is_unreachable(error: Exception | None) -> bool:

@@ -26,12 +26,12 @@ from .._runtime.bridge import call_in_progress
 from .._runtime.loops import Group, Items, Signal, task_group
 from .._runtime.rank import PATIENCE, Backlog, Rank
 from .._runtime.row import Row
-from .._runtime.scope import current, enter, finish
+from .._runtime.scope import current, enter, finish, threads_for
 from .._text import error_text
 from .inputs import required_inputs
 from .program import all_models
 from .progress import Progress
-from .row_call import call_row, fails_every_row, is_unreachable
+from .row_call import call_row, fails_every_row, is_forbidden, is_unreachable
 from .source import Source
 
 # A fault that may be one row's own is taken to be every row's once this many show it.
@@ -66,9 +66,8 @@ class _Runner:
     def __init__(self, job: Job) -> None:
         self._job, self._module = job, as_module(job.module)
         self._call = job.call or partial(call_row, self._module, describe(self._module).inputs)
-        self._slots = anyio.Semaphore(
-            rows_at_once(job.concurrency, self._module), fast_acquire=True
-        )
+        self._width = rows_at_once(job.concurrency, self._module)
+        self._slots = anyio.Semaphore(self._width, fast_acquire=True)
         self._batched = _uses_batch_api(self._module)
         # The requests of each row in flight.
         self._calls: dict[int, list[Call]] = {}
@@ -129,7 +128,11 @@ class _Runner:
     async def _feed(self) -> None:
         own: list[Callable[[], None]] = []
         on_finish = own if current().on_finish is None else current().on_finish
-        with self._send, enter(rank=self._rank, backlog=self._backlog, on_finish=on_finish):
+        changes = {"on_finish": on_finish, "threads": threads_for(self._width > 1)}
+        with (
+            self._send,
+            enter(rank=self._rank, backlog=self._backlog, judged=self._module, **changes),
+        ):
             async with task_group() as watching:
                 async with task_group() as rows:
                     watching.start_soon(self._cancel_after_grace, rows)
@@ -223,7 +226,7 @@ class _Runner:
             self._timeouts *= result.restored
             return
         self._errors += 1
-        self._unreachable += is_unreachable(error)
+        self._unreachable += is_unreachable(error) or is_forbidden(error)
         self._timeouts += isinstance(error, LMTimeoutError)
         if self._timeouts >= _ENOUGH_ROWS:  # each may be billed, so we do not go through the file
             error.add_note(f"The run was stopped, since {_ENOUGH_ROWS} rows in a row timed out.")

@@ -114,7 +114,10 @@ class Program(Module):
             return describe(plain_forward(self._program)).bind(args, kwargs)
         inputs = name_arguments(list(fields), args, kwargs)
         given = inputs.keys() - ({"history", "max_iters", "config", "demos"} - fields.keys())
-        check_names(given, fields, [name for name, field in fields.items() if field.required])
+        # An agent may be continued from its history alone.
+        continued = bool(inputs) and inputs.keys() == {"history"} - fields.keys()
+        required = [name for name, field in fields.items() if field.required and not continued]
+        check_names(given, fields, required)
         return inputs
 
 

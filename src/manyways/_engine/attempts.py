@@ -35,9 +35,9 @@ class Attempts:
 
     def __init__(
         self,
-        module: ModuleLike,
+        module: ModuleLike[Any],
         N: int,
-        reward_fn: RewardFn | None = None,
+        reward_fn: RewardFn[Any] | None = None,
         threshold: float | None = None,
         fail_count: int | None = None,
         *,

@@ -11,13 +11,14 @@ from .._errors import BudgetExceeded
 from .._modules.description import ModuleDescription, walk
 from .._modules.module import Module
 from .._modules.predict import Predict
-from .._prompting.messages import show
+from .._prompting.messages import as_text, show
 from .._protocols import Model
 from .._runtime.budget import requests_left
 from .._runtime.invoke import source_of
 from .._runtime.scope import Steering, check_lm, current
 from .._runtime.tracing import emit, for_logs, span
 from .._signature.fields import Field, Spec
+from .._text import trim
 from ..events import Feedback
 from .job import Hint
 from .reward import RewardFn
@@ -29,6 +30,7 @@ _INSTRUCTIONS = (
     "step short, concrete advice for its next try at the same inputs. A step sees only its own "
     "advice, not its last output or the reward. Leave the advice empty for a step that did well."
 )
+_ANSWER_CHARACTERS = 20_000
 # The critic's inputs.
 _REPORT = ("program_inputs", "steps", "reward", "reward_code")
 
@@ -43,14 +45,18 @@ class Critic:
     """
 
     def __init__(
-        self, module: Module, reward_fn: RewardFn | None = None, *, lm: Model | None = None
+        self, module: Module, reward_fn: RewardFn[Any] | None = None, *, lm: Model | None = None
     ) -> None:
         self._module, self._lm = module, check_lm(lm, "feedback_lm")
         self._source = "" if reward_fn is None else source_of(reward_fn)
 
     async def advise(self, inputs: Mapping[str, Any], attempt: Attempt) -> Hint:
         """A hint for the next attempt, or None if none can be had. A `Score`'s feedback is free."""
-        hint = attempt.feedback or await self._write(inputs, attempt)
+        if attempt.feedback:
+            answer = trim(as_text(attempt.prediction), _ANSWER_CHARACTERS)
+            hint: Hint = f"{attempt.feedback}\n\nThat attempt's answer was:\n{answer}"
+        else:
+            hint = await self._write(inputs, attempt)
         if attempt.feedback:
             emit(Feedback, index=attempt.index, text=attempt.feedback)
         return hint

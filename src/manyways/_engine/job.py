@@ -54,6 +54,7 @@ async def make(
     outer, hint, index = current(), job.hint, attempt.index
     hints = () if hint is None else (hint if callable(hint) else lambda predictor: hint,)
     changes.update(ledgers=(*outer.ledgers, attempt.calls), repeated=outer.repeated or job.repeats)
+    changes["judged"] = job.module
     changes["has_standby"] = outer.has_standby or job.has_standby
     changes["steering"] = replace(
         outer.steering,

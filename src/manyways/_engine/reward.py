@@ -1,17 +1,19 @@
 """Rewards: what a user's function may return, and how it is called."""
 
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from .._checks import accepts, number
 from .._errors import ConfigurationError, Error
+from .._modules.description import describe
 from .._modules.module import Module
-from .._prediction import Prediction
+from .._prediction import Out, Prediction
 from .._runtime.budget import within_deadline
 from .._runtime.invoke import invoke
-from .._runtime.row import Row, copied
+from .._runtime.row import Row, copied, find_column
 from .._runtime.scope import Steering, current
 from .._runtime.tracing import span
 from .._text import shorten
@@ -25,14 +27,18 @@ class Score:
     feedback: str | None = None
 
 
-RewardFn: TypeAlias = Callable[
-    [dict[str, Any], Prediction], float | Score | Awaitable[float | Score]
-]
+RewardFn: TypeAlias = Callable[[dict[str, Any], Out], float | Score | Awaitable[float | Score]]
 
 
 def check_function(name: str, function: object, parameters: str = "args, pred") -> None:
     """Raise ConfigurationError unless the argument `name` is a function of these parameters."""
-    wanted = "those two arguments" if "," in parameters else "that argument"
+    wanted = (
+        "those arguments"
+        if parameters.count(",") > 1
+        else "those two arguments"
+        if "," in parameters
+        else "that argument"
+    )
     if isinstance(function, Module):
         got = "a module; call the judge from inside such a function"
     elif not callable(function):
@@ -50,13 +56,30 @@ def check_threshold(reward_fn: object, threshold: object) -> float | None:
     return None if threshold is None else number("threshold", threshold)
 
 
+@contextmanager
+def judging(inputs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """A block whose calls are a judge's, which no strategy steers. It gives a reward's `args`."""
+    args = copied({**current().row, **inputs})
+    with span("reward", "reward", steering=Steering()), within_deadline(current().accounts):
+        yield Row(args) if current().row else args
+
+
+def declared_inputs(args: Mapping[str, Any], module: Module | None = None) -> dict[str, Any]:
+    """A reward's `args`, less the columns of a row that the judged module does not name."""
+    module, row = module or current().judged, current().row
+    fields = describe(module).inputs if module else None
+    if fields is None:
+        return {name: value for name, value in args.items() if find_column(name, row) is None}
+    return {name: args[key] for name in fields if (key := find_column(name, args))}
+
+
 async def score(
     reward_fn: RewardFn, inputs: Mapping[str, Any], pred: Prediction, name: str = "reward_fn"
 ) -> Score:
-    args = copied({**current().row, **inputs})
-    args = Row(args) if current().row else args
-    with span("reward", "reward", steering=Steering()), within_deadline(current().accounts):
+    with judging(inputs) as args:
         result = await invoke(reward_fn, args, pred)
+    if isinstance(result, Prediction) and "score" in result:
+        result = Score(result.score, vars(result).get("feedback"))
     if isinstance(result, Prediction):
         raise ConfigurationError(
             f"{name} returned a judge's whole prediction. Write `verdict = await judge(...)`, "

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -17,17 +17,18 @@ from .._errors import ConfigurationError, Error
 from .._models.param_checks import check_params
 from .._models.params import merge
 from .._modules.description import refuse_side_effects
-from .._modules.module import ModuleLike, as_module
+from .._modules.module import Module, ModuleLike, as_module
 from .._prediction import Prediction
 from .._protocols import Model
 from .._runtime.budget import cut_short
 from .._runtime.loops import Signal, now, task_group
 from .._runtime.rank import Backlog, Rank
-from .._runtime.scope import check_lm, current
+from .._runtime.scope import check_lm, current, enter, threads_for
+from .._runtime.tape import Tape
 from .._runtime.tracing import emit
 from .job import DEFAULT_TEMPERATURE, Hint, Job, make
 from .outcomes import Outcomes, highest
-from .reward import RewardFn, check_threshold
+from .reward import RewardFn, check_threshold, score
 from .rollouts import Rollouts
 
 
@@ -91,18 +92,23 @@ class Run:
         self._changed = Signal()
         self._backlog = current().backlog or Backlog(waiting=False)
         self._spare, self._hedge_at = rules.spare, math.inf
-        self._highest = -math.inf
+        self._highest, self._helpers = -math.inf, 0
+        self._module: Module | None = None
         self._harmless: list[ModuleLike] = []
         self._made: dict[Any, Any] = {}
         self._span = current().span
+        self._tape, self._handed = (
+            Tape("/".join(self._span.path if self._span else ())),
+            list[int](),
+        )
         self._block = self._running()
 
     def add(
         self,
-        module: ModuleLike,
+        module: ModuleLike[Any],
         inputs: Mapping[str, Any],
         *,
-        reward_fn: RewardFn | None = None,
+        reward_fn: RewardFn[Any] | None = None,
         threshold: float | None = None,
         lm: Model | None = None,
         params: Mapping[str, Any] | None = None,
@@ -188,6 +194,42 @@ class Run:
         stopped = self.out_of_budget or (self._span and cut_short(current().accounts, self._span))
         return self.result(highest(usable), "budget" if stopped else "exhausted")
 
+    def spawn(self, function: Callable[..., Awaitable[object]], *args: Any) -> None:
+        """Run an async function beside the attempts. The loop over the run waits for it."""
+
+        async def helper() -> None:
+            try:
+                await function(*args)
+            finally:
+                self._helpers -= 1
+                self._changed.set()
+
+        self._helpers += 1
+        self._group.start_soon(helper)
+
+    async def score(
+        self, attempts: Sequence[Attempt], reward_fn: RewardFn[Any], inputs: Mapping[str, Any]
+    ) -> None:
+        """Give completed attempts their rewards. One that cannot be scored keeps the error."""
+        places = anyio.Semaphore(self._rules.concurrency)
+
+        async def judge(attempt: Attempt, pred: Prediction) -> None:
+            changes = {"judged": self._module, "threads": threads_for(self._rules.concurrency > 1)}
+            with enter(ledgers=(*current().ledgers, attempt.calls), **changes):
+                try:
+                    async with places:
+                        scored = await score(reward_fn, inputs, pred)
+                except Exception as error:
+                    attempt.error = error
+                    self._outcomes.count(attempt, None)
+                else:
+                    attempt.reward, attempt.feedback = scored.value, scored.feedback
+                    emit(events.Reward, index=attempt.index, reward=scored.value, passed=False)
+
+        async with task_group() as group:
+            for attempt in attempts:
+                group.start_soon(judge, attempt, attempt.prediction)
+
     def fail(self, attempt: Attempt, error: Exception) -> None:
         """Count a completed attempt as failed after all. Raises the error if that ends the call."""
         attempt.status, attempt.error = "failed", error
@@ -207,6 +249,11 @@ class Run:
             async with task_group() as self._group:
                 yield
                 self._group.cancel_scope.cancel()
+            if self._tape.replaying:  # the recorded run cancelled these
+                for task in self._open:
+                    task.attempt.status, task.attempt.error = "cancelled", None
+            elif len(self.attempts) > 1 and not self._rules.ordered:
+                await self._tape.save(self._handed)
         except Exception as error:
             add_details(error, attempts=self.attempts)
             raise
@@ -233,7 +280,7 @@ class Run:
                 if job.speculative and len(self._open) >= self.needed:
                     # Let it reach the limiter, to see whether there is room for one more.
                     await anyio.lowlevel.checkpoint()
-            elif not self._open:
+            elif not self._open and not self._helpers:
                 # On asyncio, the attempts may meet the caller's cancellation before this task does.
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 raise StopAsyncIteration
@@ -241,12 +288,22 @@ class Run:
                 self._spare, self._hedge_at = self._spare + 1, math.inf
 
     def _next_ended(self) -> _Task | None:
-        for task in self._open[:1] if self._rules.ordered else self._ended:
+        for task in self._in_turn():
             if task in self._ended:
+                self._handed.append(task.attempt.index)
                 self._open.remove(task)
                 self._ended.remove(task)
                 return task
         return None
+
+    def _in_turn(self) -> list[_Task]:
+        """The attempts that the strategy may be handed next, once they have ended."""
+        if self._rules.ordered or not self._tape.replaying:
+            return self._open[:1] if self._rules.ordered else self._ended
+        due = self._tape.order[len(self._handed) :][:1]
+        tasks = [task for task in self._open if task.attempt.index in due]
+        may_come = due and (self._sure or len(self.attempts) < self._total or self._speculative)
+        return tasks or ([] if may_come and not self.out_of_budget else self._open[:1])
 
     def _next_job(self) -> Job | None:
         """Take the job that may start now, if there is one."""
@@ -264,7 +321,7 @@ class Run:
         """The rule that gives a parallel run's latency when idle, and a sequential bill if busy."""
         # What a sequential run is sure to make always starts, so no call can starve.
         needed = max(1, self.needed)
-        if len(self._open) < needed:
+        if len(self._open) < needed or (self._tape.replaying and not self._in_turn()):
             return True
         # Anything more is a bet on spare capacity, and a batch's unstarted rows are a surer use.
         if self._backlog.waiting:
@@ -288,6 +345,7 @@ class Run:
         self._semaphore.acquire_nowait()
         rank = Rank(current().rank, on_unpark=self._changed.set)
         task = _Task(job, job.attempt or self._record(job), rank)
+        self._module = job.module
         job.hint = self.hint if job.hint is None else job.hint
         task.attempt.started = now()
         self._open.append(task)
@@ -309,6 +367,8 @@ class Run:
                     self._note_reward,
                     self._made,
                     rank=task.rank,
+                    tapes=(*outer.tapes, (self._tape, task.attempt.index)),
+                    threads=threads_for(self._may_overlap()),
                     racing=outer.racing or self._may_be_cancelled(job),
                 )
         finally:
@@ -321,6 +381,11 @@ class Run:
             for other in self._open:
                 if other.job.speculative and other.attempt.index > task.attempt.index:
                     other.scope.cancel()
+
+    def _may_overlap(self) -> bool:
+        rules = self._rules
+        wide = self.needed > 1 or self._spare > 0 or rules.delay < math.inf
+        return rules.concurrency > 1 and self._total > 1 and wide
 
     def _may_be_cancelled(self, job: Job) -> bool:
         if self._rules.concurrency == 1 or self._backlog.waiting:

@@ -8,9 +8,10 @@ from .._checks import whole_number
 from .._errors import ConfigurationError
 from .._modules.description import ModuleDescription, attributes, describe, is_part
 from .._modules.module import Module, ModuleLike, as_module
+from .._prediction import Out
 
 
-class Strategy(Module):
+class Strategy(Module[Out]):
     """The base for a module that wraps another, and has that module's inputs and outputs.
 
     Args:
@@ -19,7 +20,7 @@ class Strategy(Module):
             the most that a run can cost.
     """
 
-    def __init__(self, module: ModuleLike, *, attempts: int | None = None) -> None:
+    def __init__(self, module: ModuleLike[Out], *, attempts: int | None = None) -> None:
         self.__module = as_module(module)
         self.__attempts = None if attempts is None else whole_number("attempts", attempts)
 
@@ -61,7 +62,7 @@ class Strategy(Module):
         return describe(self.module).bind(args, kwargs)
 
 
-def _own_settings(strategy: Strategy) -> dict[str, Any]:
+def _own_settings(strategy: Strategy[Any]) -> dict[str, Any]:
     """The rewards, numbers and texts that a user's strategy keeps in its public attributes."""
     return {
         f"self.{name}": value

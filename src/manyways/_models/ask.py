@@ -11,9 +11,10 @@ from .._runtime.loops import now
 from .._runtime.records import record, refuse_if_stopping, request_span, reserve, usage_of
 from .._runtime.scope import current, enter
 from .._runtime.tracing import emit
-from .._text import shorten
+from .._text import one_line
 from .._usage import Usage
 from ..events import TextDelta
+from .drafts import Drafted, Watcher
 from .meter import FIRST_COMPLETION, FIRST_TOKENS_PER_CHARACTER
 from .outage import through_outages
 from .params import finish, merge, output_cap
@@ -21,7 +22,9 @@ from .params import finish, merge, output_cap
 T = TypeVar("T")
 
 
-async def ask(model: Model, request: Request, parse: Callable[[Reply], T]) -> T:
+async def ask(
+    model: Model, request: Request, parse: Callable[[Reply], T], drafted: Drafted | None = None
+) -> T:
     """The model's reply as `parse` reads it. A reply that a cache has checked is not read again."""
     checked: tuple[Reply, T] | None = None
 
@@ -33,14 +36,20 @@ async def ask(model: Model, request: Request, parse: Callable[[Reply], T]) -> T:
             return False
         return True
 
-    request = replace(request, check=check, on_text=_emit_text if current().listeners else None)
     scope = current()
+    request = replace(request, check=check, on_text=_emit_text if scope.listeners else None)
+    if drafted and scope.steering.on_draft:
+        watcher = Watcher(drafted, scope.steering.on_draft)
+        request = replace(request, on_text=watcher.on_text, on_arguments=watcher.on_arguments)
     if scope.backlog is None or scope.has_standby or model.description.batched:
         reply = await complete(model, request)
     else:
         reply = await through_outages(model, request, scope.backlog, complete)
     if reply.refusal:
-        raise LMError(f"{model.description} refused to answer: {shorten(reply.refusal)}")
+        message = f"{model.description} refused to answer: {one_line(reply.refusal, 300)}"
+        error = LMError(message)
+        vars(error)["wants_no_reasoning"] = reply.refusal.startswith("[reasoning_extraction]")
+        raise error
     return checked[1] if checked and checked[0] is reply else parse(reply)
 
 
@@ -49,6 +58,11 @@ async def complete(model: Model, request: Request) -> Reply:
     if model.description.metered:
         return _as_reply(model, await model.complete(request))
     return await _metered(model, request)
+
+
+def refuses_reasoning(error: LMError) -> bool:
+    """Whether the model refused because it was asked to write its reasoning out."""
+    return bool(vars(error).get("wants_no_reasoning"))
 
 
 def _emit_text(text: str) -> None:

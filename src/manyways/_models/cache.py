@@ -7,22 +7,19 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Any
 
 from .._checks import whole_number
-from .._errors import ConfigurationError
+from .._errors import ConfigurationError, LMError
 from .._protocols import Echo, Model, ModelDescription, Reply, Request, ToolCall
 from .._runtime.scope import current
+from .._runtime.tape import Store
+from .._text import printable, shorten
 from .params import finish, merge
 
 MEMORY_BYTES = 128 * 2**20
 DISK_BYTES = 2**30
-
-
-class Store(Protocol):
-    async def get(self, key: str) -> bytes | None: ...
-
-    async def put(self, key: str, value: bytes) -> None: ...
+_OPTIONAL = ("reasoning", "finish_reason", "enforced", "cut_off", "refusal")
 
 
 def open_store(cache: bool | str | os.PathLike[str] | None, max_bytes: int | None) -> Store | None:
@@ -40,26 +37,62 @@ def open_store(cache: bool | str | os.PathLike[str] | None, max_bytes: int | Non
 
 
 class Cached:
-    """A model that keeps the usable replies of another. `on_hit` enters a hit in the details."""
+    """A model that keeps the usable replies of another. `on_hit` enters a hit in the details.
 
-    def __init__(self, model: Model, store: Store, on_hit: Callable[[Request, Reply], object]):
+    On disk it also keeps what came of the other requests, which only a replay reads.
+    """
+
+    def __init__(
+        self, model: Model, store: Store, on_hit: Callable[[Request, Reply], object], replay: bool
+    ) -> None:
         self.description = model.description
-        self._model, self._store, self._on_hit = model, store, on_hit
+        self._model, self._store, self._on_hit, self._replay = model, store, on_hit, replay
+        self._lasting = not isinstance(store, MemoryStore)
 
     async def complete(self, request: Request) -> Reply:
-        if not current().cache:
+        if not (current().cache or self._replay):
             return await self._model.complete(request)
         # A reply that came only on asking again is kept as the answer to the first request.
         key = cache_key(self.description, request.second_try_of or request)
+        for tape, attempt in current().tapes if self._lasting else ():
+            await tape.note(self._store, key, attempt, self._replay)
         reply = None if request.second_try_of else load_reply(await self._store.get(key))
         # A reply that no longer passes, as after a validator was tightened, is a miss.
-        if reply and request.check(reply):
+        if reply and not request.check(reply):
+            reply = None
+        other_key = f"unusable:{bool(request.second_try_of)}:{key}"
+        if not reply and self._replay:
+            reply = self._recorded(request, await self._store.get(other_key))
+        if reply:
             self._on_hit(request, reply)
             return reply
-        reply = await self._model.complete(request)
+        try:
+            reply = await self._model.complete(request)
+        except LMError as error:
+            if self._lasting:
+                failure = {
+                    "error": [type(error).__name__, str(error), error.status, error.permanent]
+                }
+                await self._store.put(other_key, json.dumps(failure).encode())
+            raise
         if not (reply.cut_off or reply.refusal) and request.check(reply):
             await self._store.put(key, dump_reply(reply))
+        elif self._lasting:
+            await self._store.put(other_key, dump_reply(reply))
         return reply
+
+    def _recorded(self, request: Request, stored: bytes | None) -> Reply:
+        if reply := load_reply(stored):
+            return reply
+        if stored and stored.startswith(b'{"error"'):
+            kind, message, status, permanent = json.loads(stored)["error"]
+            kinds = {each.__name__: each for each in LMError.__subclasses__()}
+            raise kinds.get(kind, LMError)(message, status=status, permanent=permanent)
+        prompt = "\n".join(f"{m.role}: {shorten(m.text, 2000)}" for m in request.messages)
+        raise ConfigurationError(
+            f"This request to {self.description} was never recorded. Run once without "
+            f"replay=True. Its prompt is:\n{printable(prompt)}"
+        )
 
 
 def cache_key(model: ModelDescription, request: Request) -> str:
@@ -72,13 +105,16 @@ def cache_key(model: ModelDescription, request: Request) -> str:
     tools = [tool.as_json() for tool in request.tools]
     params = finish(merge(model.params, request.params), request.rollout)
     parts = [model.address, model.name, turns, schema, tools, params, request.rollout]
+    if raw := [m.raw for m in request.messages if m.raw] + [t.raw for t in request.tools if t.raw]:
+        parts.append(raw)
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def dump_reply(reply: Reply) -> bytes:
     calls = [asdict(call) for call in reply.tool_calls]
     echo = reply.echo and [reply.echo.origin, reply.echo.content]
-    return json.dumps({"text": reply.text, "tool_calls": calls, "echo": echo}).encode()
+    more = {name: getattr(reply, name) for name in _OPTIONAL if getattr(reply, name)}
+    return json.dumps({"text": reply.text, "tool_calls": calls, "echo": echo, **more}).encode()
 
 
 def load_reply(stored: bytes | None) -> Reply | None:
@@ -86,7 +122,9 @@ def load_reply(stored: bytes | None) -> Reply | None:
     try:
         data = json.loads(stored or b"")
         calls = [ToolCall(**call) for call in data["tool_calls"]]
-        return Reply(text=data["text"], tool_calls=calls, echo=data["echo"] and Echo(*data["echo"]))
+        echo = data["echo"] and Echo(*data["echo"])
+        more = {name: data[name] for name in _OPTIONAL if name in data}
+        return Reply(text=data["text"], tool_calls=calls, echo=echo, **more)
     except (ValueError, LookupError, TypeError):
         return None
 

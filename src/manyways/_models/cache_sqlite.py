@@ -26,12 +26,18 @@ _RENEW_SECONDS = 3600
 
 _log = logging.getLogger("manyways")
 
+# A fork waits for this, since a child would inherit SQLite's own locks in whatever state.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
 
 class SQLiteStore:
     def __init__(self, path: str | os.PathLike[str], max_bytes: int) -> None:
         self._path = Path(path).expanduser().absolute()
         self._max_bytes = max_bytes
-        self._lock = threading.Lock()
         self._connections: dict[int, sqlite3.Connection] = {}  # by process: none survives a fork
         self._opened = False
         self._warned = False
@@ -45,7 +51,7 @@ class SQLiteStore:
 
     async def _run(self, work: Callable[..., T], *args: Any) -> T | None:
         def run() -> T:
-            with self._lock:
+            with _lock:
                 return work(self._connection(), *args)
 
         try:
@@ -88,7 +94,7 @@ class SQLiteStore:
             except BaseException:
                 db.close()
                 raise
-            weakref.finalize(self, _close, db, self._lock)
+            weakref.finalize(self, _close, db)
             self._connections[os.getpid()] = db
             self._opened = True
         return self._connections[os.getpid()]
@@ -129,8 +135,8 @@ def _transaction(db: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
-def _close(db: sqlite3.Connection, lock: Any) -> None:
-    with lock:
+def _close(db: sqlite3.Connection) -> None:
+    with _lock:
         db.close()
 
 

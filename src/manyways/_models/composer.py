@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from .._errors import ConfigurationError
+from .._image import is_pdf
 from .._protocols import Json, Request
 from .endpoint import Endpoint
 from .params import finish, merge
@@ -39,6 +41,11 @@ class Composer:
 
     def compose(self, request: Request, prompt: Prompt, stream: bool | None) -> Composed:
         """`stream` says whether a stream would be of use. None rules one out."""
+        urls = (url for message in request.messages for url in message.images)
+        if not self.endpoint.provider.takes_pdfs and any(map(is_pdf, urls)):
+            raise ConfigurationError(
+                f"{self.endpoint} takes no PDFs. Pass the document's text, or use another provider."
+            )
         sent = self.quirks.adapt(request)
         params = finish(merge(self.params, sent.params), sent.rollout)
         extra = params.pop("extra_body", {})

@@ -32,6 +32,9 @@ def find_endpoint(name: str, base_url: str | None) -> Endpoint:
         raise ConfigurationError(f"The model must be a name such as 'gpt-6-luna'; got {name!r}.")
     prefix, slash, rest = name.partition("/")
     named = PROVIDERS.get(ALIASES.get(prefix, prefix)) if rest else None
+    gateway = base_url or os.environ.get(PROVIDERS["openai"].url_variable, "").strip()
+    if named and named.is_also_a_name and gateway:
+        named = named if _split(gateway).netloc == _split(named.base_url).netloc else None
     default = named or PROVIDERS["openai"]
     from_environment = os.environ.get(default.url_variable, "").strip()
     address = (from_environment or default.base_url) if base_url is None else base_url
@@ -41,7 +44,7 @@ def find_endpoint(name: str, base_url: str | None) -> Endpoint:
         if slash and not named:
             raise ConfigurationError(
                 f"{prefix!r} is not a known provider.{suggestion(prefix, PROVIDERS)} Use one of "
-                f"{', '.join(PROVIDERS)}, or pass base_url=."
+                f"{', '.join(filter(str.isalpha, PROVIDERS))}, or pass base_url=."
             )
     url = _split(address)
     owner = provider_at(url.hostname or "")
@@ -53,10 +56,13 @@ def find_endpoint(name: str, base_url: str | None) -> Endpoint:
         key_variable = default.key_variable  # the two variables are set as a pair
     else:
         key_variable = owner.key_variable if owner and url.scheme == "https" else ""
+    path = url.path.rstrip("/") or provider.path
+    if base_url is None and provider.api == "anthropic" and not path.endswith("/v1"):
+        path += "/v1"  # as Anthropic's SDK reads its variable
     return Endpoint(
         model=rest if named else name,
         provider=provider,
-        base_url=f"{url.scheme}://{url.netloc}{url.path.rstrip('/') or provider.path}",
+        base_url=f"{url.scheme}://{url.netloc}{path}",
         query=url.query,
         key_variable=key_variable,
         needs_key=owner is not None,

@@ -13,15 +13,17 @@ import httpx
 from .._errors import LMError, LMTimeoutError
 from .._protocols import Json, Reply
 from .._text import shorten, whole_characters
+from .._transport.connection import is_out_of_files
 from .._transport.http_clients import post
 from .._transport.pool import WAS_STALE
 from .._transport.sse import EventReader
 from .credentials import Secrets
 from .endpoint import Endpoint
-from .faults import Fault, error_inside, sort_fault
+from .faults import PROXY_ADVICE, Fault, error_inside, sort_fault
 from .wire import Wire
 
 MAX_BODY_BYTES = 64 * 2**20
+_ERROR_BYTES = 64 * 2**10
 # How long the end of a stream's body may follow its last event, for the connection to be kept.
 _DRAIN_SECONDS = 0.25
 # A model may think in silence for as long as it likes, but not stop for this long once it writes.
@@ -40,6 +42,7 @@ class Listeners(NamedTuple):
     # The provider has read the prompt.
     on_begun: Callable[[], None]
     on_text: Callable[[str], None] | None
+    on_arguments: Callable[[str, str], None] | None
 
 
 async def exchange(
@@ -55,6 +58,7 @@ async def exchange(
     sent = {"content-type": "application/json", **wire.HEADERS, **secrets.headers}
     body = _Body(wire, secrets, listeners)
     request = post(client, endpoint.url(wire.PATH), sent, content, body.on_sent)
+    fault = None
     try:
         with anyio.move_on_after(seconds) as scope:
             response = await client.send(request, stream=True, follow_redirects=False)
@@ -70,7 +74,7 @@ async def exchange(
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
         fault = network_fault(endpoint, secrets, error)
         fault.stale = WAS_STALE in request.extensions
-    else:
+    if fault is None or body.whole:  # a stream may close abruptly after its last event
         if body.size > MAX_BODY_BYTES:
             fault = Fault(
                 LMError(f"{endpoint} sent over {MAX_BODY_BYTES >> 20} MiB; set max_tokens.")
@@ -114,6 +118,11 @@ class _Body:
                 scope.cancel()
                 if self.size > 2 * MAX_BODY_BYTES:  # a transport that never waits
                     break
+            elif not response.is_success:
+                self._parts.append(chunk[: max(0, _ERROR_BYTES - self.size + len(chunk))])
+                if self.size > _ERROR_BYTES:
+                    self.whole = True
+                    scope.cancel()
             elif not self._reader:
                 self._parts.append(chunk)
             else:
@@ -123,6 +132,8 @@ class _Body:
                     self._listeners.on_begun()
                 if self._listeners.on_text and (text := _new_text(new, self._wire)):
                     self._listeners.on_text(self._secrets.redact(text, shortest=12))
+                if self._listeners.on_arguments:
+                    self._show_arguments(new, self._listeners.on_arguments)
                 self._writing = self._writing or bool(_new_text(new, self._wire))
                 if self._writing and not self.whole:
                     self._allow_silence(scope)
@@ -130,6 +141,12 @@ class _Body:
                     self.whole = True
                     scope.deadline = min(scope.deadline, anyio.current_time() + _DRAIN_SECONDS)
         self.whole = True
+
+    def _show_arguments(self, events: list[Json], show: Callable[[str, str], None]) -> None:
+        with contextlib.suppress(*_MISSHAPEN):
+            for event in events:
+                for name, piece in self._wire.new_arguments(event):
+                    show(name, self._secrets.redact(piece, shortest=12))
 
     def _allow_silence(self, scope: anyio.CancelScope) -> None:
         # Moving a deadline costs as much as reading an event, so it is done once a second.
@@ -194,8 +211,14 @@ def network_fault(endpoint: Endpoint, secrets: Secrets, error: BaseException) ->
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
         advice = "If it uses your own authority, point SSL_CERT_FILE at its certificate."
         return Unsent(LMError(f"Cannot trust {endpoint}: {reason}. {advice}", permanent=True))
+    if isinstance(error, httpx.ProxyError) and "407" in reason:
+        message = f"Cannot connect to {endpoint}: {reason}. {PROXY_ADVICE}"
+        return Unsent(LMError(message, status=407, permanent=True))
     if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
         advice = "Check that the server is running and that base_url is right."
+        advice = f"{advice} {endpoint.provider.connection_advice}".strip()
+        if is_out_of_files(error):
+            advice = "This process may open no more sockets; raise `ulimit -n`."
         return Unsent(LMError(f"Cannot connect to {endpoint}: {reason}. {advice}"), retry=True)
     kind = LMTimeoutError if isinstance(error, httpx.TimeoutException) else LMError
     return Fault(kind(f"The connection to {endpoint} failed: {reason}."), retry=True)

@@ -9,29 +9,37 @@ from typing import Any
 from .._errors import AuthenticationError, ContextWindowError, LMError, RateLimitError
 from .._limits import headers as header_values
 from .._protocols import Json
-from .._text import shorten, whole_characters
+from .._text import one_line
 from .credentials import key_advice
 from .endpoint import Endpoint
 
 LONGEST_WAIT = 120.0
+PROXY_ADVICE = "The proxy wants a user name and password; put them in HTTPS_PROXY or HTTP_PROXY."
 
 _ACCOUNT_EMPTY = re.compile(
     r'"(?:insufficient_quota|credit_balance_exhausted|enforced_spend_limit_reached'
     r'|(?:organization|project)_(?:spend|usage)_limit_exceeded)"'
-    r'|"quotaId": "[^"]{0,200}PerDay|credit balance is too low'
+    r'|"quotaId": "[^"]{0,200}PerDay|credit balance is too low|specified API usage limits'
 )
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceeds the context window|prompt is too long|request_too_large"
     r"|input token count|maximum context length|reduce the length of the messages"
     r"|longer than the model's context length|exceeds the available context size"
-    r"|exceed_context_size_error|exceeded max context length",
+    r"|exceed_context_size_error|exceeded max context length"
+    r"|(?:exceeds?|(?:longer|larger|greater) than) (?:the )?(?:model's )?(?:max(?:imum)? )?"
+    r"(?:model |allowed )?(?:context|sequence|model) (?:limit|length|size|window)",
     re.I,
 )
 _BAD_KEY = re.compile(r"API_KEY_INVALID|invalid_api_key|API key not valid|valid API key")
 _TOO_LARGE = re.compile(r"Limit:? (\d{1,15}),(?: Used \d+,)? Requested:? ~?(\d{1,15})")
 _RETRY_DELAY = re.compile(r'"(?:retryDelay|X-RateLimit-Reset)": "?([\d.]+s?)', re.I)
+_TRY_AGAIN = re.compile(
+    r"(?:try again|retry) (?:in|after) ((?:\d[\d.]{0,9} ?(?:ms|milli|[hms])[a-z]* ?){1,3})", re.I
+)
+_UNITS = {"ms": 0.001, "milli": 0.001, "h": 3600, "m": 60, "s": 1}
 # For errors that arrive inside a 200 and so have no status of their own.
 _STATUS_BY_NAME = (
+    (re.compile("image"), 400),
     (re.compile("rate_limit|quota|slow_down"), 429),
     (re.compile("authentication|permission"), 401),
     (re.compile("billing"), 402),
@@ -91,13 +99,18 @@ def sort_fault(endpoint: Endpoint, status: int, headers: Mapping[str, str], text
     if wait is None and status == 429:
         delay = _RETRY_DELAY.search(text)
         wait = header_values.seconds(delay[1] if delay else headers.get("x-ratelimit-reset"))
+    if wait is None and status == 429 and (hint := _TRY_AGAIN.search(said)):
+        amounts = re.findall(r"(\d+(?:\.\d+)?) ?(ms|milli|[hms])", hint[1].lower())
+        wait = sum(float(amount) * _UNITS[unit] for amount, unit in amounts)
     kind, permanent, retry, advice = _diagnose(endpoint, status, text)
+    if status == 429 and '"insufficient_quota"' in text and "retry-after" in headers:
+        kind, permanent, retry, advice = _diagnose(endpoint, status, "")  # credit has no such wait
     if not permanent and headers.get("x-should-retry") in ("true", "false"):
         retry = headers["x-should-retry"] == "true" and kind is not ContextWindowError
     if retry and wait and wait > LONGEST_WAIT:
         permanent, retry = True, False
         advice = f"It asks for a wait of {wait:,.0f} s, too long to retry; try again then."
-    words = shorten(" ".join(whole_characters(said).split()), 600).rstrip(".") or "no message"
+    words = one_line(said, 600).rstrip(".") or "no message"
     message = f"{endpoint} answered {status}: {words}. {advice}".strip()
     error = kind(message, status=status, retry_after=wait, permanent=permanent)
     return Fault(error, retry, text, detail, at_the_door)
@@ -119,11 +132,13 @@ def _diagnose(endpoint: Endpoint, status: int, text: str) -> tuple[type[LMError]
             return AuthenticationError, True, False, key_advice(endpoint)
     if status == 413 or _OVERFLOW.search(text):
         return ContextWindowError, False, False, "Shorten the inputs, or use a larger model."
+    if status == 407:
+        return LMError, True, False, PROXY_ADVICE
     if status in (404, 405):
         return LMError, True, False, "Check the model's name and base_url (most end in /v1)."
     if 300 <= status < 400:
         return LMError, True, False, "Redirects are not followed; set base_url to the new address."
-    if status in (408, 409) or status >= 500:
+    if status in (408, 409, 498) or status >= 500:
         return LMError, False, True, "The fault is the provider's; try again later."
     return LMError, False, False, ""
 

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from .._checks import one_of, positive, whole_number
@@ -44,6 +45,7 @@ class LM:
         limits: Limits | None = None,
         cache: bool | str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
+        replay: bool = False,
         max_retries: int = 4,
         timeout: float | None = 600,
         tool_calling: Literal["native", "text"] = "native",
@@ -90,7 +92,14 @@ class LM:
             address=endpoint.url(""),
             metered=True,
         )
-        self._store = open_store(cache, cache_bytes)
+        one_of("replay", replay, (True, False))
+        if replay and not (
+            isinstance(cache, str | os.PathLike) and Path(cache).expanduser().is_file()
+        ):
+            raise ConfigurationError("replay=True needs cache= to name the file of an earlier run.")
+        if replay and fallback and not getattr(fallback, "_replay", False):
+            raise ConfigurationError("With replay=True, the fallback must be a replay too.")
+        self._store, self._replay = open_store(cache, cache_bytes), replay
         self._fallback, self._health = check_lm(fallback, "fallback"), Health()
         self._sender = Sender(
             endpoint=endpoint,
@@ -192,7 +201,7 @@ class LM:
             raise Rehearsed(call.request, call.messages)
         model = self._outlet
         if self._store:
-            model = Cached(model, self._store, sender.record_unsent)
+            model = Cached(model, self._store, sender.record_unsent, self._replay)
         if self._fallback:
             model = Fallback(model, self._fallback, self._health)
         with call_in_progress():

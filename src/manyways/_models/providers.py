@@ -19,6 +19,10 @@ class Provider:
     # The name of the output cap on Chat Completions. None leaves it as the user wrote it.
     cap: str | None = "max_tokens"
     takes_schemas: bool = True
+    takes_pdfs: bool = True
+    # Whether its name is also the start of models' names at gateways.
+    is_also_a_name: bool = False
+    connection_advice: str = ""
     # Whether closing a stream stops the work, though closing a plain request does not.
     stream_to_cancel: bool = False
     # How its prompt cache is told what to keep: "cache_control" or "breakpoint". Others need no
@@ -69,6 +73,7 @@ PROVIDERS = {
         base_url="https://api.anthropic.com/v1",
         hosts=("api.anthropic.com",),
         key_variable="ANTHROPIC_API_KEY",
+        url_variable="ANTHROPIC_BASE_URL",
         path="/v1",
         api="anthropic",
         stream_to_cancel=True,
@@ -102,6 +107,7 @@ PROVIDERS = {
         base_url="https://api.groq.com/openai/v1",
         hosts=("api.groq.com",),
         key_variable="GROQ_API_KEY",
+        takes_pdfs=False,
         exempts_cache_reads=True,
         prices_tiers=False,
         prices="groq",
@@ -121,14 +127,34 @@ PROVIDERS = {
         base_url="https://api.together.ai/v1",
         hosts=("api.together.ai", "api.together.xyz"),
         key_variable="TOGETHER_API_KEY",
+        takes_pdfs=False,
         cap="max_completion_tokens",
         stream_to_cancel=True,
         prices="together",
         telemetry_name="together",
     ),
-    "ollama": Provider(base_url="http://localhost:11434/v1", path="/v1"),
-    "vllm": Provider(base_url="http://localhost:8000/v1", path="/v1"),
-    "llamacpp": Provider(base_url="http://localhost:8080/v1", path="/v1", stream_to_cancel=True),
+    "mistral": Provider(
+        base_url="https://api.mistral.ai/v1",
+        hosts=("api.mistral.ai",),
+        key_variable="MISTRAL_API_KEY",
+        is_also_a_name=True,
+        prices="mistral",
+        telemetry_name="mistral_ai",
+    ),
+    "ollama": Provider(base_url="http://localhost:11434/v1", path="/v1", takes_pdfs=False),
+    "vllm": Provider(base_url="http://localhost:8000/v1", path="/v1", takes_pdfs=False),
+    # FakeLM and the simulator, which take whatever any provider does.
+    "manyways.testing": Provider(),
+    "sglang": Provider(
+        base_url="http://localhost:30000/v1", path="/v1", takes_pdfs=False, is_also_a_name=True
+    ),
+    "llamacpp": Provider(
+        base_url="http://localhost:8080/v1",
+        path="/v1",
+        stream_to_cancel=True,
+        takes_pdfs=False,
+        connection_advice="The newest builds of llama.cpp listen on port 9931.",
+    ),
 }
 
 ALIASES = {

@@ -251,6 +251,9 @@ class Sender:
             response, reply = await exchange(
                 client, self.endpoint, wire, secrets, this.content, self.timeout, listeners
             )
+            schema = this.composed.sent.schema
+            if schema and schema.strict and self.endpoint.provider.hosts:
+                reply = replace(reply, enforced=True)
             streamed = this.begun
             listeners.on_begun()
             if tokens := reply.tokens:
@@ -282,7 +285,9 @@ class Sender:
                 self._cache.release(reading)
 
         try:
-            yield Listeners(on_sent, permit.saw, on_begun, this.request.on_text)
+            yield Listeners(
+                on_sent, permit.saw, on_begun, this.request.on_text, this.request.on_arguments
+            )
         except (_Mended, _StreamRefused):
             permit.used = Load()
             raise

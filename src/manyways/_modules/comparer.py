@@ -8,7 +8,7 @@ from .._details import with_details
 from .._errors import ConfigurationError
 from .._prediction import Prediction
 from .._prompting.conversation import with_turn
-from .._prompting.messages import show
+from .._prompting.messages import as_text, is_chat, show
 from .._prompting.template import check_template, fill
 from .._signature.classes import SignatureLike
 from .._signature.inputs import Inputs, check_inputs
@@ -50,7 +50,7 @@ class Comparer(ChainOfThought):
     ) -> Prediction:
         checked = check_inputs(self.signature, inputs)
         blocks = [
-            "\n".join([f"=== Attempt {i} ===", *(f"{k}: {show(v)}" for k, v in answer)])
+            "\n".join([f"=== Attempt {i} ===", *_lines(answer)])
             for i, answer in enumerate(answers, 1)
         ]
         values = {
@@ -59,7 +59,7 @@ class Comparer(ChainOfThought):
         }
         values.update(M=str(len(answers)), attempts_text="\n\n".join(blocks))
         prompt = fill(self._template, values)
-        images = checked.images if "[image 1]" in prompt else []
+        images = checked.images if "[image 1]" in prompt or "[file 1]" in prompt else []
         pred = await self._answer(Inputs({"prompt": prompt}, images, checked.history))
         return with_details(pred, history=with_turn(checked, vars(pred)))
 
@@ -72,3 +72,7 @@ class Comparer(ChainOfThought):
 
     def _span_name(self) -> str:
         return "comparison"
+
+
+def _lines(answer: Prediction) -> list[str]:
+    return [as_text(answer)] if is_chat(answer) else [f"{k}: {show(v)}" for k, v in answer]

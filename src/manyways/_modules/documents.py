@@ -1,6 +1,5 @@
 """A folder of text files -> passages."""
 
-import codecs
 import logging
 import os
 import re
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._errors import ConfigurationError
+from .._text import encoding_of
 
 SUFFIXES = (".txt", ".md", ".markdown", ".rst")
 PASSAGE_CHARACTERS = 1200
@@ -63,12 +63,7 @@ def _read(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise ConfigurationError(f"Cannot read {path}: {error.strerror}.") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    return data.decode(encoding_of(data), "replace")
 
 
 def _split(text: str) -> Iterator[str]:

@@ -3,12 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
 from .._checks import is_from_dspy
 from .._details import Call, Span, add_details, details, with_details
 from .._errors import ConfigurationError, is_permanent
-from .._prediction import Prediction
+from .._prediction import Out, Prediction
 from .._protocols import is_model
 from .._runtime.bridge import block, call_in_progress
 from .._runtime.budget import cut_short
@@ -25,7 +25,7 @@ _FIXED = ("demos", "config", "instructions", "reward_fn", "fail_count", "concurr
 _BUILT_IN = {kind.__name__: kind for kind in (str, int, float, bool)}
 
 
-class Module:
+class Module(Generic[Out]):
     """Subclass this, and define `forward` (async or plain) or `aforward`, to compose modules.
 
     A module keeps no state from a call, so one instance serves any number of them at once.
@@ -33,16 +33,17 @@ class Module:
 
     _span_kind = "module"
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Prediction]:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Out]:
         return self.acall(*args, **kwargs)
 
-    def acall(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Prediction]:
+    def acall(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Out]:
         """Call the module. The arguments are its inputs and nothing else."""
         return watched(self._call(args, kwargs))
 
-    def sync(self, /, *args: Any, **kwargs: Any) -> Prediction:
+    def sync(self, /, *args: Any, **kwargs: Any) -> Out:
         """Call the module and wait, from a script, a notebook or plain code inside a strategy."""
-        return block(functools.partial(self._call, args, kwargs))
+        pred: Out = block(functools.partial(self._call, args, kwargs))
+        return pred
 
     def __describe__(self) -> ModuleDescription:
         """What it says of itself: by default, what `forward` takes and what its attributes hold.
@@ -75,7 +76,7 @@ class Module:
                 )
             super().__setattr__(name, value)
 
-    async def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Prediction:
+    async def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         calls: list[Call] = []
         outer, on_finish = current(), list[Callable[[], None]]()
         changes: Any = {"on_finish": on_finish} if outer.on_finish is None else {}
@@ -138,7 +139,7 @@ def _recorded(calls: list[Call], opened: Span) -> dict[str, Any]:
     return {"calls": calls, "span": opened} | ({"attempts": attempts} if attempts else {})
 
 
-def forward_of(module: Module) -> Callable[..., Any]:
+def forward_of(module: Module[Any]) -> Callable[..., Any]:
     for owner in module, *type(module).__mro__:  # a subclass's choice beats its parent's
         for name in "aforward", "forward":
             if name in vars(owner):
@@ -155,7 +156,7 @@ def _helpers(children: Mapping[str, Part]) -> list[ModuleDescription]:
     return [describe(child) for child in children.values() if not isinstance(child, Module)]
 
 
-ModuleLike: TypeAlias = Module | Callable[..., Any]
+ModuleLike: TypeAlias = Module[Out] | Callable[..., Any]
 
 
 class _Function(Module):
@@ -169,7 +170,7 @@ class _Function(Module):
         return getattr(self.forward, "__name__", None) or repr(self.forward)
 
 
-def as_module(module: ModuleLike, name: str = "module") -> Module:
+def as_module(module: ModuleLike[Any], name: str = "module") -> Module:
     """A module as it is, or a function as a module. `name` is the argument's, for the error."""
     if isinstance(module, Module):
         forward_of(module)

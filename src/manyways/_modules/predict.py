@@ -2,16 +2,22 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
+
+import pydantic
 
 from .._checks import suggestion
-from .._errors import ConfigurationError
+from .._errors import ConfigurationError, LMError
 from .._jsonable import jsonable
-from .._prediction import Prediction
+from .._models.ask import refuses_reasoning
+from .._prediction import Out, Prediction
 from .._prompting.conversation import Past
 from .._prompting.messages import describe_reply, describe_task, reused, show_fields
 from .._prompting.shape import Shape
-from .._protocols import Message, Model
+from .._protocols import Message, Model, ModelDescription
+from .._runtime.scope import nearest_lm
 from .._signature.classes import SignatureLike
 from .._signature.fields import Field, Spec
 from .._signature.inputs import Inputs, check_inputs
@@ -19,8 +25,11 @@ from .._text import to_json
 from .description import ModuleDescription
 from .predictor import Predictor, instructed
 
+_EXPLANATION = "explanation"
+_refusing_reasoning = WeakValueDictionary[int, ModelDescription]()
 
-class Predict(Predictor):
+
+class Predict(Predictor[Out]):
     """Ask a model for a signature's outputs.
 
     `demos` are worked examples, each a dict of inputs and outputs. `params` go into the request.
@@ -37,40 +46,54 @@ class Predict(Predictor):
     ) -> None:
         spec = self._extend(instructed(signature, instructions))
         super().__init__(spec, lm, params)
-        self._shape = Shape(spec.output_fields)
-        self._opening = [
-            Message("system", f"{describe_task(spec)}\n\n{describe_reply(self._shape)}")
-        ]
-        for number, demo in enumerate(demos, 1):
-            self._opening += _demo_turns(spec, number, demo)
-        self._opening[-1] = reused(self._opening[-1])
+        self._demos = list(demos)
+        self._prompt = _Prompt(spec, self._demos)
 
     async def forward(self, /, **inputs: Any) -> Prediction:
         return await self._answer(check_inputs(self.signature, inputs))
 
     def __describe__(self) -> ModuleDescription:
         about = super().__describe__()
-        demos = [[message.text, *message.images] for message in self._opening[1:]]
+        demos = [[message.text, *message.images] for message in self._prompt.opening[1:]]
         return replace(about, settings={**about.settings, "demos": demos})
 
     async def _answer(self, inputs: Inputs) -> Prediction:
-        question = self._question(inputs)
-        if inputs.history:
-            outputs = await self._ask_after(Past(inputs.history), question)
-        else:
-            outputs = await self._ask(self._shape, [*self._opening, question])
-        return self._produced(inputs, outputs)
+        about = nearest_lm(self.lm).description
+        fields = self.signature.output_fields
+        may_explain = "reasoning" in fields and _EXPLANATION not in fields
+        if not (may_explain and id(about) in _refusing_reasoning):
+            try:
+                return self._produced(inputs, await self._outputs(self._prompt, inputs))
+            except LMError as error:
+                if not (may_explain and refuses_reasoning(error)):
+                    raise
+                _refusing_reasoning[id(about)] = about
+        outputs = await self._outputs(self._explaining, inputs)
+        return self._produced(inputs, _renamed(outputs, _EXPLANATION, "reasoning"))
 
-    async def _ask_after(self, past: Past, question: Message) -> dict[str, Any]:
+    @cached_property
+    def _explaining(self) -> "_Prompt":
+        """Anthropic refuses to have reasoning written out, and advises asking for this instead."""
+        fields = _renamed(self.signature.output_fields, "reasoning", _EXPLANATION)
+        fields[_EXPLANATION] = replace(fields[_EXPLANATION], desc="a short explanation")
+        demos = [_renamed(dict(demo), "reasoning", _EXPLANATION) for demo in self._demos]
+        return _Prompt(replace(self.signature, output_fields=fields), demos)
+
+    async def _outputs(self, prompt: "_Prompt", inputs: Inputs) -> dict[str, Any]:
+        question = self._question(inputs)
+        if not inputs.history:
+            return await self._ask(prompt.shape, [*prompt.opening, question])
+        past = Past(inputs.history)
         return await self._fitting(
-            lambda: self._ask(self._shape, [*self._opening, *past.as_text(), question]), past.shrink
+            lambda: self._ask(prompt.shape, [*prompt.opening, *past.as_text(), question]),
+            past.shrink,
         )
 
     def _extend(self, spec: Spec) -> Spec:
         return spec
 
 
-class ChainOfThought(Predict):
+class ChainOfThought(Predict[Out]):
     """Predict, with a `reasoning` output ahead of the others."""
 
     def _extend(self, spec: Spec) -> Spec:
@@ -78,12 +101,27 @@ class ChainOfThought(Predict):
         return replace(spec, output_fields={"reasoning": reasoning, **spec.output_fields})
 
 
+class _Prompt:
+    """What comes before every question: the task, the form of the reply, and the demos."""
+
+    def __init__(self, spec: Spec, demos: Iterable[Mapping[str, Any] | Prediction]) -> None:
+        self.shape = Shape(spec.output_fields)
+        self.opening = [Message("system", f"{describe_task(spec)}\n\n{describe_reply(self.shape)}")]
+        for number, demo in enumerate(demos, 1):
+            self.opening += _demo_turns(spec, number, demo)
+        self.opening[-1] = reused(self.opening[-1])
+
+
+def _renamed(fields: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
+    return {new if name == old else name: value for name, value in fields.items()}
+
+
 def _demo_turns(spec: Spec, number: int, demo: Mapping[str, Any] | Prediction) -> list[Message]:
     images: list[str] = []
     try:
         fields = vars(demo) if isinstance(demo, Prediction) else dict(demo)
         inputs = {n: jsonable(fields[n], images) for n in spec.input_fields if n in fields}
-        outputs = {n: jsonable(fields[n]) for n in spec.output_fields if n in fields}
+        outputs = {n: jsonable(_as_read(fields[n])) for n in spec.output_fields if n in fields}
     except (TypeError, ValueError) as error:
         raise ConfigurationError(f"Demo {number} must be a dict of plain values: {error}") from None
     if not inputs or not outputs:
@@ -96,3 +134,22 @@ def _demo_turns(spec: Spec, number: int, demo: Mapping[str, Any] | Prediction) -
         Message("user", show_fields(inputs), images=images),
         Message("assistant", to_json(outputs)),
     ]
+
+
+def _as_read(value: Any) -> Any:
+    """An output with the keys of its schema, which for a pydantic model are those it reads."""
+    if isinstance(value, pydantic.BaseModel) and not isinstance(value, pydantic.RootModel):
+        written = jsonable(value)
+        for name, info in type(value).model_fields.items() if isinstance(written, dict) else ():
+            alias = getattr(info.validation_alias, "choices", [info.validation_alias])[0]
+            key = next((key for key in (info.serialization_alias, name) if key in written), None)
+            if key and jsonable(inner := _as_read(getattr(value, name))) != jsonable(
+                getattr(value, name)
+            ):
+                written[key] = inner
+            if key:
+                written = _renamed(written, key, alias if isinstance(alias, str) else name)
+        return written
+    if isinstance(value, dict):
+        return {key: _as_read(item) for key, item in value.items()}
+    return [_as_read(item) for item in value] if isinstance(value, list | tuple) else value

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 from .._details import Produced, with_details
 from .._errors import ConfigurationError, ContextWindowError
 from .._models.ask import ask
+from .._models.drafts import Drafted
 from .._models.param_checks import check_params
 from .._models.params import merge
-from .._prediction import Prediction
+from .._prediction import Out, Prediction
 from .._prompting.conversation import with_turn
 from .._prompting.messages import ask_again, show_fields, with_hint
 from .._prompting.shape import Shape, Unreadable
@@ -36,7 +37,7 @@ def instructed(signature: SignatureLike, instructions: str | None) -> Spec:
     return spec if instructions is None else replace(spec, instructions=instructions)
 
 
-class Predictor(Module):
+class Predictor(Module[Out]):
     """A module with a signature, which strategies steer with a model, a temperature and hints."""
 
     def __init__(self, signature: Spec, lm: Model | None, params: Mapping[str, Any]) -> None:
@@ -111,13 +112,13 @@ class Predictor(Module):
         """Get an object of this shape. After a bad reply, ask once more and say what was wrong."""
         lm, request = nearest_lm(self.lm), self._request(messages, schema=shape.response_schema)
         try:
-            return await ask(lm, request, shape.parse)
+            return await ask(lm, request, shape.parse, Drafted(list(shape.fields)))
         except Unreadable as bad:
             said = Message("assistant", shorten(bad.raw, _SHOWN_BACK).strip() or "(no reply)")
             messages = [*messages, said, Message("user", ask_again(bad.reason))]
         try:
             again = replace(request, messages=messages, second_try_of=request)
-            return await ask(lm, again, shape.parse)
+            return await ask(lm, again, shape.parse, Drafted(list(shape.fields)))
         except Unreadable as bad:
             raise bad.as_error() from None
 

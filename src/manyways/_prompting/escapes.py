@@ -5,7 +5,8 @@ from bisect import bisect
 
 _ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{4}|.)", re.DOTALL)
 _WORD = re.compile(r"[a-z]+")
-_MATH = re.compile(r"\$[^$]{1,200}\$")
+_MATH = re.compile(r"\$(?!\s|\\n)[^$]{1,200}(?<!\s)\$(?!\d)|\$\\n[^$]{1,200}\$(?!\$)")
+_RIGHT = re.compile(r"\\\\|\\[nt](?![a-z])")
 
 # LaTeX commands that begin like a JSON escape. The first kind spells nothing likely after a tab
 # or a line break; the second might ("\tan" is also a tab and "an"), so it needs other evidence.
@@ -18,11 +19,21 @@ _SURELY_LATEX = re.compile(
 _MAYBE_LATEX = re.compile(r"(?:tanh?|tau|to|top|text|tt|rm|nu|ne|neq|neg|ni|nmid|not)(?![a-z.])")
 
 
-def mend_escapes(literal: str) -> str:
-    """Double the backslashes that were meant as text. Raises ValueError where that is unclear."""
+def escapes_well(text: str) -> bool:
+    """Whether some escape in it shows that its writer knows how to write them."""
+    return bool(_RIGHT.search(text))
+
+
+def mend_escapes(literal: str, trusted: bool) -> str:
+    """Double the backslashes that were meant as text. Raises ValueError where that is unclear.
+
+    A `trusted` string is left as it is, unless one of its escapes cannot have been meant.
+    """
     if "\\" not in literal:
         return literal
     raw = any(map(_surely_text, _ESCAPE.finditer(literal)))
+    if trusted and not raw:
+        return literal
     dollars = [edge for span in _MATH.finditer(literal) for edge in span.span()]
 
     def mend(escape: re.Match[str]) -> str:

@@ -3,16 +3,32 @@
 import contextlib
 import json
 import re
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from .._text import shorten, whole_characters
-from .escapes import mend_escapes
+from .escapes import escapes_well, mend_escapes
 
 MAX_DEPTH = 100
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
-_THINK = re.compile(r"<(?:think|thinking|thought)>|\[THINK\]")
-_END_THINK = re.compile(r"</(?:think|thinking|thought)>|\[/THINK\]")
+_TAG = r"(?:\w+:)?(?:think|thinking|thought|reasoning)(?:_\w+)?"
+_THINK = re.compile(
+    rf"<{_TAG}>|\[THINK\]|◁think▷|<\|channel\|?>(?:thought|analysis)"
+    r"|<\|(?i:(?:begin|start)_(?:of_)?(?:thought|thinking)|think)\|>"
+)
+_END_THINK = re.compile(
+    rf"</{_TAG}>|\[/THINK\]|◁/think▷|<channel\|>|<\|channel\|>final<\|message\|>"
+    r"|<\|(?i:end_(?:of_)?(?:thought|thinking)|/think)\|>"
+)
+# What comes just before an object that is part of some code, or a sentence's example.
+_QUOTING = re.compile(
+    r"(?:[=(]|=>|\b(?:return|yield|e\.g\.|for (?:example|instance)|such as|(?<!be )like)[,:]?)"
+    r"[ \t`]*\Z",
+    re.I,
+)
+_CODE_FENCE = re.compile(r"^```(?!json)\w+\n(.*?)(?:^```|\Z)", re.M | re.S | re.I)
 _LANDMARK = re.compile(
     rf"(?P<open>{_THINK.pattern})|(?P<close>{_END_THINK.pattern})"
     r"|\{\s*+(?:[\"'}]|\w{1,64}+\s*+:|\Z)|\[\s*+\{"
@@ -37,12 +53,13 @@ class Written(float):
 
 
 def find_json(text: str) -> list[str]:
-    """The outermost JSON objects in a reply, less those in the model's thinking.
+    """The outermost JSON objects in a reply, less those in thinking, code or an example.
 
     Raises ValueError if the reply stops inside one, since what is missing could change the answer.
     """
     found: list[str] = []
     position = 0
+    blocks = [(*b.span(1), len(b[1].strip())) for b in islice(_CODE_FENCE.finditer(text), 100)]
     while mark := _LANDMARK.search(text, position):
         if mark["close"]:  # some servers eat the opening tag
             found, position = [], mark.end()
@@ -51,7 +68,10 @@ def find_json(text: str) -> list[str]:
                 raise ValueError("it ends inside its thinking")
             position = closing.end()
         elif end := _end_of_value(text, mark.start()):
-            found.append(text[mark.start() : end])
+            start, value = mark.start(), text[mark.start() : end]
+            in_code = any(a <= start < b and end - start < size for a, b, size in blocks)
+            if not in_code and not _QUOTING.search(text, max(0, start - 20), start):
+                found.append(value)
             position = end
         elif thought := _ANSWER_AFTER_THOUGHT.search(text, mark.start()):
             # Only one such restart: each costs a scan to the end of the text.
@@ -85,13 +105,13 @@ def without_thinking(text: str) -> str:
     return text
 
 
-def read_json(text: str) -> Any:
+def read_json(text: str, enforced: bool = False) -> Any:
     """Read one JSON object or array. Raises ValueError with a reason that a model can act on."""
     text = text.strip()
     if text[:1] not in ("{", "[") or _end_of_value(text, 0) != len(text):
         raise ValueError("it is not one whole JSON object")
     try:
-        return _DECODER.decode(_REPAIRABLE.sub(_repair, text))
+        return _DECODER.decode(mended(text, enforced))
     except json.JSONDecodeError as error:
         near = shorten(error.doc[max(0, error.pos - 20) :], 60)
         raise ValueError(f"it is not valid JSON near {near!r} ({error.msg})") from None
@@ -111,8 +131,13 @@ def _end_of_value(text: str, start: int) -> int | None:
     return None
 
 
-def _repair(token: re.Match[str]) -> str:
-    return "" if token[0] == "," else mend_escapes(token[0])
+def mended(text: str, enforced: bool) -> str:
+    """JSON with no trailing commas, and with the backslashes doubled that were meant as text."""
+    return _REPAIRABLE.sub(partial(_repair, enforced or escapes_well(text)), text)
+
+
+def _repair(trusted: bool, token: re.Match[str]) -> str:
+    return "" if token[0] == "," else mend_escapes(token[0], trusted)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

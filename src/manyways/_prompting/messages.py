@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._jsonable import jsonable
+from .._prediction import Prediction
 from .._protocols import Json, Message
 from .._signature.fields import Spec
 from .._text import to_json, whole_characters
@@ -57,6 +58,22 @@ def show(value: Any) -> str:
     except (ValueError, TypeError):
         value = str(value)
     return whole_characters(value) if isinstance(value, str) else to_json(value)
+
+
+def as_text(pred: Prediction | None) -> str:
+    """A prediction as another model should read it. For `Chat`, that is what the model wrote."""
+    if pred is None:
+        return ""
+    return str(pred.text or show(pred.tool_calls)) if is_chat(pred) else show_fields(vars(pred))
+
+
+def is_chat(pred: Prediction) -> bool:
+    return vars(pred).keys() >= {"text", "tool_calls", "finish_reason", "answer"}
+
+
+def quoted(value: Any) -> str:
+    """A value as one line of JSON, so that nothing in it can end the place where it is shown."""
+    return to_json(show(value)).replace("</", "<\\/")
 
 
 def with_hint(prompt: str, hint: str) -> str:

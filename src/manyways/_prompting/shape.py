@@ -73,6 +73,9 @@ class Shape:
         return value
 
     def _answer(self, reply: Reply) -> dict[str, Any]:
+        if not reply.text.strip() and reply.reasoning.lstrip().startswith("{"):
+            # A server that holds a thinking model to a schema may take the answer for thinking.
+            reply = dataclasses.replace(reply, text=reply.reasoning)
         if len(reply.text) > MAX_CHARACTERS:
             raise ValueError(f"it is longer than {MAX_CHARACTERS:,} characters")
         if self._is_answer(data := read_if_plain(reply.text)):
@@ -86,7 +89,7 @@ class Shape:
         malformed = None
         for text in texts:
             try:
-                data = read_json(text)
+                data = read_json(text, reply.enforced)
             except ValueError as error:
                 if any(
                     re.search(rf"""["'{{,\s]{name}["']?\s*:""", text, re.I) for name in self.fields

@@ -6,7 +6,7 @@ import contextvars
 import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ import sniffio
 from anyio.lowlevel import RunVar
 
 from .._errors import ConfigurationError
+from .caller import Caller, caller, serve_until
 from .loops import Group, Signal, cancellation_is_stray, task_group, threadsafe_scheduler
 
 T = TypeVar("T")
@@ -57,11 +58,14 @@ class _Bridge:
             if self._closed:
                 raise Cancelled
             self._jobs.add(job)
-            self._schedule(contextvars.copy_context().run, self._launch, job)
+            context = contextvars.copy_context()
+            context.run(caller.set, Caller(job.outcome))
+            self._schedule(context.run, self._launch, job)
         return job
 
     def wait(self, job: _Job) -> Any:
         try:
+            serve_until(job.outcome)
             return job.outcome.result()
         finally:
             if not job.outcome.done():  # Ctrl-C
@@ -124,8 +128,16 @@ _bridge: contextvars.ContextVar[_Bridge | None] = contextvars.ContextVar(
 _thread_limiters: RunVar[dict[int, anyio.CapacityLimiter]] = RunVar("manyways.thread_limiters")
 
 
-async def in_thread(function: Callable[[], T]) -> T:
-    """Run plain code in a thread. If cancelled, cancel its model calls and leave it to run out."""
+async def in_thread(function: Callable[[], T], threads: bool | None = True) -> T:
+    """Run plain code in a thread. If cancelled, cancel its model calls and leave it to run out.
+
+    Unless `threads` is true, that is the thread of a blocked caller, where there is one.
+    """
+    host = caller.get()
+    if threads or not (host and host.is_waiting) or (threads is None and host.busy):
+        host = None
+    if host is None and threads is False:
+        return function()
     outer = _bridge.get()
     depth = outer.depth + 1 if outer else 0
 
@@ -136,9 +148,12 @@ async def in_thread(function: Callable[[], T]) -> T:
     async with task_group() as group:
         bridge = _Bridge(group, depth)
         try:
-            result = await anyio.to_thread.run_sync(
-                run, abandon_on_cancel=True, limiter=_thread_limiter(depth)
-            )
+            if host:
+                result = await host.run(run)
+            else:
+                result = await anyio.to_thread.run_sync(
+                    run, abandon_on_cancel=True, limiter=_thread_limiter(depth)
+                )
             bridge.finished = True
         finally:
             bridge.close()
@@ -195,7 +210,7 @@ def blocking_context(start: Callable[[], contextlib.AbstractAsyncContextManager[
 
     job = bridge.submit(hold)
     try:
-        wait([entered, job.outcome], return_when=FIRST_COMPLETED)
+        serve_until(entered, job.outcome)
         if not entered.done():
             job.outcome.result()
         yield entered.result()[0]

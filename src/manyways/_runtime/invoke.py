@@ -3,6 +3,8 @@
 import asyncio
 import functools
 import inspect
+import math
+import re
 import textwrap
 from collections.abc import Callable, Coroutine, Mapping
 from contextvars import ContextVar
@@ -13,6 +15,7 @@ import anyio.lowlevel
 from .._errors import ConfigurationError, Error
 from .bridge import in_thread
 from .loops import cancellation_is_stray
+from .scope import current, threads_for
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=Coroutine[Any, Any, Any])
@@ -45,13 +48,15 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     _made.set(made)
     try:
         call = functools.partial(function, *args, **kwargs)
-        result = call() if is_async(function) else (await in_thread(lambda: _Held(call()))).take()
+        result = call() if is_async(function) else await _call_plain(call)
         if inspect.isawaitable(result):
             result = await result
     except (AttributeError, TypeError) as error:
         if "coroutine" in str(error) and any(map(_unstarted, made)):
             raise _forgot_await(function, made) from error
         raise
+    except SystemExit as error:
+        raise Error(f"{_name(function)} tried to end the process, with {error!r}.") from error
     except asyncio.CancelledError as error:
         if not cancellation_is_stray():
             raise
@@ -66,14 +71,34 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     return result
 
 
+async def _call_plain(call: Callable[[], Any]) -> Any:
+    # Only code in a worker thread can be left behind at a deadline.
+    threads = threads_for(any(account.deadline < math.inf for account in current().accounts))
+
+    def hold() -> "_Held":
+        try:
+            return _Held(call())
+        except SystemExit as error:  # which would bring a task group down
+            return _Held(error, raised=True)
+
+    try:
+        return (await in_thread(hold, threads)).take()
+    except Exception as error:
+        if re.search("(?:main|same) thread", str(error)) and not hasattr(error, "__notes__"):
+            error.add_note("To run it on your own thread, use `with mw.context(threads=False):`.")
+        raise
+
+
 class _Held:
     """A thread's result. If nobody is left to take it, a coroutine is closed and does not warn."""
 
-    def __init__(self, value: Any) -> None:
-        self._value = value
+    def __init__(self, value: Any, raised: bool = False) -> None:
+        self._value, self._raised = value, raised
 
     def take(self) -> Any:
         value, self._value = self._value, None
+        if self._raised:
+            raise value
         return value
 
     def __del__(self) -> None:

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 from types import EllipsisType, MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
+from .._checks import one_of
 from .._details import Call, Produced, Span
 from .._errors import ConfigurationError
 from .._protocols import Model, is_model
 from .budget import Account, Budget
 from .rank import Backlog, Rank
+from .tape import Tape
 
 Retriever: TypeAlias = Callable[[str, int], Sequence[str] | Awaitable[Sequence[str]]]
 
@@ -29,6 +31,8 @@ class Steering:
     shared: Mapping[str, Any] | None = None
     # Prompts and bodies that the run's attempts have made, so that equal ones are kept only once.
     made: dict[Any, Any] = field(default_factory=dict)
+    # Takes a reply that has grown, for `partials`.
+    on_draft: Callable[[Any], None] | None = None
 
 
 class Scope(NamedTuple):  # a tuple, since each call copies it several times
@@ -36,6 +40,9 @@ class Scope(NamedTuple):  # a tuple, since each call copies it several times
     retriever: Retriever | None = None
     cache: bool = True
     tenant: Hashable = None
+    # Whether plain code runs in worker threads. None lets a blocked caller's thread run it.
+    threads: bool | None = None
+    tapes: tuple[tuple[Tape, int], ...] = ()
     steering: Steering = Steering()
     # The call lists of every enclosing module call and attempt; a request is added to each.
     ledgers: tuple[list[Call], ...] = ()
@@ -46,6 +53,8 @@ class Scope(NamedTuple):  # a tuple, since each call copies it several times
     backlog: Backlog | None = None
     # A batch's whole row, which rewards see and models do not.
     row: Mapping[str, Any] = MappingProxyType({})
+    # The module whose answer a reward or metric is given.
+    judged: Any = None
     rehearsal: bool = False
     # Whether a strategy may run this code more than once, and whether it may cancel it.
     repeated: bool = False
@@ -102,6 +111,7 @@ def context(
     budget: Budget | None = None,
     retriever: Retriever | None = None,
     tenant: Hashable = None,
+    threads: bool | None = None,
 ) -> Iterator[None]:
     """Settings for a `with` block, in this task and those it starts. None keeps the outer one.
 
@@ -111,6 +121,8 @@ def context(
         budget: Caps on what the block may spend.
         retriever: What `Retrieve` and ReAct's search use.
         tenant: Whose calls these are. Tenants take turns when requests must wait.
+        threads: False runs plain rewards, tools and modules on the caller's thread, one at a
+            time, for code that uses `signal` or a SQLite connection. True uses worker threads.
     """
     outer = current()
     changes: dict[str, Any] = {}
@@ -127,12 +139,20 @@ def context(
         if not isinstance(tenant, Hashable):
             raise ConfigurationError(f"tenant must be a name or an id; got {tenant!r}.")
         changes.update(tenant=tenant)
+    if threads is not None:
+        one_of("threads", threads, (True, False))
+        changes.update(threads=threads)
     if budget is not None:
         if not isinstance(budget, Budget):
             raise ConfigurationError(f"budget must be a mw.Budget(...); got {budget!r}.")
         changes.update(accounts=(*outer.accounts, Account(budget, outer.rank)))
     with enter(**changes):
         yield
+
+
+def threads_for(needed: bool) -> bool | None:
+    """The setting for code that needs worker threads, unless the user has ruled them out."""
+    return True if needed and current().threads is None else current().threads
 
 
 def finish(callbacks: list[Callable[[], None]]) -> None:

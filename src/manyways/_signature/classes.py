@@ -11,12 +11,13 @@ from pydantic.fields import FieldInfo
 
 from .._checks import is_from_dspy
 from .._errors import ConfigurationError
+from .._prediction import Outputs
 from .._text import shorten
 from .fields import Field, Spec
 from .strings import parse_signature
 
 
-class Signature:
+class Signature(Outputs):
     """Subclass this to declare a task. The docstring holds the instructions.
 
     ```python
@@ -36,11 +37,34 @@ class Signature:
         if quoted and "<locals>" in cls.__qualname__:
             cls._local_names = {**cls._local_names, **sys._getframe(1).f_locals}
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        raise ConfigurationError(
-            "A Signature is not called. Give the class, or a string, to a module: "
-            "mw.Predict('question -> answer', instructions='...')."
-        )
+    def __new__(cls, signature: str = "", instructions: str = "", **inputs: object) -> Spec:  # type: ignore[misc]
+        """`Signature("question -> answer", "Be brief.")` makes a signature from a string."""
+        if cls is not Signature or not (signature and isinstance(signature, str)) or inputs:
+            raise ConfigurationError(
+                "A Signature is not called. Give the class, or a string, to a module: "
+                "mw.Predict('question -> answer', instructions='...')."
+            )
+        return resolve(signature).with_instructions(instructions or "")
+
+    @classmethod
+    def with_instructions(cls, instructions: str) -> Spec:
+        """A copy with other instructions."""
+        return resolve(cls).with_instructions(instructions)
+
+    @classmethod
+    def append(cls, name: str, field: Any, type_: Any = ...) -> Spec:
+        """A copy with one more input or output, after the others."""
+        return resolve(cls).append(name, field, type_)
+
+    @classmethod
+    def prepend(cls, name: str, field: Any, type_: Any = ...) -> Spec:
+        """A copy with one more input or output, before the others."""
+        return resolve(cls).prepend(name, field, type_)
+
+    @classmethod
+    def with_updated_fields(cls, name: str, type_: Any = ..., **changes: Any) -> Spec:
+        """A copy in which one field has another type, `desc`, `default` or constraint."""
+        return resolve(cls).with_updated_fields(name, type_, **changes)
 
 
 SignatureLike: TypeAlias = str | type[Signature] | Spec

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -62,6 +62,7 @@ def OutputField(*, desc: str = "", default: Any = ..., **constraints: Any) -> An
 
 def _declare(is_input: bool, desc: str, default: Any, constraints: dict[str, Any]) -> Field:
     desc = constraints.pop("description", desc)
+    constraints.pop("prefix", None)  # DSPy's; a reply in JSON has no place for it
     factory = constraints.pop("default_factory", None)
     for name in constraints.keys() - _CONSTRAINTS:
         raise ConfigurationError(
@@ -109,6 +110,36 @@ class Spec:
 
     def __repr__(self) -> str:
         return f"{', '.join(self.input_fields)} -> {', '.join(self.output_fields)}"
+
+    def with_instructions(self, instructions: str) -> "Spec":
+        return replace(self, instructions=instructions)
+
+    def append(self, name: str, field: Field, type_: Any = ...) -> "Spec":
+        return self._with(name, field, type_, first=False)
+
+    def prepend(self, name: str, field: Field, type_: Any = ...) -> "Spec":
+        return self._with(name, field, type_, first=True)
+
+    def with_updated_fields(self, name: str, type_: Any = ..., **changes: Any) -> "Spec":
+        old = {**self.input_fields, **self.output_fields}.get(name)
+        if old is None:
+            raise ConfigurationError(f"Signature '{self}' has no field {name!r}.")
+        desc, default = changes.pop("desc", old.desc), changes.pop("default", old.default)
+        changes = {**old.constraints, "default_factory": old.default_factory, **changes}
+        new = _declare(old.is_input, desc, default, changes)
+        return self._with(name, new, old.annotation if type_ in (..., None) else type_, first=False)
+
+    def _with(self, name: str, new: Field, kind: Any, first: bool) -> "Spec":
+        if not isinstance(new, Field):
+            raise ConfigurationError(f"{name!r} must be mw.InputField() or mw.OutputField().")
+        added = {name: new if kind in (..., None) else replace(new, annotation=kind)}
+        old = self.input_fields if new.is_input else self.output_fields
+        fields = {**added, **old, **added} if first else {**old, **added}
+        return (
+            replace(self, input_fields=fields)
+            if new.is_input
+            else replace(self, output_fields=fields)
+        )
 
 
 def explain(name: str, error: pydantic.ValidationError) -> str:

@@ -2,9 +2,10 @@
 
 from .._engine.attempts import Attempts
 from .._engine.strategy import Strategy
+from ..lowlevel import Out
 
 
-class Repeating(Strategy):
+class Repeating(Strategy[Out]):
     def __init__(self, attempts: Attempts) -> None:
         super().__init__(attempts.module)
         self._attempts = attempts

@@ -9,6 +9,7 @@ from ..lowlevel import (
     Hedge,
     Models,
     ModuleLike,
+    Out,
     RewardFn,
     Temperatures,
     check_function,
@@ -16,7 +17,7 @@ from ..lowlevel import (
 from .base import Repeating
 
 
-class BestOfN(Repeating):
+class BestOfN(Repeating[Out]):
     """Return the first of N attempts whose reward reaches the threshold, or else the best.
 
     `concurrency=1` is the sequential run; `ordered=True` returns what that run would, sooner.
@@ -26,9 +27,9 @@ class BestOfN(Repeating):
 
     def __init__(
         self,
-        module: ModuleLike,
+        module: ModuleLike[Out],
         N: int,
-        reward_fn: RewardFn,
+        reward_fn: RewardFn[Out],
         threshold: float | None = None,
         fail_count: int | None = None,
         *,

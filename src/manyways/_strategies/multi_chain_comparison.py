@@ -18,6 +18,7 @@ from ..lowlevel import (
     Models,
     ModuleDescription,
     ModuleLike,
+    Out,
     RewardFn,
     Run,
     SignatureLike,
@@ -29,7 +30,7 @@ from ..lowlevel import (
 DEFAULT_TEMPERATURE = Default(0.7)
 
 
-class MultiChainComparison(Module):
+class MultiChainComparison(Module[Out]):
     """Make M attempts, then one call that reads them and writes the final answer.
 
     The template may use {M}, {attempts_text} and the inputs. With `reward_fn` and `threshold`, an

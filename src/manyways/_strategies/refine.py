@@ -13,6 +13,7 @@ from ..lowlevel import (
     Models,
     ModuleDescription,
     ModuleLike,
+    Out,
     RewardFn,
     Temperatures,
     check_function,
@@ -20,7 +21,7 @@ from ..lowlevel import (
 from .base import Repeating
 
 
-class Refine(Repeating):
+class Refine(Repeating[Out]):
     """Return the first of N attempts whose reward reaches the threshold, or else the best.
 
     Between attempts a model writes a hint for each predictor. It is shown the source of
@@ -29,9 +30,9 @@ class Refine(Repeating):
 
     def __init__(
         self,
-        module: ModuleLike,
+        module: ModuleLike[Out],
         N: int,
-        reward_fn: RewardFn,
+        reward_fn: RewardFn[Out],
         threshold: float | None = None,
         fail_count: int | None = None,
         *,

@@ -2,130 +2,174 @@
 
 import dataclasses
 import math
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Set
+import warnings
+from collections.abc import Callable, Hashable, Mapping
 from numbers import Real
-from typing import Any
-
-import pydantic
+from typing import Any, Literal, TypeAlias
 
 from .._details import Attempt
 from .._engine.attempts import Attempts
-from .._errors import ConfigurationError
+from .._errors import ConfigurationError, Error
 from .._prediction import Prediction
 from ..lowlevel import (
     DEFAULT_TEMPERATURE,
     Models,
     ModuleDescription,
     ModuleLike,
+    Out,
+    RewardFn,
+    Run,
     StopReason,
     Temperatures,
+    answer_of,
     check_function,
-    invoke,
 )
 from .base import Repeating
 
+_Votes: TypeAlias = dict[Hashable, list[Attempt]]
 
-class Vote(Repeating):
-    """Return the most common answer among up to N. `key(pred)` says what counts as the same.
 
-    It stops once the leader is the true mode with probability `confidence`, or cannot be caught.
+class Vote(Repeating[Out]):
+    """Return the most common answer among up to N.
+
+    Args:
+        module: What each attempt runs.
+        N: The most attempts.
+        key: `key(pred)` says what counts as the same answer. None and blank text are not votes.
+        confidence: It stops once the leader is the true mode with this probability, or cannot be
+            caught. With None and a reward, it makes all N.
+        reward_fn: Weighs each vote by its score, which must not be negative. It is called only
+            if the answers differ.
+        schedule: "frugal" starts only the attempts that could settle the vote. "fast" starts all
+            that it may, and counts them as they finish.
+        concurrency: The most attempts at the same time.
+        temperature: As for `BestOfN`.
+        lm: As for `BestOfN`.
     """
 
     def __init__(
         self,
-        module: ModuleLike,
+        module: ModuleLike[Out],
         N: int,
         *,
-        key: Callable[[Prediction], Any] | None = None,
+        key: Callable[[Out], Any] | None = None,
         confidence: float | None = 0.95,
+        reward_fn: RewardFn[Out] | None = None,
+        schedule: Literal["frugal", "fast"] = "frugal",
         concurrency: int = 8,
         temperature: Temperatures = DEFAULT_TEMPERATURE,
         lm: Models = None,
     ) -> None:
         if key is not None:
             check_function("key", key, "pred")
+        if reward_fn is not None:
+            check_function("reward_fn", reward_fn)
         if confidence is not None and not (isinstance(confidence, Real) and 0.5 < confidence < 1):
             raise ConfigurationError(f"confidence must lie between 0.5 and 1; got {confidence!r}.")
-        self._key, self._confidence = key, confidence
-        # In launch order, since finish order favours short answers; and with no speculation.
+        if schedule not in ("frugal", "fast"):
+            raise ConfigurationError(f"schedule must be 'frugal' or 'fast'; got {schedule!r}.")
+        self._key, self._confidence, self._reward_fn = key, confidence, reward_fn
+        # A frugal vote counts in launch order, since finish order favours short answers.
+        self._frugal = schedule == "frugal"
         attempts = Attempts(
             module,
             N,
             concurrency=concurrency,
             temperature=temperature,
             lm=lm,
-            ordered=True,
-            hedge=math.inf,
+            ordered=self._frugal,
+            hedge=math.inf if self._frugal else None,
         )
         super().__init__(attempts)
 
     async def forward(self, /, **inputs: Any) -> Prediction:
-        tally: Counter[Hashable] = Counter()
-        first: dict[Hashable, Attempt] = {}
+        votes: _Votes = {}
+        counted = ended = 0
         async with self._attempts.start(inputs) as run:
-            run.needed = self._votes_to_go(tally, self.N)
+            run.needed = self._votes_to_go(votes, self.N)
             async for attempt in run:
                 try:
-                    answer = await self._answer(attempt.prediction)
+                    for answer in await answer_of(attempt.prediction, self._key) or ():
+                        votes.setdefault(answer, []).append(attempt)
+                    counted += 1
                 except Exception as error:
                     run.fail(attempt, error)
-                    continue
-                tally[answer] += 1
-                first.setdefault(answer, attempt)
-                run.needed = self._votes_to_go(tally, self.N - attempt.index - 1)
+                ended = attempt.index + 1 if self._frugal else counted + _failures(run)
+                run.needed = self._votes_to_go(votes, self.N - ended)
                 if not run.needed:
                     break
-            if not tally:
-                return run.best()
-            (winner, _), *_ = ranking = tally.most_common()
-            early = not run.needed and attempt.index < self.N - 1
-            agreed = early or self._is_safe(*_top_two(tally), left=self.N)
-            stop: StopReason = "agreement" if agreed else "exhausted"
-            stop = "budget" if run.out_of_budget else stop
-            return run.result(first[winner], stop, tally=dict(ranking))
+            else:
+                ended = counted + _failures(run)
+            if not votes:
+                best = run.best()
+                return run.result(
+                    best, "budget" if run.out_of_budget else "exhausted", confidence=0.0
+                )
+        early = not run.needed and ended < self.N
+        agreed = early or self._is_safe(*_top_two(votes), left=self.N)
+        weights = await self._weigh(run, votes, inputs)
+        ranking = sorted(votes, key=lambda each: (-weights.get(each, 0), -len(votes[each])))
+        self._warn_if_all_differ(votes)
+        stop: StopReason = "agreement" if agreed else "exhausted"
+        return run.result(
+            max(votes[ranking[0]], key=lambda attempt: attempt.reward or 0),
+            "budget" if run.out_of_budget else stop,
+            tally={answer: len(votes[answer]) for answer in ranking},
+            weights=weights,
+            confidence=len(votes[ranking[0]]) / ended,
+        )
 
     def __describe__(self) -> ModuleDescription:
         about = super().__describe__()
-        own = {"key": self._key, "confidence": self._confidence}
+        own: dict[str, Any] = {"key": self._key, "confidence": self._confidence}
+        if self._reward_fn is not None or not self._frugal:
+            own.update(reward_fn=self._reward_fn, frugal=self._frugal)
         return dataclasses.replace(about, settings={**about.settings, **own})
 
-    async def _answer(self, pred: Any) -> Hashable:
-        if self._key is not None:
-            return _hashable(await invoke(self._key, pred), fold=False)
-        outputs = {name: value for name, value in pred if name != "reasoning"} or vars(pred)
-        values = [_hashable(outputs[name], fold=True) for name in sorted(outputs)]
-        return values[0] if len(values) == 1 else tuple(values)
+    async def _weigh(
+        self, run: Run, votes: _Votes, inputs: Mapping[str, Any]
+    ) -> dict[Hashable, float]:
+        if self._reward_fn is None or len(votes) == 1:
+            return {}
+        voters = [attempt for group in votes.values() for attempt in group]
+        await run.score(voters, self._reward_fn, inputs)
+        if all(attempt.reward is None for attempt in voters) and not run.out_of_budget:
+            raise voters[0].error or Error("No vote could be scored.")
+        if (lowest := min(attempt.reward or 0 for attempt in voters)) < 0:
+            raise ConfigurationError(
+                f"A vote's weight cannot be negative, and reward_fn returned {lowest:g}. "
+                "Pass such scores through a sigmoid."
+            )
+        return {answer: sum(each.reward or 0.0 for each in votes[answer]) for answer in votes}
 
-    def _votes_to_go(self, tally: Counter[Hashable], left: int) -> int:
+    def _warn_if_all_differ(self, votes: _Votes) -> None:
+        has_several_outputs = all(isinstance(answer, tuple) for answer in votes)
+        if self._key is None and has_several_outputs and len(votes) > 2 and _top_two(votes)[0] == 1:
+            warnings.warn(
+                "No two attempts agreed, since the vote compares all of their outputs. "
+                "Pass key=, such as key=lambda pred: pred.answer.",
+                stacklevel=2,
+            )
+
+    def _votes_to_go(self, votes: _Votes, left: int) -> int:
         """The fewest further votes that could end it: all of them going to the leader."""
-        leader, second = _top_two(tally)
+        leader, second = _top_two(votes)
         enough = (k for k in range(left) if self._is_safe(leader + k, second, left - k))
         return next(enough, left)
 
     def _is_safe(self, leader: int, second: int, left: int) -> bool:
-        if leader > second + left:
-            return True
+        if self._confidence is None:  # one more vote could outweigh all the others
+            return leader > second + left and self._reward_fn is None
         # P(p > 1/2) for p ~ Beta(leader + 1, second + 1), in closed form.
         draws = leader + second + 1
-        doubt = sum(math.comb(draws, k) for k in range(second + 1)) / 2**draws
-        return self._confidence is not None and 1 - doubt >= self._confidence
+        doubt: float = sum(math.comb(draws, k) for k in range(second + 1)) / 2**draws
+        return leader > second + left or 1 - doubt >= self._confidence
 
 
-def _top_two(tally: Counter[Hashable]) -> tuple[int, int]:
-    leader, second, *_ = *(count for _, count in tally.most_common(2)), 0, 0
+def _top_two(votes: _Votes) -> tuple[int, int]:
+    leader, second, *_ = *sorted(map(len, votes.values()), reverse=True), 0, 0
     return leader, second
 
 
-def _hashable(value: Any, fold: bool) -> Hashable:
-    if isinstance(value, Prediction | pydantic.BaseModel):
-        value = dict(iter(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = dataclasses.asdict(value)
-    if isinstance(value, Mapping):
-        return frozenset((key, _hashable(item, fold)) for key, item in value.items())
-    if isinstance(value, list | tuple | Set):
-        return (frozenset if isinstance(value, Set) else tuple)(_hashable(v, fold) for v in value)
-    if fold and type(value) is str:
-        return value.strip().casefold()
-    return value if isinstance(value, Hashable) else repr(value)
+def _failures(run: Run) -> int:
+    return sum(attempt.status == "failed" for attempt in run.attempts)

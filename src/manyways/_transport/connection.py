@@ -1,6 +1,9 @@
 """One HTTP/1.1 connection, as an httpx transport: our own direct one, or httpx's stock one."""
 
 import contextlib
+import errno
+import functools
+import logging
 import select
 import socket
 import sys
@@ -20,6 +23,7 @@ from .route import Route
 _BROKEN = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream)
 _FRAMING = (b"content-length", b"transfer-encoding")
 _MAX_HEADER_BYTES = 100 * 1024
+_SOCKET_WAIT_SECONDS, _SOCKET_POLL_SECONDS = 120, 0.1
 CONNECT_SECONDS = 10.0
 # Probes keep a NAT from forgetting a quiet connection. If one has forgotten it all the same, data
 # that goes unanswered for 8 s ends the connection, where Linux would try for a quarter of an hour.
@@ -86,8 +90,8 @@ class Direct(httpx.AsyncBaseTransport):
         await self.aclose()
         host, secure = url.raw_host.decode(), url.scheme == "https"
         try:
+            self._stream = await _open_socket(host, url.port or (443 if secure else 80))
             with anyio.fail_after(CONNECT_SECONDS):
-                self._stream = await anyio.connect_tcp(host, url.port or (443 if secure else 80))
                 self._socket = self._stream.extra(SocketAttribute.raw_socket)
                 for option in _SOCKET_OPTIONS:
                     self._socket.setsockopt(*option)
@@ -237,3 +241,32 @@ class _Outgoing(httpx.AsyncByteStream):
         if not self._left:
             raise StopAsyncIteration
         return self._left.pop()
+
+
+async def _open_socket(host: str, port: int) -> anyio.abc.SocketStream:
+    """If the process has all the files open that it may, wait for one to be closed."""
+    give_up = anyio.current_time() + _SOCKET_WAIT_SECONDS
+    while True:
+        try:
+            with anyio.fail_after(CONNECT_SECONDS):
+                return await anyio.connect_tcp(host, port)
+        except OSError as error:
+            if not is_out_of_files(error) or anyio.current_time() > give_up:
+                raise
+            _explain_the_wait()
+        await anyio.sleep(_SOCKET_POLL_SECONDS)
+
+
+@functools.cache
+def _explain_the_wait() -> None:
+    logging.getLogger("manyways").warning(
+        "Too many open files, so requests are waiting for a socket. Raise `ulimit -n`."
+    )
+
+
+def is_out_of_files(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(is_out_of_files, error.exceptions))
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return True
+    return error is not None and is_out_of_files(error.__cause__)

@@ -26,7 +26,10 @@ class FakeLM(LM):
         self._lock = threading.Lock()
         client = httpx.AsyncClient(transport=httpx.MockTransport(self._answer), trust_env=False)
         super().__init__(
-            f"vllm/{model}", base_url="http://fake.invalid/v1", http_client=client, **options
+            f"manyways.testing/{model}",
+            base_url="http://fake.invalid/v1",
+            http_client=client,
+            **options,
         )
 
     async def _answer(self, sent: httpx.Request) -> httpx.Response:

@@ -82,6 +82,7 @@ class _Connection(asyncio.Protocol):
         assert isinstance(transport, asyncio.Transport)
         self._transport = transport
         self._server.connections.add(self)
+        self._server.on_change()
 
     def connection_lost(self, error: Exception | None) -> None:
         if self._task:

@@ -124,7 +124,7 @@ class Simulator:
         """A model that talks to this server."""
         if self._marked:
             options.setdefault("prompt_cache", True)
-        return LM("vllm/simulated", base_url=self.url, **options)
+        return LM("manyways.testing/simulated", base_url=self.url, **options)
 
     def draw(self, prompt: str, index: int) -> Draw:
         """What a prompt gets the index-th time that it is asked, or when sent with that `seed`."""

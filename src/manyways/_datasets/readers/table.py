@@ -148,5 +148,6 @@ def _names(header: Record, options: Options) -> list[str]:
     for name, count in Counter(filter(None, written)).items():
         if count > 1:
             raise options.error(header.line, f"the header has {name!r} twice. Rename one.")
+    options.headers.update({name.lower(): name for name in written if name.lower() not in written})
     lowered = Counter(name.lower() for name in written)
     return [name.lower() if lowered[name.lower()] == 1 else name for name in written]

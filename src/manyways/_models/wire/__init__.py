@@ -19,6 +19,9 @@ class Wire(Protocol):
 
     def new_text(self, event: Json) -> str: ...
 
+    def new_arguments(self, event: Json) -> list[tuple[str, str]]:
+        """Pieces of tool calls: the tool's name, where the event gives it, and its arguments."""
+
     def has_begun(self, event: Json) -> bool:
         """Whether this event shows that the provider has read the prompt."""
 

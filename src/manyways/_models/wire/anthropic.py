@@ -5,11 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..._errors import InputError
 from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall
 from ..._text import map_subschemas
 from ..endpoint import Endpoint
 from ..params import with_cap_named
-from .common import arguments_text, count, echo, echoed
+from .common import arguments_text, count, echo, echoed, finish_reason, parts
 from .marks import Marks
 
 PATH = "/messages"
@@ -24,7 +25,7 @@ _REFUSED_KEYWORDS = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("minLength", "maxLength", "minItems", "maxItems"),
 )
-_CUT_OFF = ("max_tokens", "model_context_window_exceeded", "pause_turn")
+_WHOLE = (None, "end_turn", "stop_sequence", "tool_use", "refusal")
 
 
 def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Json:
@@ -36,7 +37,7 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
         blocks = _blocks(message, endpoint)
         if mark and blocks and "thinking" not in blocks[-1]["type"]:  # which takes no mark
             blocks[-1] = blocks[-1] | mark
-        if message.role == "system":
+        if message.role in ("system", "developer"):
             system += blocks
         elif turns and turns[-1]["role"] == role:  # the results of one step go in one turn
             turns[-1]["content"] += blocks
@@ -57,11 +58,31 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
     if "stop" in params:
         stop = params.pop("stop")
         data["stop_sequences"] = [stop] if isinstance(stop, str) else stop
+    if "tool_choice" in params:
+        params["tool_choice"] = _tool_choice(params["tool_choice"])
+    if form := (params.get("response_format") or {}).get("json_schema"):
+        del params["response_format"]
+        wanted = {"type": "json_schema", "schema": _accepted(form["schema"])}
+        data["output_config"] = output | {"format": wanted}
     if request.tools:
         data["tools"] = [tool.as_json(schema_key="input_schema") for tool in request.tools]
     if stream:
         data["stream"] = True
     return data | params
+
+
+def _tool_choice(choice: Any) -> Any:
+    """It may be in OpenAI's form."""
+    if isinstance(choice, str):
+        return {"type": "any" if choice == "required" else choice}
+    return {"type": "tool", "name": choice["function"]["name"]} if "function" in choice else choice
+
+
+def _input(call: ToolCall) -> Any:
+    try:
+        return json.loads(call.arguments or "{}")
+    except ValueError:
+        raise InputError(f"The arguments of the call of {call.name!r} are not JSON.") from None
 
 
 def _accepted(schema: Json) -> Json:
@@ -79,17 +100,17 @@ def _blocks(message: Message, endpoint: Endpoint) -> list[Json]:
             "type": "tool_use",
             "id": _id(call.id),
             "name": call.name,
-            "input": json.loads(call.arguments),
+            "input": _input(call),
         }
         for call in message.tool_calls
     ]
-    own = echoed(message, endpoint, PATH) or [{"type": "text", "text": message.text}]
+    own = echoed(message, endpoint, PATH) or [_part(*part) for part in parts(message, endpoint)]
     blocks = [
         block | calls.pop(0) if block["type"] == "tool_use" and calls else block
         for block in own
         if block["type"] != "text" or block["text"].strip()  # an empty text block is refused
     ]
-    return [*map(_image, message.images), *blocks, *calls]
+    return [*blocks, *calls]
 
 
 def _id(call_id: str) -> str:
@@ -97,16 +118,24 @@ def _id(call_id: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", call_id)
 
 
-def _image(url: str) -> Json:
+def _part(kind: str, url: str) -> Json:
+    if kind == "text":
+        return {"type": "text", "text": url}
     source = {"type": "url", "url": url}
     if url.startswith("data:"):
         media_type, _, data = url.removeprefix("data:").partition(";base64,")
         source = {"type": "base64", "media_type": media_type, "data": data}
-    return {"type": "image", "source": source}
+    return {"type": "document" if kind == "pdf" else "image", "source": source}
 
 
 def new_text(event: Json) -> str:
     return str(event["delta"].get("text", "")) if event.get("type") == "content_block_delta" else ""
+
+
+def new_arguments(event: Json) -> list[tuple[str, str]]:
+    name = (event.get("content_block") or {}).get("name", "")
+    piece = (event.get("delta") or {}).get("partial_json", "")
+    return [(name, piece)] if name or piece else []
 
 
 def has_begun(event: Json) -> bool:
@@ -142,10 +171,10 @@ def assemble(events: Sequence[Json]) -> Json | None:
             case "message_delta":
                 message.update(event["delta"])
                 usage.update({k: v for k, v in (event.get("usage") or {}).items() if v is not None})
-    for (index, key), parts in pieces.items():
+    for (index, key), written in pieces.items():
         if key != "partial_json":
-            blocks[index][key] = (blocks[index].get(key) or "") + "".join(parts)
-        elif text := "".join(parts):
+            blocks[index][key] = (blocks[index].get(key) or "") + "".join(written)
+        elif text := "".join(written):
             blocks[index]["input"] = text  # left as text, since it may be cut off
     return {**message, "content": list(blocks.values()), "usage": usage}
 
@@ -153,15 +182,23 @@ def assemble(events: Sequence[Json]) -> Json | None:
 def reply(data: Json, endpoint: Endpoint) -> Reply:
     blocks, stop = data["content"], data.get("stop_reason")
     text = "".join(block["text"] for block in blocks if block["type"] == "text")
+    about = data.get("stop_details") or {}
+    why = (
+        text or about.get("explanation") or ("" if about.get("category") else "no reason was given")
+    )
+    if about.get("category"):
+        why = f"[{about['category']}] {why}".strip()
     return Reply(
         text=text,
+        reasoning="".join(block.get("thinking") or "" for block in blocks),
+        finish_reason=finish_reason(stop not in _WHOLE, stop == "tool_use"),
         tool_calls=[
             ToolCall(str(block.get("id") or ""), str(block["name"]), arguments_text(block["input"]))
             for block in blocks
             if block["type"] == "tool_use"
         ],
-        cut_off=stop in _CUT_OFF,
-        refusal=(text or "no reason was given") if stop == "refusal" else None,
+        cut_off=stop not in _WHOLE,
+        refusal=why if stop == "refusal" else None,
         tokens=_tokens(data.get("usage")),
         echo=echo(blocks, endpoint, PATH),
     )

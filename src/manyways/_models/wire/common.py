@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from ..._errors import InputError
+from ..._image import is_pdf
 from ..._protocols import Echo, Json, Message
 from ..endpoint import Endpoint
 
@@ -34,3 +36,28 @@ def tier_of(data: Json, endpoint: Endpoint) -> str:
     tier = data.get("service_tier")
     priced = endpoint.provider.prices_tiers and tier not in ("auto", "default")
     return tier if priced and isinstance(tier, str) else ""
+
+
+def parts(message: Message, endpoint: Endpoint) -> list[tuple[str, str]]:
+    """A turn's content in order, each part as "text", "image" or "pdf" and its text or URL."""
+    content = message.raw and message.raw.get("content")
+    if not isinstance(content, list):
+        media = [("pdf" if is_pdf(url) else "image", url) for url in message.images]
+        return [*media, ("text", message.text)]
+    found = []
+    for part in content:
+        match part:
+            case {"type": "text", "text": text}:
+                found.append(("text", text))
+            case {"image_url": {"url": url}} | {"file": {"file_data": url}}:
+                found.append(("pdf" if "file" in part else "image", url))
+            case _:
+                raise InputError(
+                    f"The API of {endpoint} has no form for this {part.get('type')!r} part.",
+                    permanent=True,
+                )
+    return found
+
+
+def finish_reason(cut_off: bool, calls: object) -> str:
+    return "length" if cut_off else "tool_calls" if calls else "stop"

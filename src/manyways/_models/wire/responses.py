@@ -6,7 +6,7 @@ from typing import Any
 from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall
 from ..endpoint import Endpoint
 from ..params import with_cap_named
-from .common import arguments_text, count, echo, echoed, tier_of
+from .common import arguments_text, count, echo, echoed, finish_reason, parts, tier_of
 from .marks import Marks
 
 PATH = "/responses"
@@ -25,6 +25,7 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
             placed[index - 1] = placed[index - 1][0], mark
     # `instructions` cannot hold a mark, so a long system prompt goes in as a developer's message.
     apart = not any(mark for message, mark in placed if message.role == "system")
+    apart = apart and not any(message.role == "system" for message in request.messages[1:])
     turns = [(m, mark) for m, mark in placed if not (apart and m.role == "system")]
     data: Json = {
         "model": endpoint.model,
@@ -43,6 +44,10 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
         text["format"] = {"type": "json_object"}
         # This mode wants the word in `input`; `instructions` does not count.
         data["input"].insert(0, {"role": "developer", "content": "Reply in JSON."})
+    elif form := params.pop("response_format", None):
+        text["format"] = {"type": form["type"], **form.get("json_schema", {})}
+    if isinstance(choice := params.get("tool_choice"), dict) and "function" in choice:
+        params["tool_choice"] = {"type": "function", **choice["function"]}
     if "verbosity" in params:
         text["verbosity"] = params.pop("verbosity")
     if text:
@@ -52,7 +57,13 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
         params["reasoning"] = {**params.get("reasoning", {}), "effort": effort}
     if request.tools:
         data["tools"] = [
-            {"type": "function", **t.as_json(), "strict": False} for t in request.tools
+            {
+                "type": "function",
+                **t.as_json(),
+                "strict": False,
+                **(t.raw or {}).get("function", {}),
+            }
+            for t in request.tools
         ]
         data["include"] = ["reasoning.encrypted_content"]
     if stream:
@@ -62,9 +73,9 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
 
 def _items(message: Message, mark: Json, endpoint: Endpoint) -> list[Json]:
     content: Any = message.text
-    if message.images or (mark and message.role != "assistant"):
-        images = [{"type": "input_image", "image_url": u, "detail": "auto"} for u in message.images]
-        content = [*images, {"type": "input_text", "text": message.text, **mark}]
+    if message.images or ((mark or message.raw) and message.role != "assistant"):
+        content = [_part(*part) for part in parts(message, endpoint)]
+        content[-1] |= mark
     if message.role == "tool":
         return [{"type": "function_call_output", "call_id": message.answers, "output": content}]
     calls = [
@@ -80,6 +91,21 @@ def _items(message: Message, mark: Json, endpoint: Endpoint) -> list[Json]:
         return items + calls
     role = "developer" if message.role == "system" else message.role
     return [{"role": role, "content": content}, *calls] if content or not calls else calls
+
+
+def _part(kind: str, value: str) -> Json:
+    if kind == "pdf":
+        return {"type": "input_file", "filename": "document.pdf", "file_data": value}
+    if kind == "image":
+        return {"type": "input_image", "image_url": value, "detail": "auto"}
+    return {"type": "input_text", "text": value}
+
+
+def new_arguments(event: Json) -> list[tuple[str, str]]:
+    if event.get("type") == "response.function_call_arguments.delta":
+        return [("", event["delta"])]
+    is_new = event.get("type") == "response.output_item.added" and "name" in event["item"]
+    return [(event["item"]["name"], "")] if is_new else []
 
 
 def new_text(event: Json) -> str:
@@ -108,11 +134,18 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
     output = data["output"]
     messages = [item for item in output if item["type"] == "message"]
     answers = [item for item in messages if item.get("phase") != "commentary"] or messages
-    parts = [part for item in answers for part in item["content"]]
+    said = [part for item in answers for part in item["content"]]
     reason = (data.get("incomplete_details") or {}).get("reason")
     filtered = "the provider's content filter" if reason == "content_filter" else None
+    cut_off = data.get("status") in ("incomplete", "cancelled")
     return Reply(
-        text="".join(part["text"] for part in parts if part["type"] == "output_text"),
+        reasoning="\n\n".join(
+            part["text"] for item in output for part in item.get("summary") or ()
+        ),
+        finish_reason=finish_reason(
+            cut_off, any(item["type"] == "function_call" for item in output)
+        ),
+        text="".join(part["text"] for part in said if part["type"] == "output_text"),
         tool_calls=[
             ToolCall(
                 str(item.get("call_id") or ""),
@@ -122,8 +155,8 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
             for item in output
             if item["type"] == "function_call"
         ],
-        cut_off=data.get("status") in ("incomplete", "cancelled"),
-        refusal="".join(p["refusal"] for p in parts if p["type"] == "refusal") or filtered,
+        cut_off=cut_off,
+        refusal="".join(p["refusal"] for p in said if p["type"] == "refusal") or filtered,
         tokens=_tokens(data.get("usage"), tier_of(data, endpoint)),
         echo=echo(output, endpoint, PATH),
     )

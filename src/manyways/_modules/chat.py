@@ -1,0 +1,154 @@
+"""Chat: messages as they are given, and free text in return."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from .._checks import one_of
+from .._errors import ConfigurationError, InputError
+from .._models.ask import ask
+from .._models.drafts import Drafted
+from .._prediction import Prediction
+from .._prompting.extract import EXTRACTORS
+from .._prompting.json_text import without_thinking
+from .._prompting.messages import reused
+from .._protocols import Json, Message, Model, ToolCall, ToolSpec, ToolsRefused
+from .._runtime.invoke import invoke
+from .._runtime.scope import nearest_lm
+from .._signature.fields import Field, Spec
+from .._signature.inputs import Inputs, check_inputs
+from .._text import to_json, whole_characters
+from .description import ModuleDescription
+from .predictor import Predictor
+
+_OUTPUTS = ("text", "reasoning", "tool_calls", "finish_reason", "answer")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class Chat(Predictor):
+    """Ask a model for free text, with no schema and no second try.
+
+    Its input, `messages`, is a string or a list of OpenAI-style messages. Its prediction has
+    `text`, `reasoning`, `tool_calls`, `finish_reason` and `answer`.
+
+    Args:
+        system: A system message to put first.
+        extract: "boxed", "number", "choice", "code" or a function of the text. `answer` is what
+            it finds, or None. Without it, `answer` is the whole text. A reply that was cut off
+            has no answer.
+        lm: The model, in place of the configured one.
+        **params: Model parameters, and OpenAI's `tools`, `tool_choice` or `response_format`.
+    """
+
+    def __init__(
+        self,
+        system: str | None = None,
+        *,
+        extract: str | Callable[[str], Any] | None = None,
+        lm: Model | None = None,
+        **params: Any,
+    ) -> None:
+        if not isinstance(system, str | None):
+            raise ConfigurationError("system must be a string.")
+        if not callable(extract):
+            one_of("extract", extract, (None, *EXTRACTORS))
+        self._tools = [_tool(each) for each in params.pop("tools", None) or ()]
+        form: Json = {
+            name: params.pop(name) for name in ("tool_choice", "response_format") if name in params
+        }
+        outputs = dict.fromkeys(_OUTPUTS, Field(annotation=Any))
+        super().__init__(
+            Spec(system or "", {"messages": Field(is_input=True)}, outputs), lm, params
+        )
+        self._params, self._extract = {**self._params, **form}, extract
+
+    def __repr__(self) -> str:
+        return f"Chat(extract={self._extract!r})" if isinstance(self._extract, str) else "Chat()"
+
+    def __describe__(self) -> ModuleDescription:
+        about = super().__describe__()
+        own = {"extract": self._extract, "tools": [tool.raw for tool in self._tools]}
+        return replace(about, settings={**about.settings, **own}, requests=1)
+
+    async def forward(self, /, **inputs: Any) -> Prediction:
+        checked, lm = check_inputs(self.signature, inputs), nearest_lm(self.lm)
+        request = self._request(self._messages(checked), tools=self._tools)
+        try:
+            reply = await ask(lm, request, lambda reply: reply, Drafted(_OUTPUTS, prose="text"))
+        except ToolsRefused:
+            raise ConfigurationError(f"{lm.description} takes no tools.") from None
+        written = whole_characters(reply.text)
+        text = without_thinking(written)
+        thinking = written.strip().removesuffix(text).strip()
+        text = text if thinking else written
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in reply.tool_calls
+        ]
+        usual = "length" if reply.cut_off else "tool_calls" if calls else "stop"
+        answer = None if reply.cut_off else await self._answer_in(text)
+        values = text, reply.reasoning or thinking, calls, reply.finish_reason or usual, answer
+        return self._produced(checked, dict(zip(_OUTPUTS, values, strict=True)))
+
+    async def _answer_in(self, text: str) -> Any:
+        if callable(self._extract):
+            return await invoke(self._extract, text)
+        return EXTRACTORS[self._extract](text) if self._extract else text
+
+    def _messages(self, inputs: Inputs) -> list[Message]:
+        given = inputs.values.get("messages")
+        if isinstance(given, str):
+            given = [{"role": "user", "content": given}]
+        if not (isinstance(given, list) and given) or inputs.images:
+            raise InputError("messages must be a string or a list of OpenAI-style messages.")
+        system = self.signature.instructions
+        messages = [Message("system", system)] if system else []
+        messages += [_message(number, each) for number, each in enumerate(given, 1)]
+        # The instructions and the conversation so far will be sent again; the question may be.
+        for index in {0, len(messages) - 2} & {*range(len(messages) - 1)}:
+            messages[index] = reused(messages[index])
+        last = reused(messages[-1]) if self._is_shared(inputs.values) else messages[-1]
+        if last.role == "user" and not last.raw:
+            return [*messages[:-1], replace(last, text=self._with_hints(last.text))]
+        hint = self._with_hints("").strip()
+        return [*messages[:-1], last, *([Message("user", hint)] if hint else [])]
+
+
+def _message(number: int, given: Any) -> Message:
+    if not isinstance(given, dict) or given.get("role") not in _ROLES:
+        raise InputError(f"Message {number} needs a role, one of {', '.join(_ROLES)}.")
+    content = given.get("content")
+    if isinstance(content, str) and len(given) == 2:
+        return Message(given["role"], content)
+    try:
+        parts: list[Json] = [{"text": content}] if isinstance(content, str) else content or []
+        urls = [part["image_url"]["url"] for part in parts if "image_url" in part]
+        urls += [p["file"]["file_data"] for p in parts if "file_data" in p.get("file", ())]
+        return Message(
+            given["role"],
+            "\n".join(part["text"] for part in parts if "text" in part),
+            images=urls,
+            tool_calls=[_call(each) for each in given.get("tool_calls") or ()],
+            answers=given.get("tool_call_id", ""),
+            raw=given,
+        )
+    except (LookupError, TypeError, AttributeError):
+        raise InputError(f"Message {number} is not in OpenAI's form.") from None
+
+
+def _call(given: Json) -> ToolCall:
+    name, arguments = given["function"]["name"], given["function"].get("arguments", "{}")
+    return ToolCall(
+        given["id"], name, arguments if isinstance(arguments, str) else to_json(arguments)
+    )
+
+
+def _tool(given: Any) -> ToolSpec:
+    function = given.get("function") if isinstance(given, Mapping) else None
+    if not isinstance(function, Mapping) or "name" not in function:
+        raise ConfigurationError(
+            "Chat takes tools in OpenAI's form, {'type': 'function', 'function': {'name': ...}}. "
+            "To have functions run for you, use ReAct."
+        )
+    parameters = function.get("parameters") or {"type": "object", "properties": {}}
+    return ToolSpec(function["name"], function.get("description", ""), parameters, dict(given))

@@ -1,0 +1,32 @@
+"""The order in which a run's attempts reached its strategy, kept so that a race can be replayed."""
+
+import json
+from typing import Protocol
+
+
+class Store(Protocol):
+    async def get(self, key: str) -> bytes | None: ...
+
+    async def put(self, key: str, value: bytes) -> None: ...
+
+
+class Tape:
+    """A run is known by its place in the call and by the requests of its first attempt."""
+
+    def __init__(self, place: str) -> None:
+        self.order: list[int] = []
+        self.replaying = False
+        self._place = place
+        self._keys: list[tuple[Store, str]] = []
+
+    async def note(self, store: Store, request_key: str, attempt: int, replay: bool) -> None:
+        self.replaying = self.replaying or replay
+        key = f"order:{self._place}:{request_key}"
+        if attempt == 0 and not replay:
+            self._keys.append((store, key))
+        elif attempt == 0 and not self.order and (stored := await store.get(key)):
+            self.order = json.loads(stored)
+
+    async def save(self, order: list[int]) -> None:
+        for store, key in self._keys:
+            await store.put(key, json.dumps(order).encode())

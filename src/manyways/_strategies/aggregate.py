@@ -1,0 +1,141 @@
+"""Aggregate: rounds of answers, each written after reading some of the round before."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from .._details import Attempt
+from .._engine.strategy import Strategy
+from .._errors import ConfigurationError
+from .._prediction import Prediction
+from ..lowlevel import (
+    DEFAULT_TEMPERATURE,
+    Model,
+    Models,
+    ModuleDescription,
+    ModuleLike,
+    Out,
+    Run,
+    StopReason,
+    answer_of,
+    as_text,
+    check_function,
+    open_run,
+    whole_number,
+)
+
+_MERGE = (
+    "Below are some earlier answers to this task. Any of them may be wrong. Check their work, keep "
+    "what is right, and write one better answer."
+)
+
+
+class Aggregate(Strategy[Out]):
+    """Make N answers, then N more from K of those each, and so on. The last round votes.
+
+    It stops early once all the answers of a round agree.
+
+    Args:
+        module: What each attempt runs. It is given the earlier answers as a hint.
+        N: The answers in each round.
+        K: How many of the last round's answers each new one is shown.
+        rounds: The most rounds, the first included.
+        key: What counts as the same answer, as for `Vote`.
+        concurrency: The most attempts at the same time.
+        temperature: The attempts' temperature.
+        lm: A model, or a list of models that take turns within each round.
+    """
+
+    def __init__(
+        self,
+        module: ModuleLike[Out],
+        N: int = 8,
+        K: int = 3,
+        rounds: int = 3,
+        *,
+        key: Callable[[Out], Any] | None = None,
+        concurrency: int = 8,
+        temperature: float | None = DEFAULT_TEMPERATURE,
+        lm: Models = None,
+    ) -> None:
+        super().__init__(module, attempts=whole_number("N", N) * whole_number("rounds", rounds))
+        if whole_number("K", K) > N:
+            raise ConfigurationError(f"K cannot be more than N; got {K} and {N}.")
+        if key is not None:
+            check_function("key", key, "pred")
+        self.N, self.K, self.rounds, self._key = N, K, rounds, key
+        self._concurrency, self._temperature = whole_number("concurrency", concurrency), temperature
+        self._lms: Sequence[Model | None] = lm or [None] if isinstance(lm, Sequence) else [lm]
+        # Drawn in advance, so that an attempt waits only for the K that it reads.
+        draw = random.Random(0)
+        self._reads = [[draw.sample(range(N), K) for _ in range(N)] for _ in range(rounds - 1)]
+
+    async def forward(self, /, **inputs: Any) -> Prediction:
+        answers: dict[int, Hashable] = {}
+        async with open_run(self._concurrency) as run:
+            rounds: list[dict[int, Attempt]] = [{} for _ in range(self.rounds)]
+            rounds[0] = {place: self._add(run, inputs, place, []) for place in range(self.N)}
+            counted: set[int] = set()
+            more = True
+            while more:
+                async for attempt in run:
+                    counted.add(attempt.index)
+                    for answer in await answer_of(attempt.prediction, self._key) or ():
+                        answers[attempt.index] = answer
+                    self._extend(run, inputs, rounds, counted, answers)
+                more = self._extend(run, inputs, rounds, counted, answers)  # after failures
+            for last in reversed(rounds):
+                if voters := [last[at] for at in sorted(last) if last[at].index in answers]:
+                    break
+            else:
+                return run.best()
+            tally = Counter(answers[attempt.index] for attempt in voters)
+            (winner, count), *_ = ranking = tally.most_common()
+            stop: StopReason = "agreement" if len(tally) == 1 and count > 1 else "exhausted"
+            return run.result(
+                next(attempt for attempt in voters if answers[attempt.index] == winner),
+                "budget" if run.out_of_budget else stop,
+                tally=dict(ranking),
+                confidence=count / len(last),
+            )
+
+    def __describe__(self) -> ModuleDescription:
+        about, models = super().__describe__(), [lm for lm in self._lms if lm is not None]
+        own = {"key": self._key, "temperature": self._temperature, "lm": models}
+        return replace(about, models=models, settings={**about.settings, **own})
+
+    def _extend(
+        self,
+        run: Run,
+        inputs: Mapping[str, Any],
+        rounds: list[dict[int, Attempt]],
+        counted: set[int],
+        answers: Mapping[int, Hashable],
+    ) -> bool:
+        """Add the attempts whose sources are in, for each round that is known to disagree."""
+        before = len(run.attempts)
+        for last, new, reads in zip(rounds, rounds[1:], self._reads, strict=False):
+            done = {at: each for at, each in last.items() if each.index in counted}
+            ended = done.keys() | {at for at, each in last.items() if each.status == "failed"}
+            # An attempt that gave no answer agrees with no other.
+            found = {answers.get(each.index, object()) for each in done.values()}
+            for place in range(self.N) if len(found) > 1 and not run.out_of_budget else ():
+                if place not in new and ended >= set(reads[place]):
+                    sources = [done[at] for at in reads[place] if at in done]
+                    new[place] = self._add(run, inputs, place, sources)
+        return len(run.attempts) > before
+
+    def _add(
+        self, run: Run, inputs: Mapping[str, Any], place: int, sources: list[Attempt]
+    ) -> Attempt:
+        shown = [f"=== Answer {n} ===\n{as_text(a.prediction)}" for n, a in enumerate(sources, 1)]
+        return run.add(
+            self.module,
+            inputs,
+            lm=self._lms[place % len(self._lms)],
+            params={"temperature": self._temperature},
+            hint="\n\n".join([_MERGE, *shown]) if sources else None,
+            parent=sources[0] if sources else None,
+        )

@@ -1,0 +1,95 @@
+"""Cascade: cheap stages first, and a dearer one only if their answer is in doubt."""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from .._details import details
+from .._engine.strategy import Strategy
+from .._errors import BudgetExceeded, ConfigurationError, Error, LMError
+from .._prediction import Prediction
+from ..lowlevel import (
+    ModuleDescription,
+    ModuleLike,
+    Out,
+    as_module,
+    check_function,
+    describe,
+    invoke,
+    judging,
+)
+
+_log = logging.getLogger("manyways")
+
+
+class Cascade(Strategy[Out]):
+    """Return the first stage's result that is accepted. The last stage always answers.
+
+    Args:
+        stages: Modules with the same inputs, from cheap to dear. One that fails is passed over.
+        accept: `accept(args, pred)` says whether to take a result. By default it must have passed
+            its threshold, or have won a vote with confidence 1.
+    """
+
+    def __init__(
+        self,
+        stages: Sequence[ModuleLike[Out]],
+        accept: Callable[[dict[str, Any], Out], bool | Awaitable[bool]] | None = None,
+    ) -> None:
+        if not isinstance(stages, list | tuple) or not stages:
+            raise ConfigurationError("stages must be a list of modules, from cheap to dear.")
+        self._stages, self._accept = [as_module(stage, "A stage") for stage in stages], accept
+        super().__init__(self._stages[-1])
+        if accept is not None:
+            check_function("accept", accept)
+        for number, stage in enumerate(self._stages[:-1], 1):
+            if accept is None and not _may_be_sure(describe(stage)):
+                raise ConfigurationError(
+                    f"Stage {number}, {stage!r}, could never be taken. Make it a Vote, give it a "
+                    "threshold, or pass accept=."
+                )
+
+    async def forward(self, /, **inputs: Any) -> Prediction:
+        doubted = None
+        try:
+            for number, stage in enumerate(self._stages[:-1], 1):
+                try:
+                    doubted = await stage.acall(**inputs)
+                    if await self._takes(inputs, doubted):
+                        return doubted
+                except Error as error:
+                    fatal = error.permanent and not isinstance(error, LMError)
+                    if fatal or isinstance(error, BudgetExceeded):
+                        raise
+                    _log.warning("Stage %d of a cascade failed: %s", number, type(error).__name__)
+            return await self.module.acall(**inputs)
+        except BudgetExceeded:
+            if doubted is None:
+                raise
+            return Prediction(**vars(doubted))  # a new one, which is marked as out of budget
+
+    def __describe__(self) -> ModuleDescription:
+        about = super().__describe__()
+        stages = {f"stages[{index}]": stage for index, stage in enumerate(self._stages)}
+        settings = {**about.settings, "accept": self._accept}
+        return replace(
+            about, children=stages, runs=dict.fromkeys(stages, 1), settings=settings, paces=()
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._stages!r})"
+
+    async def _takes(self, inputs: dict[str, Any], pred: Prediction) -> bool:
+        if self._accept is None:
+            return bool(details(pred).passed) or details(pred).confidence == 1
+        with judging(inputs) as args:
+            return bool(await invoke(self._accept, args, pred))
+
+
+def _may_be_sure(about: ModuleDescription) -> bool:
+    """Whether it has a threshold or a vote, or runs code of the user's that might."""
+    settings = about.settings
+    if about.runs is None or settings.get("threshold") is not None or "key" in settings:
+        return True
+    return any(_may_be_sure(describe(child)) for child in about.children.values())
