@@ -10,19 +10,20 @@ NAMES = (
     *("latency", "spending", "throughput", "cpu", "startup", "local_model", "quota"),
     *("shared_quota", "datasets_at_scale", "ray_job", "soak", "gsm8k"),
     *("against_release", "dollars", "racing", "batch_api", "big_batches", "weather"),
+    *("drafts", "votes", "trees", "pools"),
 )
 
 
-def main(names: list[str], gsm8k: Path | None, plots: Path | None) -> None:
-    arguments = {"gsm8k": [str(gsm8k)]}
+def main(names: list[str], gsm8k: Path | None, pools: Path | None, plots: Path | None) -> None:
+    arguments = {"gsm8k": [str(gsm8k)], "pools": [str(pools)]}
     if plots:
         for name, file in ("latency", "latency.png"), ("spending", "load.png"), ("cpu", "cpu.png"):
             arguments[name] = ["--plot", str(plots / file)]
     failed = []
     for name in names or NAMES:
         print(f"## {name}\n", flush=True)
-        if name == "gsm8k" and not gsm8k:
-            print("Left out: pass --gsm8k FOLDER.\n")
+        if (name == "gsm8k" and not gsm8k) or (name == "pools" and not pools):
+            print(f"Left out: pass --{name} FOLDER.\n")
         elif subprocess.call([sys.executable, HERE / f"{name}.py", *arguments.get(name, ())]):
             failed.append(name)
     if failed:
@@ -33,5 +34,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"only these, of: {', '.join(NAMES)}")
     parser.add_argument("--gsm8k", type=Path, help="the folder with GSM8K's recorded answers")
+    parser.add_argument("--pools", type=Path, help="the folder with pools of recorded samples")
     parser.add_argument("--plots", type=Path, help="a folder in which to save the plots")
     main(**vars(parser.parse_args()))

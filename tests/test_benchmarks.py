@@ -33,6 +33,8 @@ def run(command):
         ("quota.py --calls 5 --no-peers", 1),
         ("against_release.py --calls 32 --rounds 1", 1),
         ("drafts.py --size 1000", 1),
+        pytest.param("votes.py --calls 1 --latency 0.01", 1, marks=PEERS),
+        pytest.param("trees.py --calls 4 --runs 2", 1, marks=PEERS),
         ("racing.py --calls 1", 2),
         ("batch_api.py --rows 20", 1),
         pytest.param("dollars.py --calls 2 --latency 0.01", 2, marks=PEERS),

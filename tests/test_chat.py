@@ -38,6 +38,8 @@ MESSAGES = [
         ("number", r"So \boxed{\frac{1}{4}} in 2 steps", 0.25),
         ("number", "None at all.", None),
         ("choice", "A cat is no dog. The answer is **(C)**.", "C"),
+        ("choice", "Answer: I think it is (C)", "C"),
+        ("code", "```py\na\n```\nIt prints:\n```text\n3\n```", "a"),
         ("choice", "B) Paris", "B"),
         ("choice", "A cat is no dog.", None),
         ("code", "```py\na\n```\nOr:\n```python\nif b:\n    c\n```", "if b:\n    c"),

@@ -4,6 +4,7 @@ import errno
 import json
 import signal
 import sqlite3
+import subprocess
 import sys
 
 import anyio
@@ -65,6 +66,11 @@ def stock(item: str = "") -> int:
         '```python\nstatuses = [\n    1,\n    {"code": 200},\n]\n```',
         'It sends a body such as {"code": 200} back.',
         'send({"code": 200})',
+        'def f():\n    return jsonify(\n        {"code": 200}\n    )',
+        'res.send(404, {"code": 200});',
+        'A response `{"code": 200}` means success.',
+        'return None if x else {"code": 200}',
+        'lambda: {"code": 200}',
     ],
 )
 async def test_an_object_in_code_or_an_example_is_not_the_answer(reply):
@@ -382,3 +388,59 @@ def test_signatures_as_dspy_builds_them():
     assert signature.output_fields["b"].desc == "a word"
     use({"b": "x", "c": "3"})
     assert mw.Predict(signature.with_instructions("Go.")).sync("d", "a").c == 3
+
+
+FORKS = """
+import os, sys, threading
+import manyways as mw
+from manyways.testing import FakeLM
+
+ask = mw.Predict("question -> answer", lm=FakeLM({"answer": "ok"}, cache=sys.argv[1]))
+ask.sync("first")
+
+
+def keep_writing():
+    for number in range(10**9):
+        ask.sync(str(number))
+
+
+threading.Thread(target=keep_writing, daemon=True).start()
+for number in range(15):
+    if not (child := os.fork()):
+        os._exit(ask.sync(f"child {number}").answer != "ok")
+    assert os.waitpid(child, 0)[1] == 0
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_a_fork_while_another_thread_uses_the_cache(tmp_path):
+    subprocess.run([sys.executable, "-c", FORKS, tmp_path / "cache.sqlite"], check=True, timeout=60)
+
+
+def test_a_judge_picks_and_the_truth_scores(tmp_path):
+    (tmp_path / "rows.csv").write_text("question,truth\nWhy?,because\n")
+    with Simulator(replies={"reasoning": "", "answer": "wrong", "passes": True}) as server:
+        arguments = [
+            "bench",
+            "question -> answer",
+            "rows.csv",
+            "--strategy",
+            "best-of-n",
+            "-n",
+            "2",
+        ]
+        arguments += [
+            "--judge",
+            "Right",
+            "--model",
+            "m",
+            "--base-url",
+            server.url,
+            "-o",
+            "out.json",
+        ]
+        assert "only the judge's opinion" in command(tmp_path, *arguments)[1]
+        assert '"reward": 1.0' in (tmp_path / "out.json").read_text()
+        assert "only the judge's" not in command(tmp_path, *arguments, "--match", "truth")[1]
+        assert '"reward": 1.0' not in (tmp_path / "out.json").read_text()

@@ -15,13 +15,15 @@ _NUMBER = re.compile(
 _FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _ANNOUNCED = re.compile(r"####|\banswer\b[\s*]*(?:is\b|:)", re.I)
 _LETTER = r"[\s*_(\[$:]{0,9}(?:\\text\w*\{\(?)?([A-J])(?![\w'\u2019])"
+# "A" and "I" are also words.
+_LETTER += r"(?!(?<=[AI]) (?!(?:because|since|as|is|and)\b)[a-z])"
 _NAMED_CHOICE = re.compile(
     rf"(?i:\b(?:answer|option|choice)\b[\s*]*(?:is\b|:)(?: option)?){_LETTER}"
 )
 _LONE_CHOICE = re.compile(
     rf"\A{_LETTER}(?=[.):*\]}}]|\s*\Z)|^{_LETTER}[.)*\] ]*\Z|\(([A-J])\)", re.M
 )
-_FENCED = re.compile(r"^( *)(`{3,}|~{3,})[^`\n]*\n(.*?)^ *\2[`~]*[ \r]*$", re.M | re.S)
+_FENCED = re.compile(r"^( *)(`{3,}|~{3,})([^`\n]*)\n(.*?)^ *\2[`~]*[ \r]*$", re.M | re.S)
 
 
 def boxed(text: str) -> str | None:
@@ -59,8 +61,10 @@ def choice(text: str) -> str | None:
 
 
 def code(text: str) -> str | None:
-    """The content of a fenced block."""
-    for indent, _, block in _FENCED.findall(text)[-1:]:
+    """The content of a fenced block, other than one that shows a program's output."""
+    blocks = _FENCED.findall(text)
+    programs = [each for each in blocks if each[2].strip() not in ("text", "output", "console")]
+    for indent, _, _, block in (programs or blocks)[-1:]:
         return re.sub(f"(?m)^{indent}", "", block).rstrip() or None
     return None
 

@@ -24,10 +24,14 @@ _END_THINK = re.compile(
 )
 # What comes just before an object that is part of some code, or a sentence's example.
 _QUOTING = re.compile(
-    r"(?:[=(]|=>|\b(?:return|yield|e\.g\.|for (?:example|instance)|such as|(?<!be )like)[,:]?)"
-    r"[ \t`]*\Z",
-    re.I,
+    r"(?:(?:[=(]|=>)\s*|(?:^\s*(?:case|def|if|for)\b.*:|\blambda\b.*:|\b(?:return|yield|else)"
+    r"|\b(?:e\.g\.|for (?:example|instance)|such as|(?<!be )like)[,:]?)[ \t`]*)\Z|"
+    r"\b(?:For (?:example|instance)|E\.g\.)[,:]?[ \t`]*\Z",
+    re.M,
 )
+# Code that goes on after an object, or a sentence that the object is in the middle of.
+_CODE_GOES_ON = re.compile(r"\s*\)|[ \t]*;")
+_SENTENCE_BEGUN, _SENTENCE_GOES_ON = re.compile(r"\w(?<!\bis) `?\Z"), re.compile(r"`?,? [a-z]")
 _CODE_FENCE = re.compile(r"^```(?!json)\w+\n(.*?)(?:^```|\Z)", re.M | re.S | re.I)
 _LANDMARK = re.compile(
     rf"(?P<open>{_THINK.pattern})|(?P<close>{_END_THINK.pattern})"
@@ -70,7 +74,7 @@ def find_json(text: str) -> list[str]:
         elif end := _end_of_value(text, mark.start()):
             start, value = mark.start(), text[mark.start() : end]
             in_code = any(a <= start < b and end - start < size for a, b, size in blocks)
-            if not in_code and not _QUOTING.search(text, max(0, start - 20), start):
+            if not in_code and not _is_quoted(text, start, end):
                 found.append(value)
             position = end
         elif thought := _ANSWER_AFTER_THOUGHT.search(text, mark.start()):
@@ -83,6 +87,13 @@ def find_json(text: str) -> list[str]:
     if found and _LEFT_OVER.match(text, position):
         raise ValueError('it goes on after its object; inside a string, write a quote as \\"')
     return found
+
+
+def _is_quoted(text: str, start: int, end: int) -> bool:
+    near = max(0, start - 60)
+    if _QUOTING.search(text, near, start) or _CODE_GOES_ON.match(text, end):
+        return True
+    return bool(_SENTENCE_BEGUN.search(text, near, start) and _SENTENCE_GOES_ON.match(text, end))
 
 
 def read_if_plain(text: str) -> Any:

@@ -46,6 +46,9 @@ class Signature(Outputs):
             )
         return resolve(signature).with_instructions(instructions or "")
 
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        """It is never reached, since `__new__` makes no instance."""
+
     @classmethod
     def with_instructions(cls, instructions: str) -> Spec:
         """A copy with other instructions."""

@@ -8,7 +8,6 @@ from typing import Any
 
 from .._details import Attempt
 from .._engine.strategy import Strategy
-from .._errors import ConfigurationError
 from .._prediction import Prediction
 from ..lowlevel import (
     DEFAULT_TEMPERATURE,
@@ -61,8 +60,7 @@ class Aggregate(Strategy[Out]):
         lm: Models = None,
     ) -> None:
         super().__init__(module, attempts=whole_number("N", N) * whole_number("rounds", rounds))
-        if whole_number("K", K) > N:
-            raise ConfigurationError(f"K cannot be more than N; got {K} and {N}.")
+        K = min(N, whole_number("K", K))
         if key is not None:
             check_function("key", key, "pred")
         self.N, self.K, self.rounds, self._key = N, K, rounds, key

@@ -1,7 +1,7 @@
-"""TreeSearch: a fresh answer or a better version of one, chosen by Thompson sampling (AB-MCTS)."""
+"""TreeSearch: a fresh answer or a better version of one, chosen by Thompson sampling."""
 
 import random
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from .._details import Attempt
@@ -21,35 +21,43 @@ from ..lowlevel import (
     whole_number,
 )
 
+# Each refinement that fails makes its parent this much less worth another.
+_DISCOUNT = 0.9
 
-@dataclass(eq=False)
-class _Node:
-    """The rewards that came of writing a child here, of going below one, and of all its tree."""
 
-    attempt: Attempt | None = None
-    parent: "_Node | None" = None
-    children: list["_Node"] = field(default_factory=list)
-    widening: list[float] = field(default_factory=list)
-    deepening: list[float] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
+class _Tree:
+    """As in AB-MCTS, going wider and going deeper are arms with Beta posteriors.
 
-    def choose(self, draw: random.Random) -> "_Node":
-        def sample(rewards: list[float]) -> float:
-            return draw.betavariate(0.5 + sum(rewards), 0.5 + len(rewards) - sum(rewards))
+    Here all nodes share the two arms, and a win is an answer that beats its parent, or for a fresh
+    one all the others. Posteriors for each node learn too slowly for a few dozen attempts.
+    """
 
-        node = self
-        while node.children and sample(node.deepening) > sample(node.widening):
-            node = max(node.children, key=lambda child: sample(child.rewards))
-        return node
+    def __init__(self) -> None:
+        self._draw = random.Random(0)
+        self._wider, self._deeper = [0.5, 0.5], [0.5, 0.5]
+        self._nodes: dict[int, Attempt] = {}
+        self._promise: dict[int, float] = {}
 
-    def grow(self, attempt: Attempt, reward: float) -> None:
-        self.children.append(_Node(attempt, self, rewards=[reward]))
-        self.widening.append(reward)
-        node = self
-        while node.parent:
-            node.rewards.append(reward)
-            node.parent.deepening.append(reward)
-            node = node.parent
+    def choose(self) -> Attempt | None:
+        """The attempt to refine, or None for a fresh one."""
+        sample = self._draw.betavariate
+        if not self._nodes or sample(*self._wider) > sample(*self._deeper):
+            return None
+        return self._nodes[max(self._nodes, key=lambda i: (self._promise[i], self._draw.random()))]
+
+    def grow(self, attempt: Attempt) -> None:
+        reward, parent = attempt.reward or 0, attempt.parent
+        if not 0 <= reward <= 1:
+            raise ConfigurationError(f"TreeSearch needs rewards from 0 to 1, and got {reward:g}.")
+        rivals = [parent] if parent else list(self._nodes.values())
+        lost = any(reward <= (rival.reward or 0) for rival in rivals)
+        if rivals:
+            (self._deeper if parent else self._wider)[lost] += 1
+        if parent and lost:
+            self._promise[parent.index] *= _DISCOUNT
+        self._nodes[attempt.index], self._promise[attempt.index] = attempt, reward
+        # Seeded by the answers, so that a rerun grows the same tree and other inputs do not.
+        self._draw.seed(f"{attempt.index} {as_text(attempt.prediction)}")
 
 
 class TreeSearch(Strategy[Out]):
@@ -85,14 +93,12 @@ class TreeSearch(Strategy[Out]):
         self._temperature, self._lm = temperature, lm
 
     async def forward(self, /, **inputs: Any) -> Prediction:
-        root, draw = _Node(), random.Random(0)
-        origins: list[_Node] = []
-        # In order and with a seed, so that a rerun grows the same tree and the cache serves it.
+        tree = _Tree()
         async with open_run(self._concurrency, ordered=True) as run:
             ended = 0
             while not run.out_of_budget and ended < self.N:
-                while len(origins) < min(self.N, ended + self._concurrency):
-                    origins.append(root.choose(draw))
+                while len(run.attempts) < min(self.N, ended + self._concurrency):
+                    parent = tree.choose()
                     run.add(
                         self.module,
                         inputs,
@@ -100,29 +106,22 @@ class TreeSearch(Strategy[Out]):
                         threshold=self.threshold,
                         lm=self._lm,
                         params={"temperature": self._temperature},
-                        hint=_hint(origins[-1].attempt),
-                        parent=origins[-1].attempt,
+                        hint=_hint(parent),
+                        parent=parent,
                         speculative=self.threshold is not None,
                     )
                 attempt = await anext(run, None)
-                ended = len(origins) if attempt is None else attempt.index + 1
+                ended = len(run.attempts) if attempt is None else attempt.index + 1
                 if attempt and attempt.passed:
                     return run.result(attempt, "threshold")
                 if attempt:
-                    origins[attempt.index].grow(attempt, _share(attempt.reward or 0))
-                    draw.seed(f"{ended} {as_text(attempt.prediction)}")
+                    tree.grow(attempt)
             return run.best()
 
     def __describe__(self) -> ModuleDescription:
         about = super().__describe__()
         own = {"reward_fn": self._reward_fn, "threshold": self.threshold, "lm": about.models}
         return replace(about, settings={**about.settings, **own, "temperature": self._temperature})
-
-
-def _share(reward: float) -> float:
-    if not 0 <= reward <= 1:
-        raise ConfigurationError(f"TreeSearch needs rewards from 0 to 1, and got {reward:g}.")
-    return reward
 
 
 def _hint(attempt: Attempt | None) -> str | None:

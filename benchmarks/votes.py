@@ -1,0 +1,73 @@
+"""A split vote of 16 and a judged best of 8, beside its_hub, on the simulator."""
+
+import argparse
+import asyncio
+import json
+import random
+import time
+from statistics import fmean
+
+import its_hub
+from harness import table
+
+import manyways as mw
+from manyways.testing import Request, Simulator
+
+
+def reply(request: Request) -> str:
+    """Three answers in five are "a". A judge approves of half of what it sees."""
+    draw = random.Random(request.index)
+    if "response_format" in request.body:
+        good = draw.random() < 0.5
+        return json.dumps({"passes": good, "score": 10 * good, "reasoning": ""})
+    answer = "a" if draw.random() < 0.6 else "b"
+    return answer if "Vote" in request.prompt else f"{answer} {request.index}"
+
+
+async def measure(who: str, task: str, calls: int, latency: float, full: bool) -> list[float]:
+    """On a full quota, all the calls are made at once and four requests fit."""
+    with Simulator(latency=latency / 10 if full else latency, replies=reply) as sim:
+        places = 4 if full else 64
+        if who == "its_hub":
+            lm = its_hub.OpenAICompatibleLanguageModel(sim.url, "key", "m", max_concurrency=places)
+            voting = task == "Vote"
+            method = its_hub.SelfConsistency() if voting else its_hub.BestOfN(its_hub.LLMJudge(lm))
+
+            async def call(question: str) -> None:
+                await method.ainfer(lm, question, 16 if voting else 8)
+        else:
+            lm = sim.lm(limits=mw.Limits(concurrency=places))
+            call = mw.BestOfN(mw.Chat(lm=lm), 8, mw.Judge("It is right.", lm=lm), 1)
+            if task == "Vote":
+                call = mw.Vote(mw.Chat(lm=lm), 16, schedule=who, concurrency=16)
+
+        async def timed(number: int) -> float:
+            start = time.perf_counter()
+            await call(f"{task} {number}")
+            return time.perf_counter() - start
+
+        await timed(-1)
+        before = len(sim.requests)
+        if full:
+            seconds = await asyncio.gather(*map(timed, range(4 * calls)))
+        else:
+            seconds = [await timed(number) for number in range(calls)]
+        await (lm.close() if who == "its_hub" else lm.aclose())
+        return [fmean(seconds), (len(sim.requests) - before) / len(seconds)]
+
+
+async def main(calls: int, latency: float) -> None:
+    rows = []
+    for task, names in ("Vote", ["fast", "frugal"]), ("Judged", ["manyways"]):
+        for who in *names, "its_hub":
+            idle = await measure(who, task, calls, latency, full=False)
+            _, requests = await measure(who, task, calls, latency, full=True)
+            rows.append([task, who, *idle, requests])
+    table(["Task", "Who", "Idle: seconds", "Idle: requests", "Full quota: requests"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calls", type=int, default=10)
+    parser.add_argument("--latency", type=float, default=0.2)
+    asyncio.run(main(**vars(parser.parse_args())))
