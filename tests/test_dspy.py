@@ -482,3 +482,11 @@ def test_a_missing_extra_is_named():
     code = "import sys, manyways as mw; sys.modules['dspy'] = None; mw.from_dspy(print)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install ".[dspy]"' in done.stderr
+
+
+async def test_an_agent_is_continued_from_its_history_alone():
+    lm = use(ToolCall("submit", {"answer": "5"}))
+    agent = mw.from_dspy(dspy.ReAct(QA, [add]))
+    first = await agent("2+3?")
+    assert (await agent(history=first.history)).answer == "5"
+    assert "2+3?" in str(lm.requests[-1].messages)

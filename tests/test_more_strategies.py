@@ -1,6 +1,8 @@
 """Weighted and fast votes, Judge, Tournament, Cascade, Aggregate and TreeSearch."""
 
 import json
+import random
+import zlib
 
 import anyio
 import pytest
@@ -123,10 +125,10 @@ async def test_a_tournament_finds_the_best_in_both_orders(N):
 
 async def test_a_match_does_not_wait_for_other_attempts_and_a_draw_goes_to_the_earlier():
     async def reply(request):
-        await anyio.sleep(10 if request.index == 2 else 1)
+        await anyio.sleep(10 if request.body["seed"] == 2 else 1)
         return {"answer": str(request.index)}
 
-    use(reply)
+    use(reply, seed=0)
     start, times = anyio.current_time(), []
     lm = FakeLM(
         lambda request: times.append(anyio.current_time() - start) or {"first_is_better": True}
@@ -241,3 +243,48 @@ def test_on_the_command_line(tmp_path, options):
         assert command(tmp_path, *arguments, "--dry-run")[0] == 0
         assert command(tmp_path, *arguments)[0] == 0
     assert server.requests[-1].body["model"] == ("large" if "large" in options else "m")
+
+
+async def test_a_cascade_heeds_a_judge_a_missed_threshold_and_a_failure():
+    use([{"answer": "weak"}, {"passes": False}, {"answer": "strong"}])
+    assert (await mw.Cascade([qa(), qa()], mw.Judge("It is right."))("Q")).answer == "strong"
+    for cheap in "00", "xx":
+        answers(*cheap, "strong")
+        assert (
+            await mw.Cascade([mw.BestOfN(vote(2), 1, as_number, 1), qa()])("Q")
+        ).answer == "strong"
+
+
+async def test_a_tournament_survives_failures_and_blank_answers():
+    answers("", Fault("bad_request"), "1", "x", "4", "4", "3")
+
+    async def larger(args, first, second):
+        return int(first.answer) > int(second.answer)
+
+    with pytest.warns(UserWarning, match="draw"):
+        assert (await mw.Tournament(qa(), 7, larger, concurrency=1)("Q")).answer == "4"
+
+
+async def test_a_lone_survivor_does_not_overrule_a_round():
+    answers("1", "1", "2", Fault("bad_request"), "x", "9")
+    merge = mw.Aggregate(qa(), 3, 3, 2, key=lambda pred: int(pred.answer), concurrency=1)
+    assert (await merge("Q")).answer == "1"
+
+
+@pytest.mark.parametrize(
+    "strategy", [mw.Tournament(qa(), 8, "Larger."), mw.Aggregate(qa(), 6, 2)], ids=repr
+)
+async def test_a_rerun_sends_the_same_requests_whatever_the_timing(strategy):
+    sent = []
+    for timing in range(4):
+        draw = random.Random(timing)
+
+        async def reply(request, draw=draw):
+            await anyio.sleep(draw.random())
+            mark = zlib.crc32(f"{request.prompt} {request.body['seed']}".encode())
+            return {"answer": str(mark), "first_is_better": mark % 2 == 0}
+
+        lm = use(reply, seed=1)
+        await strategy("Q")
+        sent.append(sorted((request.prompt, request.body["seed"]) for request in lm.requests))
+    assert sent == [sent[0]] * 4

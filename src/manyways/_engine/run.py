@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, Self
 
 import anyio
@@ -130,10 +131,12 @@ class Run:
             speculative: True if a sequential run might never make it. It then gets only spare
                 capacity, until it is among the `needed` earliest.
         """
+        warmth = params.get("temperature") if isinstance(params, Mapping) else None
         for name, value, fits, wanted in (
             ("inputs", inputs, isinstance(inputs, Mapping), "a dict"),
             ("params", params, isinstance(params, Mapping | None), "a dict"),
             ("hint", hint, isinstance(hint, str | None) or callable(hint), "text"),
+            ("temperature", warmth, isinstance(warmth, Real | None), "one number"),
             ("parent", parent, isinstance(parent, Attempt | None), "an attempt"),
         ):
             if not fits:

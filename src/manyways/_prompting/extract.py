@@ -12,17 +12,23 @@ _NUMBER = re.compile(
     r"(?<![\w.^])(?:(?<![)}])[-\u2212]\\?\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
     r"(?:[eE][-+]?\d{1,2}\b|/\d+\b)?"
 )
-_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_ANNOUNCED = re.compile(r"####|\banswer\b[\s*]*(?:is\b|:)", re.I)
+_FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
+# What may stand beside the number in a box: a variable's name, a unit, a sign of money.
+_BESIDE = re.compile(r"^\w+\s*=|\\(?:text|mathrm)\{[^{}\d]*\}|\^\{?\\circ\}?|\\?[$%]|\\[ ,!;]|\.$")
+_ANNOUNCED = re.compile(r"####(?= *[-$\d])|\banswer\b[\s*]*(?:is\b|:)", re.I)
+_CLAUSE_END = re.compile(r"\n|[.,;] | \(")
 _LETTER = r"[\s*_(\[$:]{0,9}(?:\\text\w*\{\(?)?([A-J])(?![\w'\u2019])"
 # "A" and "I" are also words.
 _LETTER += r"(?!(?<=[AI]) (?!(?:because|since|as|is|and)\b)[a-z])"
-_NAMED_CHOICE = re.compile(
-    rf"(?i:\b(?:answer|option|choice)\b[\s*]*(?:is\b|:)(?: option)?){_LETTER}"
-)
-_LONE_CHOICE = re.compile(
-    rf"\A{_LETTER}(?=[.):*\]}}]|\s*\Z)|^{_LETTER}[.)*\] ]*\Z|\(([A-J])\)", re.M
-)
+# The ways to give a choice, the surest first.
+_CHOICES = [
+    re.compile(rf"(?i:\banswer\b[\s*]*(?:is\b|:)(?: option)?){_LETTER}"),
+    re.compile(rf"(?i:\b(?:option|choice)\b[\s*]*(?:is\b|:)){_LETTER}"),
+    re.compile(rf"^{_LETTER}[.)*\] ]*\Z", re.M),
+    re.compile(rf"\A{_LETTER}(?=[.):*\]}}])"),
+    re.compile(r"\(([A-J])\)"),
+]
 _FENCED = re.compile(r"^( *)(`{3,}|~{3,})([^`\n]*)\n(.*?)^ *\2[`~]*[ \r]*$", re.M | re.S)
 
 
@@ -38,11 +44,15 @@ def boxed(text: str) -> str | None:
 
 def number(text: str) -> int | float | None:
     """The number that is boxed or announced as the answer, or else the last in the text."""
-    text = _FRACTION.sub(r"\1/\2", (boxed(text) or text).replace("{,}", ",").replace(",\\!", ","))
-    *before, after = _ANNOUNCED.split(text)
-    announced = _NUMBER.findall(after.strip().partition("\n")[0]) if before else []
-    found = announced[-1:] if "=" in after else announced[:1]
-    for written in found or _NUMBER.findall(text)[-1:]:
+    text = _FRACTION.sub(r"\1/\2", _SEPARATOR.sub(",", text))
+    if _BOX.search(text):  # a box that holds a formula has no number to give
+        content = _BESIDE.sub("", boxed(text) or "").strip()
+        found = [content] if _NUMBER.fullmatch(content) else []
+    else:
+        *before, after = _ANNOUNCED.split(text)
+        clause = _CLAUSE_END.split(after.strip(), maxsplit=1)[0] if before else ""
+        found = _NUMBER.findall(clause.rpartition("=")[2])[:1] or _NUMBER.findall(text)[-1:]
+    for written in found:
         top, _, bottom = re.sub(r"[\\$]", "", written).partition("/")
         digits, _, power = top.lower().partition("e")
         value, divisor = read_number(digits), read_number(bottom or "1")
@@ -56,8 +66,7 @@ def number(text: str) -> int | float | None:
 def choice(text: str) -> str | None:
     """A letter from A to J."""
     text = (boxed(text) or text).strip()
-    found = _NAMED_CHOICE.findall(text) or ["".join(each) for each in _LONE_CHOICE.findall(text)]
-    return str(found[-1]) if found else None
+    return next((found[-1] for form in _CHOICES if (found := form.findall(text))), None)
 
 
 def code(text: str) -> str | None:

@@ -79,15 +79,18 @@ class Aggregate(Strategy[Out]):
             more = True
             while more:
                 async for attempt in run:
-                    counted.add(attempt.index)
-                    for answer in await answer_of(attempt.prediction, self._key) or ():
-                        answers[attempt.index] = answer
+                    try:
+                        for answer in await answer_of(attempt.prediction, self._key) or ():
+                            answers[attempt.index] = answer
+                        counted.add(attempt.index)
+                    except Exception as error:
+                        run.fail(attempt, error)
                     self._extend(run, inputs, rounds, counted, answers)
                 more = self._extend(run, inputs, rounds, counted, answers)  # after failures
-            for last in reversed(rounds):
-                if voters := [last[at] for at in sorted(last) if last[at].index in answers]:
-                    break
-            else:
+            ballots = [[r[at] for at in sorted(r) if r[at].index in answers] for r in rounds]
+            # A few survivors of a later round do not overrule a whole earlier one.
+            voters = max(reversed(ballots), key=lambda each: min(len(each), self.N // 2 + 1))
+            if not voters:
                 return run.best()
             tally = Counter(answers[attempt.index] for attempt in voters)
             (winner, count), *_ = ranking = tally.most_common()
@@ -96,7 +99,7 @@ class Aggregate(Strategy[Out]):
                 next(attempt for attempt in voters if answers[attempt.index] == winner),
                 "budget" if run.out_of_budget else stop,
                 tally=dict(ranking),
-                confidence=count / len(last),
+                confidence=count / self.N,
             )
 
     def __describe__(self) -> ModuleDescription:
@@ -119,10 +122,16 @@ class Aggregate(Strategy[Out]):
             ended = done.keys() | {at for at, each in last.items() if each.status == "failed"}
             # An attempt that gave no answer agrees with no other.
             found = {answers.get(each.index, object()) for each in done.values()}
-            for place in range(self.N) if len(found) > 1 and not run.out_of_budget else ():
-                if place not in new and ended >= set(reads[place]):
-                    sources = [done[at] for at in reads[place] if at in done]
-                    new[place] = self._add(run, inputs, place, sources)
+            if len(found) < 2 or run.out_of_budget:
+                continue
+            # A parent's children are added in order, or their rollout ids would vary with timing.
+            held: set[int] = set()
+            for place in sorted(set(range(self.N)) - new.keys()):
+                read = [at for at in reads[place] if at in done]
+                if ended >= set(reads[place]) and held.isdisjoint(read[:1]):
+                    new[place] = self._add(run, inputs, place, [done[at] for at in read])
+                else:
+                    held.update([at for at in reads[place] if at in done or at not in ended])
         return len(run.attempts) > before
 
     def _add(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._details import details
+from .._engine.reward import Score
 from .._engine.strategy import Strategy
 from .._errors import BudgetExceeded, ConfigurationError, Error, LMError
 from .._prediction import Prediction
@@ -29,13 +30,14 @@ class Cascade(Strategy[Out]):
     Args:
         stages: Modules with the same inputs, from cheap to dear. One that fails is passed over.
         accept: `accept(args, pred)` says whether to take a result. By default it must have passed
-            its threshold, or have won a vote with confidence 1.
+            its threshold, or have won a vote with confidence 1. A `Score` must be 1.
     """
 
     def __init__(
         self,
         stages: Sequence[ModuleLike[Out]],
-        accept: Callable[[dict[str, Any], Out], bool | Awaitable[bool]] | None = None,
+        accept: Callable[[dict[str, Any], Out], bool | Score | Awaitable[bool | Score]]
+        | None = None,
     ) -> None:
         if not isinstance(stages, list | tuple) or not stages:
             raise ConfigurationError("stages must be a list of modules, from cheap to dear.")
@@ -58,9 +60,11 @@ class Cascade(Strategy[Out]):
                     doubted = await stage.acall(**inputs)
                     if await self._takes(inputs, doubted):
                         return doubted
-                except Error as error:
-                    fatal = error.permanent and not isinstance(error, LMError)
-                    if fatal or isinstance(error, BudgetExceeded):
+                except Exception as error:
+                    permanent = isinstance(error, Error) and error.permanent
+                    if (permanent and not isinstance(error, LMError)) or isinstance(
+                        error, BudgetExceeded
+                    ):
                         raise
                     _log.warning("Stage %d of a cascade failed: %s", number, type(error).__name__)
             return await self.module.acall(**inputs)
@@ -82,9 +86,13 @@ class Cascade(Strategy[Out]):
 
     async def _takes(self, inputs: dict[str, Any], pred: Prediction) -> bool:
         if self._accept is None:
-            return bool(details(pred).passed) or details(pred).confidence == 1
+            passed = details(pred).passed
+            return details(pred).confidence == 1 if passed is None else passed
         with judging(inputs) as args:
-            return bool(await invoke(self._accept, args, pred))
+            verdict = await invoke(self._accept, args, pred)
+        if isinstance(verdict, Prediction):
+            raise ConfigurationError("accept returned a whole prediction. Return True or False.")
+        return verdict.value >= 1 if isinstance(verdict, Score) else bool(verdict)
 
 
 def _may_be_sure(about: ModuleDescription) -> bool:

@@ -1,12 +1,13 @@
 """Tournament: answers meet in pairs, and the better of each pair goes on."""
 
-from collections.abc import Awaitable, Callable, Mapping
+import warnings
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from .._details import Attempt
 from .._engine.attempts import Attempts
-from .._errors import BudgetExceeded, ConfigurationError
+from .._errors import BudgetExceeded, ConfigurationError, Error
 from .._modules.predict import Predict
 from .._prediction import Prediction
 from ..lowlevel import (
@@ -18,6 +19,7 @@ from ..lowlevel import (
     ModuleLike,
     Out,
     Temperatures,
+    answer_of,
     as_text,
     check_function,
     declared_inputs,
@@ -41,7 +43,7 @@ class Tournament(Repeating[Out]):
 
     Args:
         module: What each attempt runs.
-        N: The number of attempts. Equal answers enter once.
+        N: The number of attempts. Equal answers enter once, and blank ones not at all.
         judge: A sentence that says what better means, or `judge(args, first, second)`, which is
             true if the first is better.
         judge_lm: The model that reads the sentence, in place of the configured one.
@@ -64,7 +66,7 @@ class Tournament(Repeating[Out]):
         super().__init__(
             Attempts(module, N, concurrency=concurrency, temperature=temperature, lm=lm)
         )
-        self._judge = judge
+        self._judge, self._concurrency = judge, concurrency
         if isinstance(judge, str) and judge.strip():
             self._referee: Predict = Predict(
                 "inputs, first, second -> first_is_better: bool",
@@ -75,25 +77,40 @@ class Tournament(Repeating[Out]):
             check_function("judge", judge, "args, first, second")
 
     async def forward(self, /, **inputs: Any) -> Prediction:
-        # By the number of matches won, the attempt that has no opponent yet.
-        waiting: dict[int, Attempt] = {}
-        seen = set()
+        # The bracket is fixed, so that the matches do not depend on which reply comes first.
+        waiting: dict[tuple[int, int], Attempt | None] = {}
+        entered, seen, final = set[int](), set[str](), (self.N - 1).bit_length()
 
-        async def advance(attempt: Attempt, wins: int) -> None:
-            while wins in waiting:
-                attempt = await self._match(inputs, waiting.pop(wins), attempt)
-                wins += 1
-            waiting[wins] = attempt
+        async def advance(place: int, side: Attempt | None) -> None:
+            for level in range(final):
+                if (place ^ 1) << level < self.N:
+                    if (level, place ^ 1) not in waiting:
+                        waiting[level, place] = side
+                        return
+                    other = waiting[level, place ^ 1]
+                    side = (
+                        await self._match(inputs, side, other) if side and other else side or other
+                    )
+                place //= 2
+            waiting[final, 0] = side
+
+        def give_byes(places: Iterable[int]) -> None:
+            for place in set(places) - entered:
+                entered.add(place)
+                run.spawn(advance, place, None)
 
         async with self._attempts.start(inputs) as run:
             async for attempt in run:
-                if (text := as_text(attempt.prediction)) not in seen:
-                    seen.add(text)
-                    run.spawn(advance, attempt, 0)
-            left = [waiting[wins] for wins in sorted(waiting)]
-            while len(left) > 1:  # those that had a bye
-                left[:2] = [await self._match(inputs, *left[:2])]
-            return run.best(left or None)
+                text = as_text(attempt.prediction)
+                plays = await answer_of(attempt.prediction) and text not in seen
+                seen.add(text)
+                entered.add(attempt.index)
+                run.spawn(advance, attempt.index, attempt if plays else None)
+                give_byes(each.index for each in run.attempts if each.status == "failed")
+            give_byes(range(self.N))
+            await anext(run, None)  # the last matches
+            winner = waiting[final, 0]
+            return run.best([winner] if winner else None)
 
     def __describe__(self) -> ModuleDescription:
         about = super().__describe__()
@@ -105,7 +122,7 @@ class Tournament(Repeating[Out]):
         earlier, later = sorted(sides, key=lambda attempt: attempt.index)
         try:
             with judging(inputs) as args:
-                async with open_run(allow_side_effects=True) as run:
+                async with open_run(min(2, self._concurrency), allow_side_effects=True) as run:
                     for first, second in (earlier, later), (later, earlier):
                         pair = {
                             "args": args,
@@ -120,6 +137,11 @@ class Tournament(Repeating[Out]):
                     ]
                     run.best()  # with no verdict at all, it raises the judge's error
         except BudgetExceeded:
+            return earlier
+        except Exception as error:
+            if isinstance(error, Error) and error.permanent:
+                raise
+            warnings.warn(f"A match could not be judged, so it is a draw: {error!r}", stacklevel=1)
             return earlier
         return later if for_later == [True, True] else earlier
 

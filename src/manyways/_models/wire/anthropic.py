@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..._errors import InputError
-from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall
+from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall, ToolSpec
 from ..._text import map_subschemas
 from ..endpoint import Endpoint
 from ..params import with_cap_named
@@ -64,11 +64,21 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
         del params["response_format"]
         wanted = {"type": "json_schema", "schema": _accepted(form["schema"])}
         data["output_config"] = output | {"format": wanted}
+    if "response_format" in params:
+        raise InputError("Anthropic takes a response_format only with a schema.", permanent=True)
+    if params.pop("parallel_tool_calls", True) is False:
+        choice = params.get("tool_choice", {"type": "auto"})
+        params["tool_choice"] = {**choice, "disable_parallel_tool_use": True}
     if request.tools:
-        data["tools"] = [tool.as_json(schema_key="input_schema") for tool in request.tools]
+        data["tools"] = [_tool(tool) for tool in request.tools]
     if stream:
         data["stream"] = True
     return data | params
+
+
+def _tool(tool: ToolSpec) -> Json:
+    strict = {"strict": True} if tool.raw and tool.raw["function"].get("strict") else {}
+    return tool.as_json(schema_key="input_schema") | strict
 
 
 def _tool_choice(choice: Any) -> Any:
