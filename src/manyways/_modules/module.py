@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
 from .._checks import is_from_dspy
@@ -156,7 +156,7 @@ def _helpers(children: Mapping[str, Part]) -> list[ModuleDescription]:
     return [describe(child) for child in children.values() if not isinstance(child, Module)]
 
 
-ModuleLike: TypeAlias = Module[Out] | Callable[..., Any]
+ModuleLike: TypeAlias = Module[Out] | Callable[..., Prediction | Awaitable[Prediction]]
 
 
 class _Function(Module):
