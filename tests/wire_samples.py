@@ -8,10 +8,15 @@ from anthropic import types as anthropic
 from anthropic.types.message_create_params import MessageCreateParams
 from openai.types import chat, responses
 from openai.types.chat.completion_create_params import CompletionCreateParams
-from openai.types.responses.response_create_params import ResponseCreateParams
+from openai.types.responses.response_create_params import (
+    ResponseCreateParams,
+    ResponseCreateParamsBase,
+)
 from pydantic import TypeAdapter
 
 ADAPTERS = {}
+# The oldest OpenAI SDK that we allow is older than this parameter. Newer ones check it.
+UNKNOWN_TO_SDK = {"prompt_cache_options"} - ResponseCreateParamsBase.__annotations__.keys()
 
 
 def checked(kind, data):
@@ -33,7 +38,7 @@ def check_request(api, body):
         "responses": ResponseCreateParams,
         "anthropic": MessageCreateParams,
     }
-    assert checked(kinds[api], body).keys() == body.keys()
+    assert checked(kinds[api], body).keys() == body.keys() - UNKNOWN_TO_SDK
 
 
 def event_stream(events):
