@@ -219,6 +219,10 @@ class Model(Protocol):
         ...
 
 
+def finish_reason(cut_off: bool, calls: object) -> str:
+    return "length" if cut_off else "tool_calls" if calls else "stop"
+
+
 def is_model(value: object) -> TypeGuard[Model]:
     # The class is asked first, since an unknown object may do anything on attribute access.
     return hasattr(type(value), "complete") and isinstance(

@@ -12,7 +12,7 @@ from .._prediction import Prediction
 from .._prompting.extract import EXTRACTORS
 from .._prompting.json_text import without_thinking
 from .._prompting.messages import reused
-from .._protocols import Json, Message, Model, ToolCall, ToolSpec, ToolsRefused
+from .._protocols import Json, Message, Model, ToolCall, ToolSpec, ToolsRefused, finish_reason
 from .._runtime.invoke import invoke
 from .._runtime.scope import nearest_lm
 from .._signature.fields import Field, Spec
@@ -85,9 +85,9 @@ class Chat(Predictor):
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
             for c in reply.tool_calls
         ]
-        usual = "length" if reply.cut_off else "tool_calls" if calls else "stop"
+        ending = reply.finish_reason or finish_reason(reply.cut_off, calls)
         answer = None if reply.cut_off else await self._answer_in(text)
-        values = text, reply.reasoning or thinking, calls, reply.finish_reason or usual, answer
+        values = text, reply.reasoning or thinking, calls, ending, answer
         return self._produced(checked, dict(zip(_OUTPUTS, values, strict=True)))
 
     async def _answer_in(self, text: str) -> Any:

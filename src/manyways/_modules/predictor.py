@@ -111,14 +111,15 @@ class Predictor(Module[Out]):
     async def _ask(self, shape: Shape, messages: Sequence[Message]) -> dict[str, Any]:
         """Get an object of this shape. After a bad reply, ask once more and say what was wrong."""
         lm, request = nearest_lm(self.lm), self._request(messages, schema=shape.response_schema)
+        drafted = Drafted(list(shape.fields))
         try:
-            return await ask(lm, request, shape.parse, Drafted(list(shape.fields)))
+            return await ask(lm, request, shape.parse, drafted)
         except Unreadable as bad:
             said = Message("assistant", shorten(bad.raw, _SHOWN_BACK).strip() or "(no reply)")
             messages = [*messages, said, Message("user", ask_again(bad.reason))]
         try:
             again = replace(request, messages=messages, second_try_of=request)
-            return await ask(lm, again, shape.parse, Drafted(list(shape.fields)))
+            return await ask(lm, again, shape.parse, drafted)
         except Unreadable as bad:
             raise bad.as_error() from None
 

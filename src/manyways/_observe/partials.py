@@ -8,13 +8,14 @@ from typing import Any
 import anyio.lowlevel
 
 from .._models.drafts import Writing
-from .._modules.module import Module, ModuleLike, as_module
+from .._modules.module import Module, ModuleLike
 from .._prediction import Prediction
 from .._prompting.coerce import match_keys
 from .._prompting.json_text import without_thinking
 from .._prompting.partial import read_partial
-from .._runtime.loops import Items, Signal, task_group
+from .._runtime.loops import Items, Signal
 from .._runtime.scope import current, enter
+from .watching import watching
 
 # A reply is read again once it has grown by this share, which keeps the work linear in its length.
 _GROWTH = 1 / 64
@@ -93,11 +94,5 @@ async def partials(
     Each draft replaces the one before, and its fields that have not begun are None. The last is
     the real result. Leaving the block cancels the call.
     """
-    drafts, module = _Drafts(), as_module(module)
-    async with task_group() as group:
-        group.start_soon(drafts.run, module, args, inputs)
-        try:
-            yield Items(drafts.next)
-        finally:
-            drafts.close()
-        group.cancel_scope.cancel()
+    async with watching(_Drafts(), module, args, inputs) as drafts:
+        yield drafts

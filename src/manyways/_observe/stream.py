@@ -9,10 +9,11 @@ from typing import Any
 
 import anyio.lowlevel
 
-from .._modules.module import Module, ModuleLike, as_module
-from .._runtime.loops import Items, Signal, now, task_group
+from .._modules.module import Module, ModuleLike
+from .._runtime.loops import Items, Signal, now
 from .._runtime.scope import current, enter
 from ..events import AnyEvent, Dropped, Result, TextDelta
+from .watching import watching
 
 BUFFERED_EVENTS = 1000
 
@@ -90,11 +91,5 @@ async def stream(
 
     The last event has the type "result" and a `prediction`; if the call fails, iterating raises.
     """
-    events, module = Events(), as_module(module)
-    async with task_group() as group:
-        group.start_soon(events.run, module, args, inputs)
-        try:
-            yield Items(events.next)
-        finally:
-            events.close()  # the call may be cancelled before it has begun
-        group.cancel_scope.cancel()
+    async with watching(Events(), module, args, inputs) as events:
+        yield events

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..._errors import InputError
-from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall, ToolSpec
+from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall, ToolSpec, finish_reason
 from ..._text import map_subschemas
 from ..endpoint import Endpoint
 from ..params import with_cap_named
-from .common import arguments_text, count, echo, echoed, finish_reason, parts
+from .common import arguments_text, count, echo, echoed, parts
 from .marks import Marks
 
 PATH = "/messages"

@@ -57,7 +57,3 @@ def parts(message: Message, endpoint: Endpoint) -> list[tuple[str, str]]:
                     permanent=True,
                 )
     return found
-
-
-def finish_reason(cut_off: bool, calls: object) -> str:
-    return "length" if cut_off else "tool_calls" if calls else "stop"

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall
+from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall, finish_reason
 from ..endpoint import Endpoint
 from ..params import with_cap_named
-from .common import arguments_text, count, echo, echoed, finish_reason, parts, tier_of
+from .common import arguments_text, count, echo, echoed, parts, tier_of
 from .marks import Marks
 
 PATH = "/responses"
