@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from helpers import command, passes, qa
 
 import manyways as mw
 from manyways._models.batch_api import jobs, services
+from manyways._models.batch_api.files import JobFiles, JobRecord
 from manyways.testing import Fault, Simulator
 
 APIS = pytest.mark.parametrize("api", ["chat", "responses", "anthropic"])
@@ -288,3 +290,18 @@ async def test_an_unreadable_poll_does_not_abandon_the_job():
         async with httpx.AsyncClient(transport=Meddling(garble)) as client:
             pred = await qa(lm=sim.lm(batch_api=True, http_client=client))("q")
     assert (pred.answer, sizes(sim), pages) == ("pass", [1], [])
+
+
+def test_two_processes_may_save_one_job_at_the_same_time(tmp_path, monkeypatch):
+    store, record = JobFiles(tmp_path, "model"), JobRecord(path="/chat", entries=["a-1"])
+    fsync, others = os.fsync, [JobFiles(tmp_path, "model")]
+
+    def interrupted(descriptor):
+        if others:
+            others.pop().save(record)
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", interrupted)
+    store.save(record)
+    assert store.load() == [record]
+    assert len(list(tmp_path.iterdir())) == 1

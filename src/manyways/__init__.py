@@ -22,6 +22,7 @@ from ._errors import (
     LMError,
     LMTimeoutError,
     ParseError,
+    Paused,
     QueueFullError,
     RateLimitError,
 )
@@ -125,6 +126,7 @@ __all__ = [
     "MultiChainComparison",
     "OutputField",
     "ParseError",
+    "Paused",
     "Predict",
     "Prediction",
     "QueueFullError",

@@ -50,6 +50,10 @@ class Abort(Error):
     permanent = True
 
 
+class Paused(Error):
+    """An agent stopped before a tool that needs approval."""
+
+
 class LMError(Error):
     """A request to a model failed.
 

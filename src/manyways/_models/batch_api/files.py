@@ -61,7 +61,8 @@ class JobFiles:
         return sorted(records, key=lambda record: record.created)
 
     def save(self, record: JobRecord) -> None:
-        partial = self._path(record).with_suffix(".partial")
+        # Another process that has picked the job up may be saving it at the same time.
+        partial = self._path(record).with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with partial.open("w", encoding="utf-8") as file:
