@@ -12,7 +12,13 @@ from ._errors import ConfigurationError
 
 
 def whole_number(name: str, value: object, *, least: int = 1) -> int:
-    """The value of the argument `name`. Raises ConfigurationError unless it is a whole number."""
+    """Return an argument as an int, or raise `ConfigurationError` if it is not a whole number.
+
+    Args:
+        name: The argument's name, for the error message.
+        value: The argument's value.
+        least: The lowest value allowed.
+    """
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ConfigurationError(f"{name} must be a whole number, {least} or more; got {value!r}.")
     return int(value)

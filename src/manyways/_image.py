@@ -23,9 +23,11 @@ _KINDS = {
 
 
 class Image:
-    """A PNG, JPEG, GIF or WebP image, from a path, a URL or bytes.
+    """A PNG, JPEG, GIF or WebP image, as an input.
 
-    A file is read at once. A web address is passed on for the provider to fetch.
+    Args:
+        source: A path, a URL or bytes. A file is read immediately, and a web address is passed on
+            for the provider to fetch.
     """
 
     __slots__ = ("url",)
@@ -57,7 +59,11 @@ class Image:
 
 
 class File:
-    """A PDF, from a path or bytes. The file is read at once."""
+    """A PDF, as an input.
+
+    Args:
+        source: A path or bytes, of at most 50 MB. A file is read immediately.
+    """
 
     __slots__ = ("url",)
     url: str

@@ -20,7 +20,13 @@ class Default(float):
 
 @dataclass(frozen=True, slots=True)
 class Schema:
-    """The JSON schema of a reply. `key` identifies it, and `strict` asks a server to enforce it."""
+    """The JSON schema that a reply should fit.
+
+    Attributes:
+        json: The schema.
+        strict: Whether to ask the server to enforce it.
+        key: Text that identifies the schema, for use in cache keys.
+    """
 
     json: Json
     strict: bool
@@ -29,21 +35,39 @@ class Schema:
 
 @dataclass(frozen=True, slots=True)
 class ToolSpec:
-    """A tool as a model sees it. `parameters` is a JSON schema."""
+    """A tool as a model sees it.
+
+    Attributes:
+        name: The name by which the model calls it.
+        description: What it does.
+        parameters: The JSON schema of its arguments.
+        raw: The tool in OpenAI's Chat Completions format, if the user wrote it that way. A server
+            that takes that format gets it unchanged.
+    """
 
     name: str
     description: str
     parameters: Json
-    # The tool in OpenAI's Chat form, where a user wrote it so. That format sends it unchanged.
     raw: Json | None = None
 
     def as_json(self, schema_key: str = "parameters") -> Json:
+        """Its name, description and schema as a dict.
+
+        Args:
+            schema_key: The key under which to put the schema.
+        """
         return {"name": self.name, "description": self.description, schema_key: self.parameters}
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A call that a model asks for. `arguments` is JSON text, as the model wrote it."""
+    """A call of a tool that a model asks for.
+
+    Attributes:
+        id: The provider's id for the call. The message with its result repeats it.
+        name: The tool's name.
+        arguments: The arguments as JSON text, exactly as the model wrote them.
+    """
 
     id: str
     name: str
@@ -60,13 +84,19 @@ class Echo:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """One turn. `images` are the URLs of its pictures and PDFs.
+    """One turn of a conversation.
 
-    `answers` is the id of the call that a "tool" turn answers. `raw` is the turn in OpenAI's Chat
-    form, where a user wrote more than a role and a text. That format sends it unchanged.
-
-    `cache_at` is a position in `text`. The prompt up to there is likely to be sent again, so it is
-    worth keeping in the provider's prompt cache.
+    Attributes:
+        role: "system", "user", "assistant" or "tool".
+        text: Its text.
+        images: The URLs of its pictures and PDFs.
+        tool_calls: The calls that an "assistant" turn asked for.
+        answers: In a "tool" turn, the id of the call that it answers.
+        echo: In an "assistant" turn, the `echo` of the reply that it came from.
+        cache_at: A position in `text`. The prompt up to there is likely to be sent again, so it is
+            worth keeping in the provider's prompt cache.
+        raw: The turn in OpenAI's Chat Completions format, if the user wrote more than a role and a
+            text. A server that takes that format gets it unchanged.
     """
 
     role: str
@@ -84,9 +114,15 @@ class Message:
 class Tokens:
     """A request's tokens, and what else decides its price.
 
-    `cached` and `cache_writes` are part of `prompt`. `hour_writes` is the part of the writes that
-    is kept for an hour. `tier` is the service tier, and `charge` the dollars that the provider
-    says it billed.
+    Attributes:
+        prompt: All the input tokens.
+        completion: All the output tokens.
+        cached: The part of `prompt` that was read from the provider's prompt cache.
+        cache_writes: The part of `prompt` that was written to that cache.
+        reasoning: The part of `completion` that the model spent on thinking.
+        hour_writes: The part of `cache_writes` that is kept for an hour.
+        tier: The service tier, such as "flex", if it changes the price.
+        charge: The dollars that the provider says it billed. They are used in place of any price.
     """
 
     prompt: int
@@ -101,10 +137,19 @@ class Tokens:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reply:
-    """What a model wrote. `cut_off` is true where it did not get to finish.
+    """What a model wrote.
 
-    `reasoning` is the thinking that came apart from the text, and `finish_reason` is in the words
-    of OpenAI's Chat format. `enforced` is true where the provider held the text to the schema.
+    Attributes:
+        text: The answer.
+        tool_calls: The tools that it wants called.
+        cut_off: True if it was stopped before it finished, as by `max_tokens`.
+        refusal: The reason, if it refused to answer.
+        tokens: The tokens that it used, if they are known.
+        echo: The reply in the provider's own format. Some providers need to see it again on the
+            next turn, so a wrapper should keep it.
+        reasoning: Thinking that the provider returned separately from the text.
+        finish_reason: Why it stopped, in OpenAI's words: "stop", "length" or "tool_calls".
+        enforced: True if the provider made the text fit the request's schema.
     """
 
     text: str
@@ -189,7 +234,11 @@ class ModelDescription:
         return f"{self.name} at {self.address}" if self.address else self.name
 
     def cost(self, tokens: Tokens) -> float | None:
-        """The dollars that one request with these tokens costs, if that is known."""
+        """The dollars that one request with these tokens costs, if that is known.
+
+        Args:
+            tokens: What the request used.
+        """
         if tokens.charge is not None or self.price is None:
             return tokens.charge
         if callable(self.price):
@@ -215,7 +264,11 @@ class Model(Protocol):
         ...
 
     async def complete(self, request: Request) -> Reply:
-        """Answer one request, or raise `LMError`."""
+        """Answer one request, or raise `LMError`.
+
+        Args:
+            request: The messages, and what the reply should look like.
+        """
         ...
 
 

@@ -9,7 +9,20 @@ from ._usage import Usage
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
-    """`inputs` is the whole row. A `restored` result is from the checkpoint, as is its usage."""
+    """What became of one row.
+
+    Attributes:
+        index: The row's position in the input, counting from 0.
+        inputs: The whole row.
+        prediction: What the module returned, or None if it failed.
+        error: What the module or the metric raised, if anything.
+        usage: What the row spent.
+        seconds: How long the row took.
+        restored: True if it came from the checkpoint. Its usage and time are then the earlier
+            run's.
+        score: The metric's value. Only `evaluate` sets it.
+        throttled: How many of its requests got a 429.
+    """
 
     index: int
     inputs: dict[str, Any]
@@ -18,7 +31,5 @@ class Result:
     usage: Usage = field(default_factory=Usage)
     seconds: float = 0.0
     restored: bool = False
-    # Set by `evaluate`.
     score: float | None = None
-    # How many of its requests got a 429.
     throttled: int = field(default=0, repr=False, compare=False)

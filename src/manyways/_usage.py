@@ -8,10 +8,16 @@ from dataclasses import dataclass, field
 class Usage:
     """Requests, tokens and dollars.
 
-    Cached and reasoning tokens are part of the prompt and completion counts. `unmetered` counts
-    the requests that may be billed but reported no usage, such as cancelled ones. The tokens and
-    `cost` leave those out, and `estimated_cost` adds an estimate for them to `cost`. Both are None
-    when no request's cost is known.
+    Attributes:
+        requests: The requests that were sent, including retries and cancelled ones.
+        prompt_tokens: The input tokens that the provider reported.
+        completion_tokens: The output tokens that it reported.
+        cached_tokens: The part of `prompt_tokens` that was read from the provider's prompt cache.
+        reasoning_tokens: The part of `completion_tokens` that the model spent on thinking.
+        cost: The dollars for the reported tokens. None if no request's cost is known.
+        unmetered: The requests that may be billed but reported no usage, such as cancelled ones.
+            The token counts and `cost` leave them out.
+        estimated_cost: `cost` plus an estimate for the unmetered requests.
     """
 
     requests: int = 0

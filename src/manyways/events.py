@@ -33,25 +33,38 @@ _CONTENT = {"content": True}
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """`path` is its place in the tree of calls, outermost first; `time` is monotonic seconds."""
+    """The base of all events.
+
+    Attributes:
+        path: Where it happened in the tree of calls, outermost call first.
+        time: When it happened, in monotonic seconds.
+    """
 
     type: ClassVar[str]
     path: tuple[str, ...]
     time: float
 
     def as_dict(self, *, content: bool = True) -> dict[str, Any]:
-        """As JSON types. `content=False` leaves out all text from models, tools and errors."""
+        """The event as a dict of JSON types.
+
+        Args:
+            content: False leaves out all text from models, tools and errors.
+        """
         names = [f.name for f in fields(self) if content or not f.metadata]
         return {"type": self.type, **{name: json_or_repr(getattr(self, name)) for name in names}}
 
     def to_json(self) -> str:
-        """On one line."""
+        """The event as one line of JSON."""
         return json.dumps(self.as_dict())
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttemptStarted(Event):
-    """A strategy began attempt `index`."""
+    """A strategy began an attempt.
+
+    Attributes:
+        index: The attempt's number within its strategy, counting from 0.
+    """
 
     type: ClassVar[Literal["attempt_started"]] = "attempt_started"
     index: int
@@ -59,7 +72,15 @@ class AttemptStarted(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class AttemptFinished(Event):
-    """An attempt ended with the `status` "completed" or "failed"."""
+    """An attempt completed or failed.
+
+    Attributes:
+        index: The attempt's number.
+        status: "completed" or "failed".
+        reward: Its reward, if it was scored.
+        prediction: What its module returned, if anything.
+        error: The class and message of its error, if it failed.
+    """
 
     type: ClassVar[Literal["attempt_finished"]] = "attempt_finished"
     index: int
@@ -71,7 +92,11 @@ class AttemptFinished(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class AttemptCancelled(Event):
-    """An attempt was stopped before it ended."""
+    """An attempt was stopped before it ended.
+
+    Attributes:
+        index: The attempt's number.
+    """
 
     type: ClassVar[Literal["attempt_cancelled"]] = "attempt_cancelled"
     index: int
@@ -79,7 +104,13 @@ class AttemptCancelled(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Reward(Event):
-    """An attempt was scored."""
+    """An attempt was scored.
+
+    Attributes:
+        index: The attempt's number.
+        reward: Its reward.
+        passed: Whether the reward reached the threshold.
+    """
 
     type: ClassVar[Literal["reward"]] = "reward"
     index: int
@@ -89,7 +120,13 @@ class Reward(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class NewBest(Event):
-    """An attempt has the highest reward so far."""
+    """An attempt has the highest reward so far.
+
+    Attributes:
+        index: The attempt's number.
+        reward: Its reward.
+        prediction: What its module returned.
+    """
 
     type: ClassVar[Literal["new_best"]] = "new_best"
     index: int
@@ -99,7 +136,12 @@ class NewBest(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Feedback(Event):
-    """Refine's advice, drawn from attempt `index`."""
+    """`Refine` has advice for its next attempt.
+
+    Attributes:
+        index: The number of the attempt that the advice is about.
+        text: The advice.
+    """
 
     type: ClassVar[Literal["feedback"]] = "feedback"
     index: int
@@ -108,7 +150,12 @@ class Feedback(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Thought(Event):
-    """ReAct's reasoning before the actions of step `hop`."""
+    """`ReAct` reasoned before it acted.
+
+    Attributes:
+        hop: The number of the agent's step.
+        text: The reasoning.
+    """
 
     type: ClassVar[Literal["thought"]] = "thought"
     hop: int
@@ -117,7 +164,13 @@ class Thought(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCall(Event):
-    """ReAct is about to call a tool."""
+    """ReAct is about to call a tool.
+
+    Attributes:
+        hop: The number of the agent's step.
+        tool: The tool's name.
+        args: The arguments that the model gave.
+    """
 
     type: ClassVar[Literal["tool_call"]] = "tool_call"
     hop: int
@@ -127,7 +180,14 @@ class ToolCall(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Observation(Event):
-    """What a tool gave back, as the model will see it."""
+    """A tool returned or failed.
+
+    Attributes:
+        hop: The number of the agent's step.
+        tool: The tool's name.
+        failed: Whether the call failed.
+        text: The result or the error, as the model will see it.
+    """
 
     type: ClassVar[Literal["observation"]] = "observation"
     hop: int
@@ -138,7 +198,11 @@ class Observation(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class TextDelta(Event):
-    """More of a request's raw reply. A retry has another path."""
+    """More of a request's raw reply has arrived. A retry has another `path`.
+
+    Attributes:
+        text: The new text.
+    """
 
     type: ClassVar[Literal["text_delta"]] = "text_delta"
     text: str = field(metadata=_CONTENT)
@@ -146,7 +210,15 @@ class TextDelta(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class RequestFinished(Event):
-    """One try of a request ended, after `queued` seconds in the limiter."""
+    """One try of a request ended.
+
+    Attributes:
+        model: The model's name.
+        status: "completed", "failed" or "cancelled".
+        queued: The seconds that it waited before it was sent.
+        seconds: The seconds from when it was sent until it ended.
+        usage: Its tokens and cost.
+    """
 
     type: ClassVar[Literal["request_finished"]] = "request_finished"
     model: str
@@ -158,7 +230,11 @@ class RequestFinished(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Dropped(Event):
-    """The reader fell behind, and this many of the oldest events were discarded."""
+    """The reader fell behind, so the oldest events were discarded.
+
+    Attributes:
+        count: How many were discarded.
+    """
 
     type: ClassVar[Literal["dropped"]] = "dropped"
     count: int
@@ -166,12 +242,21 @@ class Dropped(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Result(Event):
-    """The last event: what the module returned."""
+    """The last event of a call that succeeded.
+
+    Attributes:
+        prediction: What the module returned.
+    """
 
     type: ClassVar[Literal["result"]] = "result"
     prediction: Prediction = field(metadata=_CONTENT)
 
     def as_dict(self, *, content: bool = True) -> dict[str, Any]:
+        """The event as a dict of JSON types, with the call's reward, stop reason and usage.
+
+        Args:
+            content: False leaves out the prediction.
+        """
         found = details(self.prediction)
         more = {name: getattr(found, name) for name in ("reward", "passed", "stop_reason", "usage")}
         return super().as_dict(content=content) | dict(json_or_repr(more))

@@ -27,6 +27,16 @@ def as_completed(
         async for result in results:
             print(result.index)
     ```
+
+    Args:
+        module: What to run on each row.
+        rows: The rows, as for `batch`.
+        concurrency: The most rows that run at the same time, as for `batch`.
+        checkpoint: A file that keeps finished rows, so that a second run does not pay for them
+            again.
+        progress: Whether to show progress, as for `batch`.
+        max_errors: Stop once this many rows have failed.
+        patience: The seconds to wait for a provider's outage to end before stopping.
     """
     return run(Job(module, rows, concurrency, checkpoint, progress, max_errors, patience))
 
@@ -41,10 +51,23 @@ async def batch(
     max_errors: int | None = None,
     patience: float = 600,
 ) -> list[Result]:
-    """One result for each row, in input order. A row's error is in its result.
+    """Run a module on each row, and return one result for each, in input order.
 
-    An error that would fail every row is raised, with the finished results as its `results`.
-    With a `checkpoint` file, a second run does not pay for finished rows again.
+    A row's error is in its result. An error that would fail every row, such as a bad key, is
+    raised, with the finished results as its `results`.
+
+    Args:
+        module: What to run on each row.
+        rows: An iterable or async iterable of dicts, a data frame, or what `read_rows` returns.
+            Columns are matched to the module's inputs by name.
+        concurrency: The most rows that run at the same time. The default is 64, or 50,000 with a
+            Batch API.
+        checkpoint: A file that keeps finished rows, so that a second run does not pay for them
+            again.
+        progress: By default a progress bar shows in a terminal or a notebook. True also reports
+            progress in a log, and False shows nothing.
+        max_errors: Stop once this many rows have failed.
+        patience: The seconds to wait for a provider's outage to end before stopping.
     """
     return await collect(Job(module, rows, concurrency, checkpoint, progress, max_errors, patience))
 

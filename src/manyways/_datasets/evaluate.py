@@ -22,7 +22,16 @@ from .summary import percentile, score_interval
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """`interval` is the score's 95% confidence interval. Latencies are a row's, in seconds."""
+    """How a module scored on a dataset. Print it for a summary.
+
+    Attributes:
+        score: The mean of the rows' scores.
+        interval: The 95% confidence interval of that mean.
+        usage: What all the rows spent, including the metric's own requests.
+        latency_p50: The median time that a row took, in seconds.
+        latency_p95: The time within which 95% of the rows finished.
+        results: Each row's result, in input order.
+    """
 
     score: float
     interval: tuple[float, float]
@@ -62,7 +71,20 @@ async def evaluate(
     max_errors: int | None = None,
     patience: float = 600,
 ) -> Evaluation:
-    """Run a batch and score each row with `metric(row, pred)`. A failed row scores 0."""
+    """Run a module on each row, and score the results. A row that fails scores 0.
+
+    Args:
+        module: What to run on each row.
+        rows: The rows, as for `batch`.
+        metric: `metric(row, pred)` scores one result. It may be plain or async, and returns a
+            number, a bool or a `Score`.
+        concurrency: The most rows that run at the same time, as for `batch`.
+        checkpoint: A file that keeps finished rows, so that a second run does not pay for them
+            again. The metric does run again.
+        progress: Whether to show progress, as for `batch`.
+        max_errors: Stop once this many rows have failed.
+        patience: The seconds to wait for a provider's outage to end before stopping.
+    """
     check_function("metric", metric, "row, pred")
     job = Job(module, rows, concurrency, checkpoint, progress, max_errors, patience)
     results = await collect(replace(job, then=partial(_scored, metric)))

@@ -8,11 +8,14 @@ from .._protocols import Model
 
 
 def from_dspy(program: Callable[..., Any], *, models: Mapping[str, Model] | None = None) -> Module:
-    """A DSPy module, or a function that calls some, as a module whose requests are ours.
+    """Wrap a DSPy program as a module whose requests go through an `mw.LM`.
 
-    Its prompts, demos and adapter stay DSPy's, and it is never changed. The model is the nearest
-    `mw.LM`. Where the program names a `dspy.LM` of its own, `models` says what serves that name:
-    `models={"openai/gpt-6-luna": mw.LM("gpt-6-luna")}`. It needs the `dspy` extra.
+    Its prompts, demos and adapter stay DSPy's, and it is never changed. It needs the `dspy` extra.
+
+    Args:
+        program: A DSPy module, or a function that calls some.
+        models: The model to use for each `dspy.LM` that the program names itself, as in
+            `{"openai/gpt-6-luna": mw.LM("gpt-6-luna")}`. Its other calls use the configured model.
     """
     from .program import Program
 

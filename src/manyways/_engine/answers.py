@@ -24,9 +24,15 @@ _LONGEST_DECORATED = 300
 async def answer_of(
     pred: Prediction | None, key: Callable[[Any], Any] | None = None
 ) -> tuple[Hashable] | None:
-    """What a prediction votes for, in a tuple since None can be an answer. None if it has none.
+    """The answer that a prediction votes for, in a form that can be compared and hashed.
 
-    Without `key`, that is its outputs but `reasoning`, however their text is decorated.
+    The answer comes in a tuple of one item, because None can be an answer. A prediction with no
+    answer gives None.
+
+    Args:
+        pred: The prediction.
+        key: A function that picks the answer from the prediction. By default the answer is every
+            output except `reasoning`, ignoring case and decoration such as `**`.
     """
     if pred is None:
         return None

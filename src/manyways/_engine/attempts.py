@@ -30,7 +30,18 @@ Hedge: TypeAlias = float | Literal["auto"] | None
 class Attempts:
     """Up to N attempts of a module: `lowlevel.open_run` with its attempts planned in advance.
 
-    The arguments are BestOfN's; `config` holds more model parameters for every attempt.
+    Args:
+        module: What each attempt runs.
+        N: The most attempts in one run.
+        reward_fn: `reward_fn(args, pred)` scores each attempt. With None, attempts are not scored.
+        threshold: An attempt has `passed` if its reward is at least this.
+        fail_count: Raise an attempt's error once this many have failed. The default is N.
+        concurrency: The most attempts that run at the same time.
+        temperature: The attempts' temperature, or a list as for `BestOfN`.
+        lm: The attempts' model, or a list as for `BestOfN`.
+        ordered: Yield the attempts in the order in which they started, not as they finish.
+        hedge: Start with one attempt and add more only as needed, as for `BestOfN`.
+        config: More model parameters for every attempt.
     """
 
     def __init__(
@@ -87,7 +98,11 @@ class Attempts:
 
     @asynccontextmanager
     async def start(self, inputs: Mapping[str, Any]) -> AsyncIterator[Run]:
-        """Run the attempts for one call. Leaving the block cancels those still running."""
+        """Run the attempts for one call. Leaving the block cancels those still running.
+
+        Args:
+            inputs: The module's inputs by name.
+        """
         concurrency, hedge = self._paced(current().pace)
         spare, delay = hedging.choose(self, hedge)
         rules = Rules(

@@ -51,7 +51,14 @@ class Critic:
         self._source = "" if reward_fn is None else source_of(reward_fn)
 
     async def advise(self, inputs: Mapping[str, Any], attempt: Attempt) -> Hint:
-        """A hint for the next attempt, or None if none can be had. A `Score`'s feedback is free."""
+        """A hint for the next attempt, or None if none could be written.
+
+        If the reward gave feedback in a `Score`, that becomes the hint and no request is made.
+
+        Args:
+            inputs: The inputs that the attempt was given.
+            attempt: A completed attempt whose reward was too low. Its run must still be open.
+        """
         if attempt.feedback:
             answer = trim(as_text(attempt.prediction), _ANSWER_CHARACTERS)
             hint: Hint = f"{attempt.feedback}\n\nThat attempt's answer was:\n{answer}"

@@ -21,7 +21,12 @@ from .._text import shorten
 
 @dataclass(frozen=True)
 class Score:
-    """A reward with advice. Refine passes the feedback to the next attempt as it is."""
+    """A reward together with advice, for a reward function to return.
+
+    Attributes:
+        value: The reward.
+        feedback: What to do better. `Refine` and `TreeSearch` show it to the next attempt.
+    """
 
     value: float
     feedback: str | None = None
@@ -31,7 +36,13 @@ RewardFn: TypeAlias = Callable[[dict[str, Any], Out], float | Score | Awaitable[
 
 
 def check_function(name: str, function: object, parameters: str = "args, pred") -> None:
-    """Raise ConfigurationError unless the argument `name` is a function of these parameters."""
+    """Raise `ConfigurationError` unless an argument is a function with the right parameters.
+
+    Args:
+        name: The argument's name, for the error message.
+        function: The argument's value.
+        parameters: The parameters that it must take, separated by commas.
+    """
     wanted = (
         "those arguments"
         if parameters.count(",") > 1
@@ -58,14 +69,28 @@ def check_threshold(reward_fn: object, threshold: object) -> float | None:
 
 @contextmanager
 def judging(inputs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """A block whose calls are a judge's, which no strategy steers. It gives a reward's `args`."""
+    """A block for judging answers. It yields the `args` that a reward function would get.
+
+    Modules that are called inside it do not get the model, temperature or hints of any strategy
+    around it.
+
+    Args:
+        inputs: The inputs of the call that is being judged.
+    """
     args = copied({**current().row, **inputs})
     with span("reward", "reward", steering=Steering()), within_deadline(current().accounts):
         yield Row(args) if current().row else args
 
 
 def declared_inputs(args: Mapping[str, Any], module: Module | None = None) -> dict[str, Any]:
-    """A reward's `args`, less the columns of a row that the judged module does not name."""
+    """A reward's `args`, without the columns of a row that the judged module does not take.
+
+    Those columns may hold the right answer, which a judge must not see.
+
+    Args:
+        args: What the reward function was given.
+        module: The module whose inputs to keep. The default is the one that is being judged.
+    """
     module, row = module or current().judged, current().row
     fields = describe(module).inputs if module else None
     if fields is None:

@@ -171,9 +171,12 @@ class Run:
     def result(
         self, pred: Attempt | Prediction, stop_reason: StopReason, **details: Any
     ) -> Prediction:
-        """What the strategy returns: an attempt's prediction or a new one.
+        """The prediction for the strategy to return, with the run's details attached.
 
-        `details` sets more of what `mw.details` gives, such as `tally`.
+        Args:
+            pred: An attempt, or a prediction that the strategy made in another way.
+            stop_reason: Why the strategy stopped, such as "threshold" or "exhausted".
+            **details: More of what `mw.details` gives, such as `tally`.
         """
         found = {"reward": None, "passed": None, "attempts": self.attempts}
         if isinstance(pred, Attempt):
@@ -185,10 +188,13 @@ class Run:
         return with_details(pred, stop_reason=stop_reason, **found | details)
 
     def best(self, among: Sequence[Attempt] | None = None) -> Prediction:
-        """The result with the highest reward, of all attempts or of those in `among`.
+        """The result of the attempt with the highest reward. A tie goes to the earliest.
 
-        Ties go to the earliest. Out of budget, an answer that was never judged will do. With no
-        answer, it raises the attempts' error.
+        If the budget ran out before any attempt was scored, it returns an unscored answer. If there
+        is no answer at all, it raises the attempts' error.
+
+        Args:
+            among: The attempts to choose from. The default is all of them.
         """
         usable = self._outcomes.usable(self.attempts if among is None else among)
         if not usable:
@@ -198,7 +204,12 @@ class Run:
         return self.result(highest(usable), "budget" if stopped else "exhausted")
 
     def spawn(self, function: Callable[..., Awaitable[object]], *args: Any) -> None:
-        """Run an async function beside the attempts. The loop over the run waits for it."""
+        """Run an async function concurrently with the attempts. The loop over the run waits for it.
+
+        Args:
+            function: What to run. It is cancelled when the run's block is left.
+            *args: Its arguments.
+        """
 
         async def helper() -> None:
             try:
@@ -213,7 +224,13 @@ class Run:
     async def score(
         self, attempts: Sequence[Attempt], reward_fn: RewardFn[Any], inputs: Mapping[str, Any]
     ) -> None:
-        """Give completed attempts their rewards. One that cannot be scored keeps the error."""
+        """Give completed attempts their rewards. If a reward raises, its attempt keeps the error.
+
+        Args:
+            attempts: The attempts to score. They are scored concurrently.
+            reward_fn: Scores one, as in `BestOfN`.
+            inputs: The inputs that the attempts were given.
+        """
         places = anyio.Semaphore(self._rules.concurrency)
 
         async def judge(attempt: Attempt, pred: Prediction) -> None:
@@ -234,7 +251,12 @@ class Run:
                 group.start_soon(judge, attempt, attempt.prediction)
 
     def fail(self, attempt: Attempt, error: Exception) -> None:
-        """Count a completed attempt as failed after all. Raises the error if that ends the call."""
+        """Count a completed attempt as failed after all. Raises the error if that ends the call.
+
+        Args:
+            attempt: The attempt.
+            error: Why it cannot be used.
+        """
         attempt.status, attempt.error = "failed", error
         self._outcomes.count(attempt, None)
 

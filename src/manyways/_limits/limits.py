@@ -23,12 +23,18 @@ _store_for: "ContextVar[Callable[[Limits], Store] | None]" = ContextVar(
 
 @dataclass(frozen=True, eq=False)
 class Limits:
-    """One quota. Give the same object to several models and they share it.
+    """Limits on requests. Give the same object to several models, and they share one quota.
 
-    With `adaptive`, it also learns the provider's own limits from its headers. With `shared`, the
-    URL of a Redis or Valkey server, it is one quota for all processes that give that URL; end it
-    with `?quota=NAME` to keep several on one server. With `max_queue`, a request that finds that
-    many waiting in this process raises QueueFullError.
+    Attributes:
+        concurrency: The most requests in flight at the same time.
+        requests_per_minute: The most requests in a minute. They are spread evenly over it.
+        tokens_per_minute: The most tokens in a minute, prompts and replies together.
+        adaptive: Also keep to the limits that the provider's headers announce, and slow down after
+            a 429.
+        shared: The URL of a Redis or Valkey server. All processes that give this URL share one
+            quota. End it with `?quota=NAME` to keep several quotas on one server.
+        max_queue: The most requests that may wait in this process. One more raises
+            `QueueFullError`. Speculative requests and the rows of a batch do not count.
     """
 
     concurrency: int = 64

@@ -54,7 +54,14 @@ async def ask(
 
 
 async def complete(model: Model, request: Request) -> Reply:
-    """Ask any model, and see that the request is entered in details and budgets."""
+    """Ask any model, so that the request counts in details and budgets.
+
+    A wrapper should use this in place of `inner.complete` if the inner model may not be an `LM`.
+
+    Args:
+        model: The model to ask.
+        request: What to ask it.
+    """
     if model.description.metered:
         return _as_reply(model, await model.complete(request))
     return await _metered(model, request)

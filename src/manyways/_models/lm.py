@@ -31,8 +31,45 @@ if TYPE_CHECKING:
 class LM:
     """A model, such as `LM("gpt-6-luna")`, `LM("groq/...")` or `LM("name", base_url=...)`.
 
-    It needs no set-up or tear-down, and one instance serves any number of loops and threads.
-    `params` go into every request.
+    It needs no set-up or tear-down, and one instance serves any number of event loops and threads.
+
+    Args:
+        model: The model's name, with a prefix such as `anthropic/` for a provider other than
+            OpenAI.
+        base_url: The server's address, such as `http://localhost:8000/v1`. The default is the
+            provider's.
+        api_key: The key, or a function that returns a short-lived token. By default it is read from
+            the provider's environment variable, and is sent only to that provider.
+        api: The API to use: Chat Completions, Responses or Anthropic's Messages. The default
+            depends on the provider.
+        limits: Limits on concurrent requests and on rates. Models that are given the same object
+            share them.
+        cache: Keep replies, and reuse them for identical requests. True keeps them in memory, and a
+            path keeps them in a SQLite file.
+        cache_bytes: The size at which the cache drops its least recently used replies. The default
+            is 128 MiB in memory and 1 GiB on disk.
+        replay: Send nothing, and repeat the run that was recorded in the `cache` file. A request
+            that was never recorded is an error.
+        max_retries: How many times to retry a request after a 429, a server error or a lost
+            connection. A request that timed out is retried at most once.
+        timeout: The seconds allowed for one try, not counting its wait for the limits. None means
+            no limit.
+        tool_calling: "native" uses the API's tool calls. "text" describes the tools in the prompt,
+            for models that have no tool calls.
+        stream: True streams every reply, and False none. By default a reply is streamed only where
+            that helps: to show its text, to fill the prompt cache, or to make cancelling it
+            cheaper.
+        price: Dollars for a million tokens, as (input, output) or (input, output, cached input).
+            The default is the provider's list price, if it is known.
+        prompt_cache: "auto" uses the provider's prompt cache: it marks the parts of a prompt that
+            will be sent again, and sends one request ahead of others that start the same way. True
+            also sends the marks to servers that we do not know. False does neither.
+        batch_api: Send requests through the provider's Batch API, which costs half as much and can
+            take a day. A path names the folder in which pending jobs are recorded.
+        fallback: Another model, which answers while this one is failing.
+        http_client: Your own `httpx.AsyncClient`, in place of our connection pool.
+        extra_headers: HTTP headers to send with every request.
+        **params: Model parameters for every request, such as `max_tokens` or `temperature`.
     """
 
     def __init__(
@@ -144,7 +181,13 @@ class LM:
     def from_openai(
         cls, client: "openai.OpenAI | openai.AsyncOpenAI", model: str, **options: Any
     ) -> Self:
-        """A model with the address, key, headers, timeout and retries of an OpenAI SDK client."""
+        """A model with the address, key, headers, timeout and retries of an OpenAI SDK client.
+
+        Args:
+            client: The client to copy from. It is not used afterwards.
+            model: The model's name, or on Azure the deployment's.
+            **options: Any other arguments of `LM`. They override the client's settings.
+        """
         from .openai_bridge import settings_of
 
         name, settings = settings_of(client, model)
@@ -179,7 +222,13 @@ class LM:
         cache: bool | str | os.PathLike[str] | None = None,
         batch_api: bool | str | os.PathLike[str] | None = None,
     ) -> None:
-        """Change these options of a model that is already built. None keeps what it has."""
+        """Change these options of a model that is already built. None keeps the current value.
+
+        Args:
+            limits: The limits for later requests.
+            cache: True, False or a path, as for `LM`. The cache gets the default size.
+            batch_api: True, False or a path, as for `LM`.
+        """
         sender = self._sender
         sender.limits = limits or self.limits
         if cache is not None:
@@ -194,7 +243,11 @@ class LM:
                 self._outlet = Batched(sender, batch_api)
 
     async def complete(self, request: Request) -> Reply:
-        """Answer one request. Modules and wrappers call this; see `manyways.lowlevel.Model`."""
+        """Answer one request. Modules and wrappers call this; see `manyways.lowlevel.Model`.
+
+        Args:
+            request: The messages, and what the reply should look like.
+        """
         sender = self._sender
         if current().rehearsal:
             call = sender.record_unsent(request)

@@ -21,7 +21,13 @@ _ACCENT = re.compile("[\u0300-\u036f]")
 
 
 class BM25:
-    """A retriever that needs no service: `mw.configure(retriever=mw.BM25(texts))`."""
+    """A retriever that needs no service: `mw.configure(retriever=mw.BM25(texts))`.
+
+    Calling it with a `query` gives the `k` passages that best match the query's words.
+
+    Args:
+        texts: The passages to search.
+    """
 
     _tool_name = "search"
 
@@ -42,9 +48,14 @@ class BM25:
 
     @classmethod
     def from_folder(cls, path: str | os.PathLike[str]) -> Self:
-        """Index the text and Markdown files below a folder, as passages headed by their path."""
+        """Index the text and Markdown files below a folder, as passages headed by their path.
+
+        Args:
+            path: The folder. Its subfolders are included, and hidden files are not.
+        """
         return cls(read_passages(path))
 
+    # As a tool, it is described to the model by this docstring, so that is in cache keys.
     def __call__(self, query: str, k: int = 3) -> list[str]:
         """Search for the k passages that best match a query's words, best first."""
         scores: defaultdict[int, float] = defaultdict(float)

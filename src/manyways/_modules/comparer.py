@@ -42,12 +42,22 @@ class Comparer(ChainOfThought):
         )
 
     def check(self, inputs: Mapping[str, Any]) -> None:
-        """Raise InputError if the inputs do not fit the task, before any attempt is paid for."""
+        """Raise `InputError` if the inputs do not fit the task. Call it before paying for attempts.
+
+        Args:
+            inputs: The task's inputs by name.
+        """
         check_inputs(self.signature, inputs)
 
     async def forward(  # type: ignore[override]
         self, inputs: Mapping[str, Any], answers: Sequence[Prediction]
     ) -> Prediction:
+        """Write the final answer.
+
+        Args:
+            inputs: The task's inputs by name.
+            answers: The predictions to compare.
+        """
         checked = check_inputs(self.signature, inputs)
         blocks = [
             "\n".join([f"=== Attempt {i} ===", *_lines(answer)])

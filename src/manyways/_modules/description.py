@@ -58,7 +58,11 @@ class ModuleDescription:
 
 
 def describe(part: Part) -> ModuleDescription:
-    """What a module says of itself. Override its `__describe__` method to say more."""
+    """What a module says of itself. Override its `__describe__` method to say more.
+
+    Args:
+        part: A module, or something that a module holds, such as a `Tool` or an `Attempts`.
+    """
     if not is_part(part):
         raise ConfigurationError(f"describe takes a module, not a {type(part).__name__}.")
     return part.__describe__()

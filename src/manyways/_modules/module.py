@@ -28,7 +28,7 @@ _BUILT_IN = {kind.__name__: kind for kind in (str, int, float, bool)}
 class Module(Generic[Out]):
     """Subclass this, and define `forward` (async or plain) or `aforward`, to compose modules.
 
-    A module keeps no state from a call, so one instance serves any number of them at once.
+    A module keeps no state from a call, so one instance serves any number of concurrent calls.
     """
 
     _span_kind = "module"
@@ -37,11 +37,21 @@ class Module(Generic[Out]):
         return self.acall(*args, **kwargs)
 
     def acall(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Out]:
-        """Call the module. The arguments are its inputs and nothing else."""
+        """Call the module. `await module(...)` does the same.
+
+        Args:
+            *args: Its inputs, in order.
+            **kwargs: Its inputs by name. Options such as `lm` go in `mw.context`, not here.
+        """
         return watched(self._call(args, kwargs))
 
     def sync(self, /, *args: Any, **kwargs: Any) -> Out:
-        """Call the module and wait, from a script, a notebook or plain code inside a strategy."""
+        """Call the module and wait, from a script, a notebook or plain code inside a strategy.
+
+        Args:
+            *args: Its inputs, in order.
+            **kwargs: Its inputs by name.
+        """
         pred: Out = block(functools.partial(self._call, args, kwargs))
         return pred
 
@@ -171,7 +181,12 @@ class _Function(Module):
 
 
 def as_module(module: ModuleLike[Any], name: str = "module") -> Module:
-    """A module as it is, or a function as a module. `name` is the argument's, for the error."""
+    """Return a module unchanged, or wrap a function as a module.
+
+    Args:
+        module: A module, or a plain or async function that returns a `Prediction`.
+        name: What to call the argument in the error, if it is neither.
+    """
     if isinstance(module, Module):
         forward_of(module)
         if not is_ours(type(module).__call__):

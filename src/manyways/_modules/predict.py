@@ -32,7 +32,14 @@ _refusing_reasoning = WeakValueDictionary[int, ModelDescription]()
 class Predict(Predictor[Out]):
     """Ask a model for a signature's outputs.
 
-    `demos` are worked examples, each a dict of inputs and outputs. `params` go into the request.
+    Args:
+        signature: The task: a string such as `"question -> answer: int"`, or a `Signature` class.
+        instructions: What the model should do. They replace the signature's own.
+        lm: The model. By default it comes from the strategy around the call, then from
+            `mw.context`, then from `mw.configure`.
+        demos: Worked examples to show the model, each a dict of inputs and outputs.
+        **params: Model parameters, such as `temperature`. They override a strategy's and the
+            model's.
     """
 
     def __init__(
@@ -94,7 +101,7 @@ class Predict(Predictor[Out]):
 
 
 class ChainOfThought(Predict[Out]):
-    """Predict, with a `reasoning` output ahead of the others."""
+    """`Predict` with a `reasoning` output ahead of the others. It takes the same arguments."""
 
     def _extend(self, spec: Spec) -> Spec:
         reasoning = Field(desc="think step by step before you answer")

@@ -14,13 +14,23 @@ from .module import Module
 class Retrieve(Module):
     """Search for passages that match a query."""
 
+    # As a tool, it is described to the model by the docstring above, so that is in cache keys.
     _tool_name = "search"
 
     def __init__(self, k: int = 3) -> None:
+        """Use the retriever that was given to `mw.configure` or `mw.context`.
+
+        Args:
+            k: The most passages to return.
+        """
         self.k: int = whole_number("k", k)
 
     async def forward(self, query: str) -> Prediction:
-        """Up to `k` passages from the configured retriever, in the field `passages`."""
+        """Up to `k` passages from the configured retriever, in the field `passages`.
+
+        Args:
+            query: What to search for.
+        """
         retriever = nearest_retriever()
         if retriever is None:
             raise ConfigurationError(

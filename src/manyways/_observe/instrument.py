@@ -8,10 +8,12 @@ from .._runtime.tracing import settings
 
 
 def instrument(*, opentelemetry: Any = False, content: bool = False) -> None:
-    """Set, for the process, whether to make OpenTelemetry spans, and what they and logs may hold.
+    """Set up OpenTelemetry, and what traces and logs may contain, for the whole process.
 
-    `opentelemetry` is True for the global tracer provider, or a provider. With `content`, prompts,
-    replies, tool data and error messages are included.
+    Args:
+        opentelemetry: True makes spans with the global tracer provider. You may also pass a
+            provider.
+        content: Include prompts, replies, tool data and error messages in spans and logs.
     """
     one_of("content", content, (True, False))
     if not isinstance(opentelemetry, bool | None) and (

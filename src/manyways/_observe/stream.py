@@ -90,6 +90,11 @@ async def stream(
     """Call a module, and iterate over its events. Leaving the block cancels the call.
 
     The last event has the type "result" and a `prediction`; if the call fails, iterating raises.
+
+    Args:
+        module: What to call.
+        *args: Its inputs, in order.
+        **inputs: Its inputs by name.
     """
     async with watching(Events(), module, args, inputs) as events:
         yield events

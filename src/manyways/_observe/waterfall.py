@@ -46,7 +46,11 @@ class Waterfall:
         return "\n".join([self._title, *rows, "(. queued, # in flight, = running, x cancelled)"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained HTML page. It holds every prompt and reply."""
+        """Write one self-contained HTML page. It holds every prompt and reply.
+
+        Args:
+            path: The file to write.
+        """
         Path(path).write_text(page.document(self._title, self._lines), "utf-8", "replace")
 
     def _repr_html_(self) -> str:
@@ -54,7 +58,11 @@ class Waterfall:
 
 
 def waterfall(result: Prediction | BaseException) -> Waterfall:
-    """The attempts, nested calls and judges behind a prediction or an error, along a time axis."""
+    """The attempts, nested calls and judges behind a prediction or an error, along a time axis.
+
+    Args:
+        result: What a module returned or raised in this process.
+    """
     return Waterfall(result)
 
 

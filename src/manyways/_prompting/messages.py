@@ -61,7 +61,11 @@ def show(value: Any) -> str:
 
 
 def as_text(pred: Prediction | None) -> str:
-    """A prediction as another model should read it. For `Chat`, that is what the model wrote."""
+    """A prediction as another model should read it. For `Chat`, that is what the model wrote.
+
+    Args:
+        pred: The prediction. None gives an empty string.
+    """
     if pred is None:
         return ""
     return str(pred.text or show(pred.tool_calls)) if is_chat(pred) else show_fields(vars(pred))
@@ -72,7 +76,11 @@ def is_chat(pred: Prediction) -> bool:
 
 
 def quoted(value: Any) -> str:
-    """A value as one line of JSON, so that nothing in it can end the place where it is shown."""
+    """A value as one line of JSON, so that its text cannot pose as another part of a prompt.
+
+    Args:
+        value: Text, or anything that has a JSON form.
+    """
     return to_json(show(value)).replace("</", "<\\/")
 
 

@@ -25,9 +25,15 @@ _lock = threading.RLock()
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """Caps for a `with mw.context(budget=...)` block. `cost` is in dollars.
+    """Caps on what a `with mw.context(budget=...)` block may spend.
 
     It is a plain value: each block counts from zero, and nested blocks all apply.
+
+    Attributes:
+        requests: The most requests. Retries count, and replies from the cache do not.
+        tokens: No request is sent once this many tokens are used. Those in flight still finish.
+        cost: The same, in dollars. It needs the model's price.
+        seconds: The time allowed, from the start of the block.
     """
 
     requests: int | None = None

@@ -42,7 +42,13 @@ def watched(coroutine: C) -> C:
 
 
 async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a user's function: await an async one, and run a plain one in a thread."""
+    """Call a user's function: await an async one, and run a plain one in a thread.
+
+    Args:
+        function: What to call.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments.
+    """
     made: list[Coroutine[Any, Any, Any]] = []
     outer = _made.get()
     _made.set(made)

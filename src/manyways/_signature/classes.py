@@ -38,7 +38,13 @@ class Signature(Outputs):
             cls._local_names = {**cls._local_names, **sys._getframe(1).f_locals}
 
     def __new__(cls, signature: str = "", instructions: str = "", **inputs: object) -> Spec:  # type: ignore[misc]
-        """`Signature("question -> answer", "Be brief.")` makes a signature from a string."""
+        """Make a signature from a string, as in `Signature("question -> answer", "Be brief.")`.
+
+        Args:
+            signature: The inputs and outputs.
+            instructions: What the model should do.
+            **inputs: Always an error. Inputs go to a module, not to its signature.
+        """
         if cls is not Signature or not (signature and isinstance(signature, str)) or inputs:
             raise ConfigurationError(
                 "A Signature is not called. Give the class, or a string, to a module: "
@@ -51,22 +57,44 @@ class Signature(Outputs):
 
     @classmethod
     def with_instructions(cls, instructions: str) -> Spec:
-        """A copy with other instructions."""
+        """A copy with other instructions.
+
+        Args:
+            instructions: What the model should do.
+        """
         return resolve(cls).with_instructions(instructions)
 
     @classmethod
     def append(cls, name: str, field: Any, type_: Any = ...) -> Spec:
-        """A copy with one more input or output, after the others."""
+        """A copy with one more input or output, after the others.
+
+        Args:
+            name: The field's name.
+            field: An `InputField()` or an `OutputField()`.
+            type_: The field's type. The default is text.
+        """
         return resolve(cls).append(name, field, type_)
 
     @classmethod
     def prepend(cls, name: str, field: Any, type_: Any = ...) -> Spec:
-        """A copy with one more input or output, before the others."""
+        """A copy with one more input or output, before the others.
+
+        Args:
+            name: The field's name.
+            field: An `InputField()` or an `OutputField()`.
+            type_: The field's type. The default is text.
+        """
         return resolve(cls).prepend(name, field, type_)
 
     @classmethod
     def with_updated_fields(cls, name: str, type_: Any = ..., **changes: Any) -> Spec:
-        """A copy in which one field has another type, `desc`, `default` or constraint."""
+        """A copy in which one field is changed.
+
+        Args:
+            name: The field's name.
+            type_: Its new type. By default it keeps its type.
+            **changes: Its new `desc`, `default` or constraints.
+        """
         return resolve(cls).with_updated_fields(name, type_, **changes)
 
 

@@ -51,12 +51,25 @@ class Field:
 
 
 def InputField(*, desc: str = "", default: Any = ..., **constraints: Any) -> Any:
-    """Declare an input of a class signature. It takes pydantic's constraints, such as `ge=0`."""
+    """Declare an input of a class signature.
+
+    Args:
+        desc: A description, which the model reads.
+        default: The value to use when a call leaves this input out.
+        **constraints: pydantic's constraints, such as `ge=0` or `max_length=100`.
+    """
     return _declare(True, desc, default, constraints)
 
 
 def OutputField(*, desc: str = "", default: Any = ..., **constraints: Any) -> Any:
-    """Declare an output of a class signature. It takes pydantic's constraints, such as `ge=0`."""
+    """Declare an output of a class signature.
+
+    Args:
+        desc: A description, which the model reads.
+        default: The value to use when the model leaves this output out.
+        **constraints: pydantic's constraints, such as `ge=0`. A reply that breaks one is asked for
+            again.
+    """
     return _declare(False, desc, default, constraints)
 
 

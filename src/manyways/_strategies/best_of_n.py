@@ -1,4 +1,4 @@
-"""BestOfN: several attempts at once, until one is good enough."""
+"""BestOfN: several concurrent attempts, until one is good enough."""
 
 from typing import Any
 
@@ -20,9 +20,23 @@ from .base import Repeating
 class BestOfN(Repeating[Out]):
     """Return the first of N attempts whose reward reaches the threshold, or else the best.
 
-    `concurrency=1` is the sequential run; `ordered=True` returns what that run would, sooner.
-    `hedge` starts with one attempt, and adds another when one falls short or is slow.
-    With lists for `lm` or `temperature`, attempt i takes item i and the last item repeats.
+    Args:
+        module: What each attempt runs.
+        N: The most attempts.
+        reward_fn: `reward_fn(args, pred)` scores an attempt, given its inputs as a dict and its
+            prediction. It may be plain or async, and returns a number, a bool or a `Score`.
+        threshold: The reward that is good enough. With None, all N attempts are made.
+        fail_count: Raise an attempt's error once this many have failed. The default is N.
+        concurrency: The most attempts that run at the same time. With 1, they run one after
+            another.
+        temperature: The attempts' temperature. None leaves it to the model. With a list, attempt i
+            takes item i and the last item repeats.
+        lm: The model for predictors that have none of their own. It may be a list in the same way.
+        ordered: Return the answer that `concurrency=1` would, by waiting for earlier attempts
+            before accepting a later one.
+        hedge: Start with one attempt, and add another when one falls short or after this many
+            seconds. "auto" learns the delay from earlier calls. With None, attempts start as soon
+            as the limits have room for them.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""MultiChainComparison: several chains of reasoning at once, then one call that weighs them."""
+"""MultiChainComparison: concurrent chains of reasoning, then one call that compares them."""
 
 import warnings
 from collections.abc import Mapping
@@ -33,8 +33,21 @@ DEFAULT_TEMPERATURE = Default(0.7)
 class MultiChainComparison(Module[Out]):
     """Make M attempts, then one call that reads them and writes the final answer.
 
-    The template may use {M}, {attempts_text} and the inputs. With `reward_fn` and `threshold`, an
-    attempt that passes is returned at once. With `quorum`, that many attempts are enough.
+    Args:
+        signature: The task, such as `"question -> answer"`.
+        inner_module: What each attempt runs. The default is `ChainOfThought(signature)`.
+        M: The number of attempts.
+        temperature: The attempts' temperature, or a list as for `BestOfN`. The comparison does not
+            use it.
+        comparison_template: The comparison's prompt. It may use `{M}`, `{attempts_text}` and the
+            names of the inputs.
+        config: Model parameters for the attempts and the comparison.
+        lm: The model, or a list as for `BestOfN`. The model of the last attempt that completed
+            makes the comparison.
+        concurrency: The most attempts that run at the same time.
+        reward_fn: Scores each attempt, as for `BestOfN`. It needs a `threshold`.
+        threshold: An attempt with at least this reward is returned immediately, with no comparison.
+        quorum: Start the comparison once this many attempts have completed, and cancel the rest.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Refine: one attempt at a time, each with advice drawn from the one before."""
+"""Refine: one attempt at a time, each with advice based on the one before."""
 
 import math
 from dataclasses import replace
@@ -24,8 +24,20 @@ from .base import Repeating
 class Refine(Repeating[Out]):
     """Return the first of N attempts whose reward reaches the threshold, or else the best.
 
-    Between attempts a model writes a hint for each predictor. It is shown the source of
-    `reward_fn`, which so goes to the provider, unless `show_reward_source` is false.
+    The attempts run one after another. Between them, a model writes a hint for each predictor.
+
+    Args:
+        module: What each attempt runs.
+        N: The most attempts.
+        reward_fn: Scores an attempt, as for `BestOfN`. If it returns a `Score` with feedback, that
+            is the hint, and no model is asked for one.
+        threshold: The reward that is good enough. With None, all N attempts are made.
+        fail_count: Raise an attempt's error once this many have failed. The default is N.
+        temperature: The attempts' temperature, or a list as for `BestOfN`.
+        lm: The attempts' model, or a list as for `BestOfN`.
+        feedback_lm: The model that writes the hints. The default is the attempt's model.
+        show_reward_source: Show that model the source code of `reward_fn`, which sends the code to
+            the provider.
     """
 
     def __init__(

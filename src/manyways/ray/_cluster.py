@@ -17,8 +17,11 @@ _LEAST_ROWS = 8
 def connect(**options: Any) -> None:
     """Join the cluster at `RAY_ADDRESS`, or else start a private Ray on this machine.
 
-    A private Ray uses only loopback, and has no dashboard and no usage reporting. `options` go to
-    `ray.init`. If Ray is already connected, this does nothing.
+    A private Ray uses only loopback, and has no dashboard and no usage reporting. If Ray is already
+    connected, this does nothing.
+
+    Args:
+        **options: Passed to `ray.init`.
     """
     if ray.is_initialized():
         return

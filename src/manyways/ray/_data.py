@@ -37,9 +37,15 @@ def map_rows(
 ) -> ray.data.Dataset:
     """The dataset, with columns for the outputs, `reward`, `stop_reason`, `error` and usage.
 
-    `concurrency` is the rows at once in the whole job, shared among the `actors`. Each `Limits` in
-    the program is one quota for all of them. The result is lazy, and each use of it pays again:
-    write it out, or call `materialize()`.
+    Each `Limits` in the program is one quota for all the actors. The result is lazy, and each use
+    of it pays again: write it out, or call `materialize()`.
+
+    Args:
+        module: What to run on each row.
+        dataset: The rows. Their columns are matched to the module's inputs by name.
+        concurrency: The most rows that run at the same time in the whole job.
+        actors: How many Ray actors share those rows. The default depends on `concurrency` and on
+            the cluster's CPUs.
     """
     module = as_module(module)
     if not isinstance(dataset, ray.data.Dataset):

@@ -14,10 +14,17 @@ from ._script import Replies, Request, Script
 
 
 class FakeLM(LM):
-    """An LM that answers from a script. Prompts, limits, retries and parsing are all the real ones.
+    """An `LM` that answers from a script. Prompts, limits, retries and parsing are the real ones.
 
-    `replies` is a list, one reply for every request, or a function (plain or async) of the Request.
-    A reply is a dict of outputs, raw text, a ToolCall or a list of them, a Fault, or an exception.
+    Args:
+        replies: A list of replies to give in order, one reply for every request, or a plain or
+            async function from a `Request` to a reply. A reply is a dict of outputs, raw text, a
+            `ToolCall` or a list of them, a `Fault`, or an exception to raise.
+        model: The name that it has in details and reports.
+        **options: Any other arguments of `LM`.
+
+    Attributes:
+        requests: Every request that it has been sent, in order.
     """
 
     def __init__(self, replies: Replies, *, model: str = "fake", **options: Any) -> None:

@@ -31,10 +31,16 @@ def local_model(
     threads: int | None = None,
     **options: Any,
 ) -> Iterator[LM]:
-    """Fetch a model and a server if they are not cached, serve on loopback, and yield an LM.
+    """Serve a small real model on loopback, and yield an `LM` for it.
 
-    `model` is a SmolLM2 repository on Hugging Face, or the path of any GGUF file. `options` go to
-    the LM. It needs the `local` extra. The server stops with the block, or with this process.
+    The model and the server are downloaded on first use. The server stops with the block, or with
+    this process. It needs the `local` extra.
+
+    Args:
+        model: A SmolLM2 repository on Hugging Face, or the path of any GGUF file.
+        slots: How many requests the server works on concurrently.
+        threads: The server's CPU threads. The default is half of the cores, and at most 4.
+        **options: Any other arguments of `LM`.
     """
     fetch = import_extra("manyways.testing._fetch", "local")
     # llama.cpp's threads spin, and collapse if they must share their cores.

@@ -14,10 +14,15 @@ from .._protocols import Json
 
 @dataclass(kw_only=True)
 class Request:
-    """A request as the server saw it. `status` is "open" until it is answered or dropped.
+    """A request as the server saw it.
 
-    `arrived` is in monotonic seconds. `tokens` counts its prompt and reply, once it is answered.
-    `api` is its wire format: "chat", "responses" or "anthropic".
+    Attributes:
+        body: Its JSON body.
+        index: Its position among the server's requests, counting from 0.
+        status: "open" until it is "answered" or "refused", or the client has "disconnected".
+        arrived: When it arrived, in monotonic seconds.
+        tokens: The tokens of its prompt and reply, once it is answered.
+        api: The API that it used: "chat", "responses" or "anthropic".
     """
 
     body: Json = field(repr=False)
@@ -63,7 +68,14 @@ def parts_of(message: Json) -> list[Json]:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A reply that calls a tool. Arguments given as a string are sent as they are."""
+    """A scripted reply that calls a tool.
+
+    Attributes:
+        name: The tool's name.
+        arguments: Its arguments as a dict. A string is sent unchanged, even if it is not valid
+            JSON.
+        id: The call's id. By default one is made up.
+    """
 
     name: str
     arguments: Mapping[str, Any] | str | None = None
@@ -86,10 +98,13 @@ FAULTS: dict[str, tuple[int, str | None, str]] = {
 
 @dataclass(frozen=True)
 class Fault:
-    """A reply that fails as providers do.
+    """A scripted reply that fails as providers do.
 
-    `kind` is one of "rate_limit", "no_credit", "bad_key", "context_overflow", "bad_request",
-    "server_error", "overloaded", "html_gateway", "error_in_200" and "disconnect".
+    Attributes:
+        kind: One of "rate_limit", "no_credit", "bad_key", "context_overflow", "bad_request",
+            "server_error", "overloaded", "html_gateway", "error_in_200" and "disconnect".
+        message: The error's text, in place of the usual one for its kind.
+        retry_after: The seconds that its `retry-after` header asks the client to wait.
     """
 
     kind: str

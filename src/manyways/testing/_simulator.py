@@ -32,19 +32,34 @@ class Draw(NamedTuple):
 
 
 class Simulator:
-    """A provider on loopback, for the length of a `with` block. It speaks all three wire formats.
+    """A provider on loopback, for the length of a `with` block.
 
-    Latency is lognormal around the median `latency`; a share `slow_rate` is ten times slower. A
+    It serves Chat Completions, Responses, Anthropic's Messages and both Batch APIs. By default a
     reply fits the request's schema, with "pass" or "fail" in every string, true or false in every
-    bool and 1 or 0 in every number. `replies`, as for FakeLM, replaces that.
+    bool, and 1 or 0 in every number.
 
-    A quota holds `burst` seconds of its rate, and is announced unless `headers` is false. A share
-    `fault_rate` of requests fails in a way that a retry mends. A request with any body key in
-    `refuses`, such as "temperature" or "tools", gets a 400.
+    Args:
+        latency: The median seconds that a reply takes.
+        sigma: The spread of the latency, which is lognormal. With 0, every reply takes `latency`.
+        slow_rate: The share of replies that take ten times as long.
+        pass_rate: The share of replies that say "pass".
+        seed: The seed for latencies, passes and faults.
+        replies: A script, as for `FakeLM`, in place of the default replies.
+        requests_per_minute: The rate of requests above which it answers 429.
+        tokens_per_minute: The rate of tokens above which it answers 429.
+        burst: How many seconds' worth of each rate may be used in one burst.
+        headers: Whether it announces those limits in its headers.
+        fault_rate: The share of requests that fail in a way that a retry fixes.
+        refuses: Keys of the request's body that get a 400, such as "temperature" or "tools".
+        tls: A server's SSL context, to serve HTTPS.
+        first_token: The seconds until a streamed reply begins. The rest of it is spread over the
+            latency. By default the whole reply comes at the end.
+        prompt_cache: "marked" caches the prefixes that a request marks, and "automatic" caches
+            every prefix. An entry can be read once its request has had its first token.
+        batch_seconds: How long a batch job takes.
 
-    With `first_token`, a streamed reply begins after that many seconds, and the rest of it is
-    spread over the latency. `prompt_cache` is "marked" or "automatic"; an entry can be read once
-    its request has had its first token. A batch job takes `batch_seconds`.
+    Attributes:
+        requests: Every request that it has been sent, in order.
     """
 
     def __init__(
@@ -121,20 +136,34 @@ class Simulator:
         return self._batches.jobs
 
     def lm(self, **options: Any) -> LM:
-        """A model that talks to this server."""
+        """A model that talks to this server.
+
+        Args:
+            **options: Any other arguments of `LM`.
+        """
         if self._marked:
             options.setdefault("prompt_cache", True)
         return LM("manyways.testing/simulated", base_url=self.url, **options)
 
     def draw(self, prompt: str, index: int) -> Draw:
-        """What a prompt gets the index-th time that it is asked, or when sent with that `seed`."""
+        """The `latency` that a prompt gets, and whether its reply `passes`.
+
+        Args:
+            prompt: The text of the request's last user turn.
+            index: The request's `seed`, or if it has none, how often the prompt was asked before.
+        """
         chance = random.Random(f"{self._seed} {index} {prompt}")
         latency = self._latency * chance.lognormvariate(0, self._sigma)
         passes = chance.random() < self._pass_rate
         return Draw(latency * (10 if chance.random() < self._slow_rate else 1), passes)
 
     async def wait_for(self, condition: Callable[[], object]) -> None:
-        """Wait until a condition on `requests` or `connections` holds, without polling."""
+        """Wait until a condition holds, without polling.
+
+        Args:
+            condition: A function with no arguments. It is checked whenever `requests` or
+                `connections` changes.
+        """
         self._watchers.add(signal := Signal())
         try:
             while not condition():

@@ -56,7 +56,14 @@ def read_rows(
 ) -> FileRows:
     """The rows of a JSONL, JSON, CSV, TSV, XLSX or Parquet file, as dicts, read lazily.
 
-    The options are for a file that is ambiguous; its error says which to give.
+    The options are needed only for a file that is ambiguous, and its error says which to give.
+
+    Args:
+        path: The file. Its suffix says which format it has.
+        separator: The character between the cells of a CSV or TSV file, or "tab".
+        encoding: The encoding of a text file, such as "cp1252".
+        header_line: The number of the line that holds the column names, counting from 1.
+        sheet: The name of the sheet to read from a workbook.
     """
     file = Path(path).expanduser()
     if not file.is_file():
