@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from collections import Counter
 import anyio
 import pydantic
 import pytest
-from helpers import qa
+from helpers import qa, use
 from test_cli import Shell
 
 import manyways as mw
@@ -79,6 +80,19 @@ def test_a_missing_ray_is_named():
     code = "import sys; sys.modules['ray'] = None; import manyways.ray"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install ".[ray]"' in done.stderr
+
+
+def test_an_actor_waits_out_an_outage_only_for_the_patience_that_it_was_given():
+    pytest.importorskip("ray")
+    from manyways._runtime.row import Row
+    from manyways.ray._pool import RowActor
+
+    use(lambda request: Fault("server_error") if request.index else {"answer": "a"}, max_retries=0)
+    actor = RowActor(pickle.dumps((qa(), {})), [], patience=0)
+    _, first, _ = anyio.run(actor.line_for, 0, Row(question="q"))
+    _, second, _ = anyio.run(actor.line_for, 1, Row(question="r"))
+    assert first is None
+    assert "after 0 s of an outage" in second.message
 
 
 def test_a_private_ray_keeps_to_this_machine(ray):

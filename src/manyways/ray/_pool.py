@@ -22,6 +22,7 @@ from .._errors import ConfigurationError
 from .._modules.description import describe
 from .._modules.module import Module
 from .._result import Result
+from .._runtime.rank import PATIENCE
 from .._runtime.row import Row
 from .._text import error_text
 from ._cluster import size_pool
@@ -52,11 +53,11 @@ class _Failure(NamedTuple):
 
 
 class RowActor:
-    def __init__(self, packed: bytes, folders: list[str]) -> None:
+    def __init__(self, packed: bytes, folders: list[str], patience: float) -> None:
         sys.path += folders  # for what the program imports from beside it
         self._problem = None
         try:
-            self._worker = Worker(packed)
+            self._worker = Worker(packed, patience)
         except Exception as error:  # raised here, Ray would print it as a crash
             self._problem = error_text(error)
 
@@ -105,7 +106,11 @@ class Pool:
 
 @contextlib.asynccontextmanager
 async def open_pool(
-    module: Module, home: str | None, actors: int | None, concurrency: int
+    module: Module,
+    home: str | None,
+    actors: int | None,
+    concurrency: int,
+    patience: float = PATIENCE,
 ) -> AsyncIterator[Pool]:
     """`home` names the Python module that holds the program. Workers need not have its file."""
     folders = [os.getcwd()]
@@ -116,7 +121,8 @@ async def open_pool(
     packed, kind = pack(module), ray.remote(RowActor)
     options: dict[str, Any] = {"num_cpus": cpus, "scheduling_strategy": "SPREAD"}
     options |= {"max_concurrency": concurrency, "max_restarts": -1}
-    started: list[Any] = [kind.options(**options).remote(packed, folders) for _ in range(count)]
+    given = packed, folders, patience
+    started: list[Any] = [kind.options(**options).remote(*given) for _ in range(count)]
     try:
         for actor in started:
             try:

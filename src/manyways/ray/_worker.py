@@ -11,7 +11,7 @@ from .._modules.description import describe
 from .._modules.module import Module
 from .._result import Result
 from .._runtime.budget import Budget
-from .._runtime.rank import Backlog
+from .._runtime.rank import PATIENCE, Backlog
 from .._runtime.row import Row
 from .._runtime.scope import ambient_lm, context, current, enter, nearest_retriever
 from ._counts import store_for
@@ -44,11 +44,11 @@ def pack(module: Module) -> bytes:
 
 
 class Worker:
-    def __init__(self, packed: bytes) -> None:
+    def __init__(self, packed: bytes, patience: float = PATIENCE) -> None:
         self.module, self._settings = pickle.loads(packed)
         self._fields = describe(self.module).inputs
         # Never closed: an actor cannot know that no rows are to come, so it does not speculate.
-        self._backlog = Backlog()
+        self._backlog = Backlog(patience=patience)
 
     async def call(self, index: int, row: Row) -> Result:
         with context(**self._settings), enter(backlog=self._backlog):
