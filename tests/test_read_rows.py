@@ -223,4 +223,4 @@ def test_any_table_survives_the_round_trip(tmp_path, grid, separator):
 def test_a_code_page_is_found_and_named(text, encoding, tmp_path, caplog):
     (tmp_path / "a.csv").write_bytes(f"a,b\n1,{text}\n".encode(encoding))
     assert list(mw.read_rows(tmp_path / "a.csv")) == [{"a": "1", "b": text}]
-    assert "name its encoding" in caplog.text
+    assert caplog.text.count("name its encoding") == 1

@@ -13,6 +13,7 @@ from .binary import read_parquet, read_workbook
 from .delimited import read_delimited
 from .json_rows import read_json_rows
 from .options import Options
+from .text import detect_encoding
 
 _READERS: dict[str, Callable[[Options], Iterator[Row | InputError]]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json_rows),
@@ -75,4 +76,6 @@ def read_rows(
         raise InputError(f"separator must be one character, or 'tab'; got {separator!r}.")
     if header_line is not None:
         whole_number("header_line", header_line)
+    if not encoding and _READERS[file.suffix.lower()] in (read_json_rows, read_delimited):
+        encoding = detect_encoding(file)  # once, since a reader makes several passes
     return FileRows(Options(file, separator, encoding, header_line, sheet))

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Generator
 from functools import partial
+from pathlib import Path
 
 from ..._errors import InputError
 from ..._text import MOST_BYTES_EXAMINED, encoding_of
@@ -14,17 +15,13 @@ _FENCE = re.compile(r"```\w*\s*")
 _STRAY = re.compile("[\udc80-\udcff]")
 
 
-def lines(options: Options, newline: str = "") -> Generator[str, None, None]:
-    encoding = options.encoding or _detect(options)
-    number, fenced = 0, False
+def lines(options: Options) -> Generator[str, None, None]:
+    encoding, number, fenced = options.encoding, 0, False
     try:
         # Bad bytes are let through as marks, so that the error can name their line.
-        with options.path.open(
-            encoding=encoding, errors="surrogateescape", newline=newline
-        ) as file:
-            for number, line in enumerate(
-                iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), 1
-            ):
+        with options.path.open(encoding=encoding, errors="surrogateescape", newline="") as file:
+            read_line = partial(file.readline, MAX_ROW_CHARACTERS + 1)
+            for number, line in enumerate(iter(read_line, ""), 1):
                 if len(line) > MAX_ROW_CHARACTERS:
                     raise options.error(
                         number, f"it is over {MAX_ROW_CHARACTERS:,} characters long."
@@ -42,14 +39,15 @@ def lines(options: Options, newline: str = "") -> Generator[str, None, None]:
         raise options.error(number + 1, f"from here on it is not {encoding} text.") from None
 
 
-def _detect(options: Options) -> str:
-    with options.path.open("rb") as file:
-        head = file.read(MOST_BYTES_EXAMINED)
+def detect_encoding(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            head = file.read(MOST_BYTES_EXAMINED)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
-        raise InputError(f"{options.path} is not text; it may be a workbook or an archive.")
+        raise InputError(f"{path} is not text; it may be a workbook or an archive.")
     encoding = encoding_of(head)
     if not encoding.lower().startswith("utf"):  # a few words may fit several code pages
-        _log.warning(
-            "%s is read as %s. If that is wrong, name its encoding.", options.path, encoding
-        )
+        _log.warning("%s is read as %s. If that is wrong, name its encoding.", path, encoding)
     return encoding
