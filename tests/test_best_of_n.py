@@ -147,7 +147,7 @@ Dspy = type("Predict", (), {"__module__": "dspy.predict", "__call__": print})
         ({"N": 2.5}, "N must be"),
         ({"reward_fn": 1.0}, "reward_fn must be a callable"),
         ({"reward_fn": None}, "reward_fn must be a callable"),
-        ({"reward_fn": lambda pred: 1}, "those two arguments"),
+        ({"reward_fn": lambda pred: 1}, r"\(args, pred\); got a function with other"),
         ({"reward_fn": qa()}, "call the judge from inside"),
         ({"threshold": "1"}, "threshold must be a number"),
         ({"threshold": float("nan")}, "threshold must be a number"),

@@ -135,3 +135,13 @@ def test_the_frozen_sample_of_format_1_opens_whole(tmp_path):
     assert mw.BestOfN(qa(), 2, as_number, concurrency=1).sync("Pick a number.").answer == "7"
     agent = mw.ReAct("question -> answer", tools=[mw.Tool(lambda city: "rain", name="weather")])
     assert agent.sync("Is Oslo wet?").answer == "yes"
+
+
+async def test_a_cache_that_is_turned_on_later_keeps_to_the_size_that_was_given():
+    lm = use({"answer": "longer than the cache"}, cache_bytes=10)
+    lm.update(cache=True)
+    await qa()("Q")
+    await qa()("Q")
+    assert len(lm.requests) == 2
+    with pytest.raises(mw.ConfigurationError, match=r"limits must be mw\.Limits"):
+        lm.update(limits=5)

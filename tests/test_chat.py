@@ -121,6 +121,21 @@ async def test_a_pdf_in_each_format(api, kind):
     assert f'"type": "{kind}"' in json.dumps(lm.requests[0].body)
 
 
+async def test_a_signature_string_knows_file_without_an_import():
+    use([{"title": "T"}])
+    assert (await mw.Predict("paper: File -> title")(mw.File(PDF))).title == "T"
+    with pytest.raises(mw.InputError, match=r"wrap the path or bytes in mw\.File"):
+        await mw.Predict("paper: File -> title")(mw.Image("https://example.com/a.png"))
+
+
+async def test_anthropic_is_not_sent_the_response_format_that_means_plain_text():
+    lm = use(["Hello"], api="anthropic")
+    assert (await mw.Chat(response_format={"type": "text"})("Hi")).text == "Hello"
+    assert lm.requests[0].body.keys().isdisjoint({"response_format", "output_config"})
+    with pytest.raises(mw.InputError, match="only with a schema"):
+        await mw.Chat(response_format={"type": "json_object"})("Hi")
+
+
 async def test_a_pdf_is_refused_where_none_is_taken():
     lm = mw.LM("ollama/m", base_url="http://127.0.0.1:9/v1")
     with pytest.raises(mw.ConfigurationError, match="takes no PDFs"):
@@ -250,6 +265,15 @@ async def test_a_replay_gives_the_recorded_winner_and_sends_nothing(tmp_path):
     with pytest.raises(mw.ConfigurationError, match=r"(?s)never recorded.*Unheard of"):
         await best("Unheard of")
     assert not replay.requests
+
+
+def test_a_replay_cannot_be_turned_into_real_requests_by_mistake(tmp_path):
+    (tmp_path / "tape.sqlite").touch()
+    lm = FakeLM([], cache=tmp_path / "tape.sqlite", replay=True)
+    with pytest.raises(mw.ConfigurationError, match="needs cache="):
+        lm.update(cache=False)
+    with pytest.raises(mw.ConfigurationError, match=r"Did you mean mw\.LM\(\.\.\., replay=\)"):
+        mw.Predict("q -> answer", replay=True)
 
 
 async def test_a_replay_repeats_a_failure(tmp_path):

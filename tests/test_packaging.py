@@ -37,6 +37,12 @@ def test_importing_is_light():
     assert loaded & set(heavy.split()) == set()
 
 
+@pytest.mark.slow
+def test_making_a_model_leaves_httpx_whole_for_the_host_program():
+    code = "import manyways; manyways.LM('m'); import httpx; print(type(httpx.main).__name__)"
+    assert run(sys.executable, "-c", code).stdout.strip() == "Command"
+
+
 @pytest.mark.release
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -45,6 +45,11 @@ def one_of(name: str, value: object, choices: Iterable[object]) -> None:
         )
 
 
+def instance_of(name: str, value: object, kinds: Any, wanted: str) -> None:
+    if not isinstance(value, kinds):
+        raise ConfigurationError(f"{name} must be {wanted}, not a {type(value).__name__}.")
+
+
 def accepts(function: Callable[..., object], arguments: int) -> bool:
     """Whether it can be called with this many positional arguments, as far as one can tell."""
     try:

@@ -22,7 +22,26 @@ _KINDS = {
 }
 
 
-class Image:
+class _Attachment:
+    __slots__ = ("url",)
+    url: str
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Attachment) and self.url == other.url
+
+    def __hash__(self) -> int:
+        return hash(self.url)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({shorten(self.url, 60)!r})"
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
+        kind = File if issubclass(cls, File) else Image
+        return core_schema.no_info_plain_validator_function(partial(_only, kind))
+
+
+class Image(_Attachment):
     """A PNG, JPEG, GIF or WebP image, as an input.
 
     Args:
@@ -30,8 +49,7 @@ class Image:
             for the provider to fetch.
     """
 
-    __slots__ = ("url",)
-    url: str
+    __slots__ = ()
 
     def __init__(self, source: str | os.PathLike[str] | bytes) -> None:
         if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
@@ -44,29 +62,15 @@ class Image:
             raise InputError(f"{shorten(str(what), 100)} is not a PNG, JPEG, GIF or WebP image.")
         self.url = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Image) and self.url == other.url
 
-    def __hash__(self) -> int:
-        return hash(self.url)
-
-    def __repr__(self) -> str:
-        return f"Image({shorten(self.url, 60)!r})"
-
-    @classmethod
-    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
-        return core_schema.no_info_plain_validator_function(partial(_only, Image))
-
-
-class File:
+class File(_Attachment):
     """A PDF, as an input.
 
     Args:
         source: A path or bytes, of at most 50 MB. A file is read immediately.
     """
 
-    __slots__ = ("url",)
-    url: str
+    __slots__ = ()
 
     def __init__(self, source: str | os.PathLike[str] | bytes) -> None:
         if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
@@ -78,19 +82,6 @@ class File:
         if len(data) > _MOST_PDF_BYTES:
             raise InputError(f"The PDF is over {_MOST_PDF_BYTES // 10**6} MB. Split it.")
         self.url = f"{_PDF};base64,{base64.b64encode(data).decode()}"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, File) and self.url == other.url
-
-    def __hash__(self) -> int:
-        return hash(self.url)
-
-    def __repr__(self) -> str:
-        return f"File({shorten(self.url, 60)!r})"
-
-    @classmethod
-    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
-        return core_schema.no_info_plain_validator_function(partial(_only, File))
 
 
 def is_pdf(url: str) -> bool:

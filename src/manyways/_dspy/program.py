@@ -11,6 +11,7 @@ from typing import Any
 
 import sniffio
 
+from .._checks import instance_of
 from .._details import Produced
 from .._errors import ConfigurationError, ParseError
 from .._modules.description import ModuleDescription, describe
@@ -34,8 +35,7 @@ class Program(Module):
                 "from_dspy takes a DSPy module, such as dspy.Predict('question -> answer'), or a "
                 f"function that calls one; got {shorten(repr(program), 60)}."
             )
-        if not isinstance(models, Mapping | None):
-            raise ConfigurationError("models must be a dict from DSPy's model names to mw.LM.")
+        instance_of("models", models, Mapping | None, "a dict from DSPy's model names to mw.LM")
         self._program, self._models = program, dict(models or {})
         for name, lm in self._models.items():
             check_lm(lm, f"models[{name!r}]")

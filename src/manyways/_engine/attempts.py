@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from .._checks import number, one_of, whole_number
+from .._checks import instance_of, number, one_of, whole_number
 from .._errors import ConfigurationError
 from .._models.param_checks import check_params
 from .._models.params import merge
@@ -75,8 +75,7 @@ class Attempts:
         if isinstance(hedge, bool | str) and hedge != "auto":
             raise ConfigurationError(f"hedge must be seconds, 'auto' or None; got {hedge!r}.")
         self._hedge = hedge if hedge in (None, "auto") else number("hedge", hedge, least=0)
-        if not isinstance(config, Mapping | None):
-            raise ConfigurationError("config must be a dict of model parameters.")
+        instance_of("config", config, Mapping | None, "a dict of model parameters")
         self._config = check_params(config or {})
         if self._N > 1:
             refuse_side_effects(self._module)

@@ -43,19 +43,12 @@ def check_function(name: str, function: object, parameters: str = "args, pred") 
         function: The argument's value.
         parameters: The parameters that it must take, separated by commas.
     """
-    wanted = (
-        "those arguments"
-        if parameters.count(",") > 1
-        else "those two arguments"
-        if "," in parameters
-        else "that argument"
-    )
     if isinstance(function, Module):
         got = "a module; call the judge from inside such a function"
     elif not callable(function):
         got = shorten(repr(function), 60)
     elif not accepts(function, parameters.count(",") + 1):
-        got = f"a function that does not take {wanted}"
+        got = "a function with other parameters"
     else:
         return
     raise ConfigurationError(f"{name} must be a callable ({parameters}); got {got}.")

@@ -12,9 +12,9 @@ import anyio
 import anyio.lowlevel
 
 from .. import events
-from .._checks import one_of, whole_number
+from .._checks import instance_of, one_of, whole_number
 from .._details import Attempt, StopReason, add_details, with_details
-from .._errors import ConfigurationError, Error
+from .._errors import Error
 from .._models.param_checks import check_params
 from .._models.params import merge
 from .._modules.description import refuse_side_effects
@@ -98,10 +98,8 @@ class Run:
         self._harmless: list[ModuleLike] = []
         self._made: dict[Any, Any] = {}
         self._span = current().span
-        self._tape, self._handed = (
-            Tape("/".join(self._span.path if self._span else ())),
-            list[int](),
-        )
+        self._tape = Tape("/".join(self._span.path if self._span else ()))
+        self._handed: list[int] = []
         self._block = self._running()
 
     def add(
@@ -131,16 +129,11 @@ class Run:
             speculative: True if a sequential run might never make it. It then gets only spare
                 capacity, until it is among the `needed` earliest.
         """
-        warmth = params.get("temperature") if isinstance(params, Mapping) else None
-        for name, value, fits, wanted in (
-            ("inputs", inputs, isinstance(inputs, Mapping), "a dict"),
-            ("params", params, isinstance(params, Mapping | None), "a dict"),
-            ("hint", hint, isinstance(hint, str | None) or callable(hint), "text"),
-            ("temperature", warmth, isinstance(warmth, Real | None), "one number"),
-            ("parent", parent, isinstance(parent, Attempt | None), "an attempt"),
-        ):
-            if not fits:
-                raise ConfigurationError(f"{name} must be {wanted}, not a {type(value).__name__}.")
+        instance_of("inputs", inputs, Mapping, "a dict")
+        instance_of("params", params, Mapping | None, "a dict")
+        instance_of("hint", hint, (str | None, Callable), "text")
+        instance_of("temperature", (params or {}).get("temperature"), Real | None, "one number")
+        instance_of("parent", parent, Attempt | None, "an attempt")
         if self._rules.repeats and not any(module is other for other in self._harmless):
             refuse_side_effects(as_module(module))
             self._harmless.append(module)

@@ -100,7 +100,6 @@ class Limiter:
                 for each in self._live, self._rows, self._speculative:
                     each.remove(waiter)
                 if waiter.stamp:
-                    self.quota.sent(waiter.stamp, now())
                     self.quota.release(waiter.stamp, NOTHING, now())
                 self.serve(now())
             raise
@@ -139,7 +138,6 @@ class Limiter:
             else:
                 first.stamp = self._take(queue, first.load, time)
                 if first is not awake and not first.signal.set():  # its loop has closed
-                    self.quota.sent(first.stamp, time)
                     self.quota.release(first.stamp, NOTHING, time)
                     first.stamp = None
             queue.remove(first, served=True)
@@ -221,6 +219,5 @@ class Permit:
         with limiter.lock:
             if not self._released:
                 self._released = True
-                limiter.quota.sent(self._stamp, time)
                 limiter.quota.release(self._stamp, self.used, time, answered=answered)
                 limiter.serve(time)

@@ -9,8 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from .._checks import one_of, positive, whole_number
-from .._errors import ConfigurationError
+from .._checks import instance_of, one_of, positive, whole_number
 from .limiter import Limiter
 from .quota import Quota
 from .shared.store import Store, Terms
@@ -68,11 +67,7 @@ class Limits:
     def _redis_store(self) -> Store:
         from .shared.redis import RedisStore, Url
 
-        if not isinstance(self.shared, str):
-            raise ConfigurationError(
-                "shared must be a URL, such as 'redis://localhost:6379', not a "
-                f"{type(self.shared).__name__}."
-            )
+        instance_of("shared", self.shared, str, "a URL, such as 'redis://localhost:6379'")
         url = vars(self)["shared"] = Url(self.shared)
         return RedisStore(url)
 

@@ -167,6 +167,7 @@ class Quota:
 
     def release(self, stamp: Stamp, used: Load, now: float, *, answered: bool = False) -> None:
         """Free the slot, and settle the reservation against what was really used."""
+        self.sent(stamp, now)  # one that never left must stop counting as unsent
         self.in_flight -= 1
         self.needed_in_flight -= stamp.needed
         if answered:

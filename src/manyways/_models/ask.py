@@ -18,8 +18,13 @@ from .drafts import Drafted, Watcher
 from .meter import FIRST_COMPLETION, FIRST_TOKENS_PER_CHARACTER
 from .outage import through_outages
 from .params import finish, merge, output_cap
+from .wire.anthropic import refuses_reasoning
 
 T = TypeVar("T")
+
+
+class ReasoningRefused(LMError):
+    """The model refused because it was asked to write its reasoning out."""
 
 
 async def ask(
@@ -47,9 +52,7 @@ async def ask(
         reply = await through_outages(model, request, scope.backlog, complete)
     if reply.refusal:
         message = f"{model.description} refused to answer: {one_line(reply.refusal, 300)}"
-        error = LMError(message)
-        vars(error)["wants_no_reasoning"] = reply.refusal.startswith("[reasoning_extraction]")
-        raise error
+        raise (ReasoningRefused if refuses_reasoning(reply) else LMError)(message)
     return checked[1] if checked and checked[0] is reply else parse(reply)
 
 
@@ -65,11 +68,6 @@ async def complete(model: Model, request: Request) -> Reply:
     if model.description.metered:
         return _as_reply(model, await model.complete(request))
     return await _metered(model, request)
-
-
-def refuses_reasoning(error: LMError) -> bool:
-    """Whether the model refused because it was asked to write its reasoning out."""
-    return bool(vars(error).get("wants_no_reasoning"))
 
 
 def _emit_text(text: str) -> None:

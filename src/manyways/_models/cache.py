@@ -7,6 +7,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from .._checks import whole_number
@@ -22,10 +23,14 @@ DISK_BYTES = 2**30
 _OPTIONAL = ("reasoning", "finish_reason", "enforced", "cut_off", "refusal")
 
 
-def open_store(cache: bool | str | os.PathLike[str] | None, max_bytes: int | None) -> Store | None:
+def open_store(
+    cache: bool | str | os.PathLike[str], max_bytes: int | None, replay: bool
+) -> Store | None:
     if max_bytes is not None:
         max_bytes = whole_number("cache_bytes", max_bytes)
-    if cache is None or cache is False:
+    if replay and not (isinstance(cache, str | os.PathLike) and Path(cache).expanduser().is_file()):
+        raise ConfigurationError("replay=True needs cache= to name the file of an earlier run.")
+    if cache is False:
         return None
     if cache is True:
         return MemoryStore(max_bytes or MEMORY_BYTES)

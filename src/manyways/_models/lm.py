@@ -2,12 +2,10 @@
 
 import math
 import os
-import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from .._checks import one_of, positive, whole_number
+from .._checks import instance_of, one_of, positive, whole_number
 from .._errors import ConfigurationError, Rehearsed
 from .._limits.limits import Limits
 from .._protocols import Model, ModelDescription, Reply, Request
@@ -95,8 +93,7 @@ class LM:
         extra_headers: Mapping[str, str] | None = None,
         **params: Any,
     ) -> None:
-        # Imported here, where a program sets up, and neither on import nor on its loop.
-        _load_httpx()
+        # These are slow to import. Here that delays neither `import manyways` nor a request.
         import httpx
 
         from .sender import Sender
@@ -110,33 +107,22 @@ class LM:
         one_of("tool_calling", tool_calling, ("native", "text"))
         one_of("stream", stream, (None, True, False))
         one_of("prompt_cache", prompt_cache, ("auto", True, False))
-        for name, value, kind, example in (
-            ("batch_api", batch_api, (bool, str, os.PathLike), "True or the path of a folder"),
-            ("limits", limits, Limits, "mw.Limits(...)"),
-            ("http_client", http_client, httpx.AsyncClient, "an httpx.AsyncClient"),
-            ("extra_headers", extra_headers, Mapping, "a dict"),
-        ):
-            if value is not None and not isinstance(value, kind):
-                raise ConfigurationError(f"{name} must be {example}, not a {type(value).__name__}.")
+        one_of("replay", replay, (True, False))
+        instance_of("http_client", http_client, httpx.AsyncClient | None, "an httpx.AsyncClient")
+        instance_of("extra_headers", extra_headers, Mapping | None, "a dict")
         endpoint = find_endpoint(model, base_url)
         listed = endpoint.provider.prices
+        list_price = None if listed is None else ListPrice(endpoint.model, listed)
         description = ModelDescription(
             name=endpoint.model,
             params=params,
-            price=ListPrice(endpoint.model, listed)
-            if price is None and listed is not None
-            else price,
+            price=list_price if price is None else price,
             address=endpoint.url(""),
             metered=True,
         )
-        one_of("replay", replay, (True, False))
-        if replay and not (
-            isinstance(cache, str | os.PathLike) and Path(cache).expanduser().is_file()
-        ):
-            raise ConfigurationError("replay=True needs cache= to name the file of an earlier run.")
         if replay and fallback and not getattr(fallback, "_replay", False):
             raise ConfigurationError("With replay=True, the fallback must be a replay too.")
-        self._store, self._replay = open_store(cache, cache_bytes), replay
+        self._cache_bytes, self._replay = cache_bytes, replay
         self._fallback, self._health = check_lm(fallback, "fallback"), Health()
         self._sender = Sender(
             endpoint=endpoint,
@@ -150,12 +136,16 @@ class LM:
                 quirks=Quirks(endpoint, native_tools=tool_calling == "native"),
             ),
             description=description,
-            limits=limits or Limits(),
+            limits=Limits(),
             max_retries=whole_number("max_retries", max_retries, least=0),
             timeout=math.inf if timeout is None else positive("timeout", timeout),
             http_client=http_client,
         )
-        self.update(batch_api=batch_api or False)
+        self.update(
+            limits=limits,
+            cache=False if cache is None else cache,
+            batch_api=False if batch_api is None else batch_api,
+        )
 
     @property
     def description(self) -> ModelDescription:
@@ -226,15 +216,18 @@ class LM:
 
         Args:
             limits: The limits for later requests.
-            cache: True, False or a path, as for `LM`. The cache gets the default size.
+            cache: True, False or a path, as for `LM`.
             batch_api: True, False or a path, as for `LM`.
         """
+        instance_of("limits", limits, Limits | None, "mw.Limits(...)")
+        instance_of("batch_api", batch_api, bool | str | os.PathLike | None, "True or a path")
+        if cache is not None:
+            self._store = open_store(cache, self._cache_bytes, self._replay)
         sender = self._sender
         sender.limits = limits or self.limits
-        if cache is not None:
-            self._store = open_store(cache, None)
+        # True leaves a model that already uses the Batch API with the folder that it has.
         if batch_api is not None and (batch_api is not True or not self.description.batched):
-            # In place, since wrappers hold the same description.
+            # The description is changed in place, because wrappers hold the same object.
             vars(sender.description)["batched"] = bool(batch_api)
             self._outlet: Model = sender
             if batch_api:
@@ -259,13 +252,3 @@ class LM:
             model = Fallback(model, self._fallback, self._health)
         with call_in_progress():
             return await model.complete(request)
-
-
-def _load_httpx() -> None:
-    """Without its command line, which loads rich, click and pygments and triples the time."""
-    if "httpx" not in sys.modules:
-        sys.modules["httpx._main"] = None  # type: ignore[assignment]
-        try:
-            import httpx  # noqa: F401
-        finally:
-            sys.modules.pop("httpx._main", None)

@@ -11,7 +11,7 @@ from .._errors import ConfigurationError
 CLIENT_OPTIONS = (
     *("base_url", "api_key", "api", "limits", "cache", "cache_bytes", "max_retries", "timeout"),
     *("tool_calling", "stream", "price", "http_client", "extra_headers"),
-    *("prompt_cache", "batch_api", "fallback"),
+    *("prompt_cache", "batch_api", "fallback", "replay"),
 )
 _ALSO_KNOWN_AS = {
     **dict.fromkeys(("api_base", "url", "host", "endpoint", "api_url", "base"), "base_url="),

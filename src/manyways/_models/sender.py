@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -31,14 +31,14 @@ from .._transport.route import route_to
 from .._usage import Usage
 from . import prices
 from .composer import Composed, Composer
-from .credentials import Credentials
+from .credentials import Credentials, Secrets
 from .endpoint import Endpoint
 from .exchange import Listeners, Unsent, exchange
 from .faults import Fault
 from .meter import Meter
 from .prompt_cache import LONGEST_WAIT, Prompt, PromptCache, measure
 from .retry import with_retries
-from .wire import anthropic
+from .wire import Wire, anthropic
 from .wire.common import tier_of
 
 if TYPE_CHECKING:
@@ -209,6 +209,9 @@ class Sender:
             self.meter.learn(this.composed.sent, len(this.content), reply.tokens)
             call.usage = usage_of(self.description, reply.tokens)
 
+    async def secrets(self, wire: Wire) -> Secrets:
+        return await self.credentials.secrets(wire.KEY_HEADER or self.endpoint.provider.key_header)
+
     async def client(self) -> "httpx.AsyncClient":
         return self.http_client or await client_for(self._route)
 
@@ -231,12 +234,12 @@ class Sender:
             stream = may_stream and (to_cancel or bool(cold) or request.on_text is not None)
             lessons = self.composer.quirks.lessons
             this = await self.prepare(request, prompt, stream)
-            key_header = this.composed.wire.KEY_HEADER or self.endpoint.provider.key_header
-            secrets, queued = await self.credentials.secrets(key_header), now()
+            wire = this.composed.wire
+            secrets, queued = await self.secrets(wire), now()
             permit = await limiter_of(self.limits).acquire(self._load(this), current().rank)
             # While it was queued, another may have gone first or taught us what the model takes.
             overtaken = cold and now() < patience and cache.reading(cold)
-            cheaper = self._counts_as_anthropic(this) and cache.held(prompt) > this.held
+            cheaper = wire is anthropic and cache.held(prompt) > this.held
             still_right = not (overtaken or cheaper) and lessons == self.composer.quirks.lessons
             # It is charged only as it leaves, so a request in the queue holds none of the budget.
             still_right = still_right and not is_stopping()
@@ -246,8 +249,8 @@ class Sender:
             permit.release()
         with self._leaving(this, permit, cold) as listeners, self.entered(this) as call:
             if call.started - queued > _TOKEN_SECONDS:
-                secrets = await self.credentials.secrets(key_header)
-            wire, client = this.composed.wire, await self.client()
+                secrets = await self.secrets(wire)
+            client = await self.client()
             response, reply = await exchange(
                 client, self.endpoint, wire, secrets, this.content, self.timeout, listeners
             )
@@ -266,11 +269,10 @@ class Sender:
             return reply
 
     @contextlib.contextmanager
-    def _leaving(self, this: Try, permit: Permit, cold: Sequence[int]) -> Iterator[Listeners]:
+    def _leaving(self, this: Try, permit: Permit, cold: list[int]) -> Iterator[Listeners]:
         """Hold the limiter's permit, and the place of the request that goes first."""
         this.held = self._cache.held(this.prompt)
-        reading = self._cache.go_first(list(cold)) if cold else None
-
+        reading = self._cache.go_first(cold) if cold else None
         this.on_the_wire = False
 
         def on_sent() -> None:
@@ -303,12 +305,9 @@ class Sender:
             if reading:
                 self._cache.release(reading)
 
-    def _counts_as_anthropic(self, this: Try) -> bool:
-        return this.composed.wire is anthropic
-
     def _load(self, this: Try) -> Load:
         """Anthropic counts neither cache reads nor the output cap when a request arrives."""
-        sent, lenient = this.composed.sent, self._counts_as_anthropic(this)
+        sent, lenient = this.composed.sent, this.composed.wire is anthropic
         prompt: float = self.meter.prompt(sent, len(this.content))
         if lenient and this.held and "marks" in this.composed.ours:
             prompt *= 1 - this.held / this.prompt.size

@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 import pydantic
 
 from .._checks import suggestion
-from .._errors import ConfigurationError, LMError
+from .._errors import ConfigurationError
 from .._jsonable import jsonable
-from .._models.ask import refuses_reasoning
+from .._models.ask import ReasoningRefused
 from .._prediction import Out, Prediction
 from .._prompting.conversation import Past
 from .._prompting.messages import describe_reply, describe_task, reused, show_fields
@@ -71,8 +71,8 @@ class Predict(Predictor[Out]):
         if not (may_explain and id(about) in _refusing_reasoning):
             try:
                 return self._produced(inputs, await self._outputs(self._prompt, inputs))
-            except LMError as error:
-                if not (may_explain and refuses_reasoning(error)):
+            except ReasoningRefused:
+                if not may_explain:
                     raise
                 _refusing_reasoning[id(about)] = about
         outputs = await self._outputs(self._explaining, inputs)

@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from .._checks import instance_of
 from .._details import Produced, with_details
-from .._errors import ConfigurationError, ContextWindowError
+from .._errors import ContextWindowError
 from .._models.ask import ask
 from .._models.drafts import Drafted
 from .._models.param_checks import check_params
@@ -31,8 +32,7 @@ _SHOWN_BACK = 4000
 
 
 def instructed(signature: SignatureLike, instructions: str | None) -> Spec:
-    if not isinstance(instructions, str | None):
-        raise ConfigurationError("instructions must be a string.")
+    instance_of("instructions", instructions, str | None, "a string")
     spec = resolve(signature)
     return spec if instructions is None else replace(spec, instructions=instructions)
 

@@ -98,36 +98,26 @@ class Charge:
     async def wait_for_room(self) -> None:
         """A needed request has room or raises; a speculative one waits for room or promotion."""
         if self._rank and self._short_accounts():
-            signal, since = Signal(), now()
-            for account in self._accounts:
-                account.waiters.add(signal)
-                self._rank.when_needed(signal.set, within=account.rank)
-            try:
-                with parked(self._rank):
-                    while (short := self._short_accounts()) and not self._force(short, since):
-                        await signal.wait(until=now() + STALL_SECONDS)
-                        signal.clear()
-            finally:
+            since = now()
+            with self._settlements() as signal, parked(self._rank):
                 for account in self._accounts:
-                    account.waiters.discard(signal)
-        if error := spent(self._accounts):
+                    self._rank.when_needed(signal.set, within=account.rank)
+                while self._must_wait(since):
+                    await signal.wait(until=now() + STALL_SECONDS)
+                    signal.clear()
+        error = spent(self._accounts)
+        if error:
             raise error
 
     async def commit_when_sure(self) -> None:
         """For a request that cannot be called back: what is in flight must leave room for it."""
-        signal = Signal()
-        try:
+        with self._settlements() as signal:
             while True:
                 await self.wait_for_room()
                 if not any(map(Account.may_be_spent, self._accounts)) and self.commit():
                     return
-                for account in self._accounts:
-                    account.waiters.add(signal)
                 await signal.wait(until=now() + STALL_SECONDS)
                 signal.clear()
-        finally:
-            for account in self._accounts:
-                account.waiters.discard(signal)
 
     def commit(self) -> bool:
         """Count the request, as it leaves the limiter, if there is still room."""
@@ -167,6 +157,18 @@ class Charge:
                 for waiter in account.waiters.copy():
                     waiter.set()
 
+    @contextmanager
+    def _settlements(self) -> Iterator[Signal]:
+        """A signal that is set whenever a request settles in one of these accounts."""
+        signal = Signal()
+        for account in self._accounts:
+            account.waiters.add(signal)
+        try:
+            yield signal
+        finally:
+            for account in self._accounts:
+                account.waiters.discard(signal)
+
     def _promoted(self, account: Account) -> None:
         with _lock:
             self._speculative_in.discard(account)
@@ -182,15 +184,19 @@ class Charge:
             and not account.has_room_to_speculate(self._amounts)
         ]
 
-    def _force(self, short: list[Account], since: float) -> bool:
-        # With nothing in flight, the needed attempt may be waiting for a lock that this one holds.
+    def _must_wait(self, since: float) -> bool:
         with _lock:
+            short = self._short_accounts()
+            if not short:
+                return False
+            # If nothing has been in flight for a while, the needed attempt may be waiting for a
+            # lock that this one holds. One request is then let through, to avoid a deadlock.
             quiet_since = max(since, *(account.last_active for account in short))
             if not any(a.in_flight for a in short) and now() - quiet_since >= STALL_SECONDS - 1e-6:
                 self._forced = True
                 for account in short:
                     account.last_active = now()
-            return self._forced
+            return not self._forced
 
 
 def spent(accounts: Sequence[Account]) -> BudgetExceeded | None:

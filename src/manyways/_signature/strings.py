@@ -12,7 +12,7 @@ from typing import Any
 
 from .._errors import ConfigurationError
 from .._history import History
-from .._image import Image
+from .._image import File, Image
 from .._text import shorten
 from .fields import Field, Spec
 
@@ -24,8 +24,7 @@ _TYPES: dict[str, Any] = {
     **{name: getattr(datetime, name) for name in ("date", "datetime", "time", "timedelta")},
     **{name: getattr(typing, name) for name in ("Any", "Literal", "Optional", "Union", "Sequence")},
     **{"List": list, "Dict": dict, "Set": set, "Tuple": tuple, "Mapping": typing.Mapping},
-    "Image": Image,
-    "History": History,
+    **{kind.__name__: kind for kind in (Image, File, History)},
 }
 _TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|->|.""", re.DOTALL)
 

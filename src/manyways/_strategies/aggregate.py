@@ -65,7 +65,7 @@ class Aggregate(Strategy[Out]):
             check_function("key", key, "pred")
         self.N, self.K, self.rounds, self._key = N, K, rounds, key
         self._concurrency, self._temperature = whole_number("concurrency", concurrency), temperature
-        self._lms: Sequence[Model | None] = lm or [None] if isinstance(lm, Sequence) else [lm]
+        self._lms: Sequence[Model | None] = (lm or [None]) if isinstance(lm, Sequence) else [lm]
         # Drawn in advance, so that an attempt waits only for the K that it reads.
         draw = random.Random(0)
         self._reads = [[draw.sample(range(N), K) for _ in range(N)] for _ in range(rounds - 1)]

@@ -71,13 +71,16 @@ class Service:
             found |= await anyio.to_thread.run_sync(read, await self._http("GET", route))
         return found
 
-    async def _json(self, method: str, route: str, **options: Any) -> Any:
-        return json.loads(await self._http(method, route, **options))
+    async def _get(self, route: str) -> Any:
+        return json.loads(await self._http("GET", route))
+
+    async def _post(self, route: str, **options: Any) -> str:
+        """Create something, and return its id."""
+        return str(json.loads(await self._http("POST", route, **options))["id"])
 
     async def _http(self, method: str, route: str, **options: Any) -> bytes:
         sender, endpoint = self._sender, self._sender.endpoint
-        key_header = self._wire.KEY_HEADER or endpoint.provider.key_header
-        secrets = await sender.credentials.secrets(key_header)
+        secrets = await sender.secrets(self._wire)
         headers = {**self._wire.HEADERS, **secrets.headers}
         if "content" in options:
             headers["content-type"] = "application/json"
@@ -113,22 +116,18 @@ class OpenAI(Service):
         route = self._wire.PATH.encode()
         content = b"".join(line % (name.encode(), route, body) for name, body in entries.items())
         file = {"file": ("requests.jsonl", content, "application/jsonl")}
-        return str(
-            (await self._json("POST", "/files", data={"purpose": "batch"}, files=file))["id"]
-        )
+        return await self._post("/files", data={"purpose": "batch"}, files=file)
 
     async def create(self, record: JobRecord, entries: Mapping[str, bytes]) -> str:
         job = {"input_file_id": record.input_file, "endpoint": f"/v1{record.path}"}
-        return str(
-            (await self._json("POST", "/batches", json=job | {"completion_window": "24h"}))["id"]
-        )
+        return await self._post("/batches", json=job | {"completion_window": "24h"})
 
     async def find(self, record: JobRecord, known: Collection[str | None]) -> str | None:
-        jobs = (await self._json("GET", "/batches?limit=100"))["data"]
+        jobs = (await self._get("/batches?limit=100"))["data"]
         return next((job["id"] for job in jobs if job["input_file_id"] == record.input_file), None)
 
     async def state(self, job_id: str) -> State:
-        job = await self._json("GET", f"/batches/{job_id}")
+        job = await self._get(f"/batches/{job_id}")
         status, counts = job["status"], job.get("request_counts") or {}
         if status not in ("completed", "expired", "cancelled", "failed"):
             done = (
@@ -158,7 +157,7 @@ class Anthropic(Service):
     async def create(self, record: JobRecord, entries: Mapping[str, bytes]) -> str:
         items = (b'{"custom_id":"%s","params":%s}' % (n.encode(), b) for n, b in entries.items())
         content = b'{"requests":[%s]}' % b",".join(items)
-        return str((await self._json("POST", "/messages/batches", content=content))["id"])
+        return await self._post("/messages/batches", content=content)
 
     async def find(self, record: JobRecord, known: Collection[str | None]) -> str | None:
         # A job carries no name of ours, so it is known by its size and time. If that picks another
@@ -168,7 +167,7 @@ class Anthropic(Service):
 
         jobs = [
             job
-            for job in (await self._json("GET", "/messages/batches?limit=100"))["data"]
+            for job in (await self._get("/messages/batches?limit=100"))["data"]
             if job["id"] not in known
             and sum(job["request_counts"].values()) == len(record.entries)
             and gap(job) < _CLOCK_SKEW_SECONDS + _HTTP_SECONDS
@@ -176,7 +175,7 @@ class Anthropic(Service):
         return str(min(jobs, key=gap)["id"]) if jobs else None
 
     async def state(self, job_id: str) -> State:
-        status = (await self._json("GET", f"/messages/batches/{job_id}"))["processing_status"]
+        status = (await self._get(f"/messages/batches/{job_id}"))["processing_status"]
         # Not its `results_url`, so that the key goes to no other address.
         results = [f"/messages/batches/{job_id}/results"] if status == "ended" else None
         return State(status.replace("_", " "), results)

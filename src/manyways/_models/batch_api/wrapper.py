@@ -46,9 +46,7 @@ class Batched:
         shared = [p for p in prefixes[:1] if p.message < len(request.messages) - 1]
         this = await sender.prepare(request, Prompt(size, shared), stream=None)
         wire = this.composed.wire
-        secrets = await sender.credentials.secrets(
-            wire.KEY_HEADER or sender.endpoint.provider.key_header
-        )
+        secrets = await sender.secrets(wire)
         jobs = await self._jobs(wire)
         if this.charge:
             await this.charge.commit_when_sure()

@@ -10,7 +10,7 @@ from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall, ToolS
 from ..._text import map_subschemas
 from ..endpoint import Endpoint
 from ..params import with_cap_named
-from .common import arguments_text, count, echo, echoed, parts
+from .common import arguments_text, count, echo, echoed, parts, response_format
 from .marks import Marks
 
 PATH = "/messages"
@@ -25,6 +25,8 @@ _REFUSED_KEYWORDS = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("minLength", "maxLength", "minItems", "maxItems"),
 )
+# The parts of a block that arrive in pieces.
+_STREAMED = {"text", "thinking", "signature", "partial_json"}
 _WHOLE = (None, "end_turn", "stop_sequence", "tool_use", "refusal")
 
 
@@ -49,8 +51,13 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
     elif system:
         data["system"] = "\n\n".join(block["text"] for block in system)
     output = dict(params.pop("output_config", {}))
-    if request.schema and request.schema.strict:  # there is no lax form
-        output["format"] = {"type": "json_schema", "schema": _accepted(request.schema.json)}
+    form, given = response_format(request) or {}, params.pop("response_format", None)
+    # This API enforces every schema, so one of ours that is not strict is left to the prompt.
+    if "json_schema" in form and (given or form["json_schema"]["strict"]):
+        schema = _accepted(form["json_schema"]["schema"])
+        output["format"] = {"type": "json_schema", "schema": schema}
+    elif given and given.get("type") != "text":
+        raise InputError("Anthropic takes a response_format only with a schema.", permanent=True)
     if "reasoning_effort" in params:
         output["effort"] = params.pop("reasoning_effort")
     if output:
@@ -60,12 +67,6 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
         data["stop_sequences"] = [stop] if isinstance(stop, str) else stop
     if "tool_choice" in params:
         params["tool_choice"] = _tool_choice(params["tool_choice"])
-    if form := (params.get("response_format") or {}).get("json_schema"):
-        del params["response_format"]
-        wanted = {"type": "json_schema", "schema": _accepted(form["schema"])}
-        data["output_config"] = output | {"format": wanted}
-    if "response_format" in params:
-        raise InputError("Anthropic takes a response_format only with a schema.", permanent=True)
     if params.pop("parallel_tool_calls", True) is False:
         choice = params.get("tool_choice", {"type": "auto"})
         params["tool_choice"] = {**choice, "disable_parallel_tool_use": True}
@@ -106,12 +107,7 @@ def _blocks(message: Message, endpoint: Endpoint) -> list[Json]:
             {"type": "tool_result", "tool_use_id": _id(message.answers), "content": message.text}
         ]
     calls = [
-        {
-            "type": "tool_use",
-            "id": _id(call.id),
-            "name": call.name,
-            "input": _input(call),
-        }
+        {"type": "tool_use", "id": _id(call.id), "name": call.name, "input": _input(call)}
         for call in message.tool_calls
     ]
     own = echoed(message, endpoint, PATH) or [_part(*part) for part in parts(message, endpoint)]
@@ -171,12 +167,7 @@ def assemble(events: Sequence[Json]) -> Json | None:
             case "content_block_start":
                 blocks[event["index"]] = dict(event["content_block"])
             case "content_block_delta":
-                for key in event["delta"].keys() & {
-                    "text",
-                    "thinking",
-                    "signature",
-                    "partial_json",
-                }:
+                for key in event["delta"].keys() & _STREAMED:
                     pieces.setdefault((event["index"], key), []).append(event["delta"][key])
             case "message_delta":
                 message.update(event["delta"])
@@ -193,9 +184,7 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
     blocks, stop = data["content"], data.get("stop_reason")
     text = "".join(block["text"] for block in blocks if block["type"] == "text")
     about = data.get("stop_details") or {}
-    why = (
-        text or about.get("explanation") or ("" if about.get("category") else "no reason was given")
-    )
+    why = text or about.get("explanation") or ""
     if about.get("category"):
         why = f"[{about['category']}] {why}".strip()
     return Reply(
@@ -208,10 +197,15 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
             if block["type"] == "tool_use"
         ],
         cut_off=stop not in _WHOLE,
-        refusal=why if stop == "refusal" else None,
+        refusal=(why or "no reason was given") if stop == "refusal" else None,
         tokens=_tokens(data.get("usage")),
         echo=echo(blocks, endpoint, PATH),
     )
+
+
+def refuses_reasoning(reply: Reply) -> bool:
+    """The category is part of the refusal's text, so that a replay still has it."""
+    return (reply.refusal or "").startswith("[reasoning_extraction]")
 
 
 def _tokens(usage: Any) -> Tokens | None:

@@ -9,7 +9,7 @@ from typing import Any
 from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall
 from ..endpoint import Endpoint
 from ..params import with_cap_named
-from .common import arguments_text, count, echo, echoed, parts, tier_of
+from .common import arguments_text, count, echo, echoed, parts, response_format, tier_of
 from .marks import Marks
 
 PATH = "/chat/completions"
@@ -34,11 +34,8 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
         ],
         **marks.options(),
     }
-    if schema := request.schema:
-        form = {"name": "output", "schema": schema.json, "strict": schema.strict}
-        data["response_format"] = {"type": "json_schema", "json_schema": form}
-    elif request.any_json:
-        data["response_format"] = {"type": "json_object"}
+    if request.schema or request.any_json:
+        data["response_format"] = response_format(request)
     if request.tools:
         data["tools"] = [
             t.raw or {"type": "function", "function": t.as_json()} for t in request.tools

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._errors import InputError
 from ..._image import is_pdf
-from ..._protocols import Echo, Json, Message
+from ..._protocols import Echo, Json, Message, Request
 from ..endpoint import Endpoint
 
 
@@ -17,6 +17,14 @@ def echoed(message: Message, endpoint: Endpoint, path: str) -> Any:
     """The turn in the provider's own form, if this very endpoint wrote it."""
     own = message.echo is not None and message.echo.origin == f"{endpoint}{path}"
     return message.echo.content if message.echo and own else None
+
+
+def response_format(request: Request) -> Json | None:
+    """The form that the reply should have, as Chat Completions writes it. Others translate that."""
+    if request.schema:
+        form = {"name": "output", "schema": request.schema.json, "strict": request.schema.strict}
+        return {"type": "json_schema", "json_schema": form}
+    return {"type": "json_object"} if request.any_json else request.params.get("response_format")
 
 
 def count(usage: Any, *path: str) -> int:

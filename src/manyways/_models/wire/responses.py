@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall, finish_reason
+from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall, ToolSpec, finish_reason
 from ..endpoint import Endpoint
 from ..params import with_cap_named
-from .common import arguments_text, count, echo, echoed, parts, tier_of
+from .common import arguments_text, count, echo, echoed, parts, response_format, tier_of
 from .marks import Marks
 
 PATH = "/responses"
@@ -37,16 +37,15 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
     if system and apart:
         data["instructions"] = system
     text = dict(params.pop("text", {}))
-    if schema := request.schema:
-        form = {"name": "output", "schema": schema.json, "strict": schema.strict}
-        text["format"] = {"type": "json_schema", **form}
-    elif request.any_json:
-        text["format"] = {"type": "json_object"}
-        # This mode wants the word in `input`; `instructions` does not count.
-        data["input"].insert(0, {"role": "developer", "content": "Reply in JSON."})
-    elif form := params.pop("response_format", None):
+    params.pop("response_format", None)
+    form = response_format(request)
+    if form:
         text["format"] = {"type": form["type"], **form.get("json_schema", {})}
-    if isinstance(choice := params.get("tool_choice"), dict) and "function" in choice:
+    if request.any_json:
+        # This mode needs the word "JSON" in `input`, and `instructions` does not count.
+        data["input"].insert(0, {"role": "developer", "content": "Reply in JSON."})
+    choice = params.get("tool_choice")
+    if isinstance(choice, dict) and "function" in choice:
         params["tool_choice"] = {"type": "function", **choice["function"]}
     if "verbosity" in params:
         text["verbosity"] = params.pop("verbosity")
@@ -56,19 +55,16 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
         effort = params.pop("reasoning_effort")
         params["reasoning"] = {**params.get("reasoning", {}), "effort": effort}
     if request.tools:
-        data["tools"] = [
-            {
-                "type": "function",
-                **t.as_json(),
-                "strict": False,
-                **(t.raw or {}).get("function", {}),
-            }
-            for t in request.tools
-        ]
+        data["tools"] = [_tool(tool) for tool in request.tools]
         data["include"] = ["reasoning.encrypted_content"]
     if stream:
         data["stream"] = True
     return data | params
+
+
+def _tool(tool: ToolSpec) -> Json:
+    as_written = (tool.raw or {}).get("function", {})
+    return {"type": "function", **tool.as_json(), "strict": False, **as_written}
 
 
 def _items(message: Message, mark: Json, endpoint: Endpoint) -> list[Json]:
