@@ -57,6 +57,39 @@ def test_the_blocking_face(url):
     assert mw.details(pred).trajectory[0].observation == "ordered"
 
 
+@pytest.mark.parametrize(
+    ("approval", "expected"),
+    [
+        (True, [True, True, True]),
+        (["order"], [False, False, True]),
+        ({"stock.count", "shop_order"}, [True, False, True]),
+    ],
+)
+def test_which_tools_need_approval(url, approval, expected):
+    with blocking.mcp_tools(url, prefix="shop_", side_effects=False, approval=approval) as tools:
+        assert [tool.approval for tool in tools] == expected
+        assert [tool.side_effects for tool in tools] == expected
+
+
+def test_a_paused_call_is_resumed_on_a_new_connection(url):
+    use([ToolCall("order", {"item": "x"}), "done"])
+    with pytest.raises(mw.Paused) as caught, blocking.mcp_tools(url, approval=["order"]) as tools:
+        blocking.ReAct("q -> a", tools=tools)("q")
+    [call] = caught.value.calls
+    assert (call.tool, call.args) == ("order", {"item": "x"})
+    with blocking.mcp_tools(url, approval=["order"]) as tools:
+        pred = blocking.ReAct("q -> a", tools=tools).resume(caught.value.state, {call.id: True})
+    assert mw.details(pred).trajectory[0].observation == "ordered"
+
+
+@pytest.mark.parametrize(
+    ("approval", "words"), [(["ordre"], "'ordre', but the server's tools"), ("order", "a list")]
+)
+def test_approval_that_names_no_tool_is_refused(url, approval, words):
+    with pytest.raises(mw.ConfigurationError, match=words):
+        blocking.mcp_tools(url, approval=approval).__enter__()
+
+
 def test_a_server_that_does_not_start():
     with pytest.raises(mw.ConfigurationError, match="no-such-program"):
         blocking.mcp_tools(["no-such-program"]).__enter__()

@@ -122,7 +122,22 @@ class Span:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Details:
-    """How a prediction, or an error, came about."""
+    """How a prediction, or an error, came about.
+
+    Attributes:
+        reward: The reward of the attempt that was returned.
+        passed: Whether that reward reached the threshold. None if there was no threshold.
+        stop_reason: Why the call ended.
+        attempts: Every attempt that a strategy started.
+        tally: The number of votes for each answer.
+        weights: The total reward of each answer, in a weighted vote.
+        confidence: The winning answer's share of the attempts that ended.
+        trajectory: An agent's tool calls, each with its result.
+        history: The conversation with this turn added, if an input was a `History`.
+        state: On an error from an agent, the run so far, which `ReAct.resume` can continue.
+        calls: Every request that was made, including those of nested modules and rewards.
+        span: The root of the tree of calls, which `waterfall` draws.
+    """
 
     reward: float | None = None
     passed: bool | None = None
@@ -133,6 +148,7 @@ class Details:
     confidence: float | None = None
     trajectory: list[Step] = field(default_factory=list)
     history: History | None = field(default=None, repr=False)
+    state: dict[str, Any] | None = field(default=None, repr=False)
     calls: list[Call] = field(default_factory=list, repr=False)
     span: Span | None = field(default=None, repr=False, compare=False)
 
@@ -145,7 +161,12 @@ class Details:
 def as_dict(
     pred: Prediction | Outputs, mode: Literal["python", "json"] = "python"
 ) -> dict[str, Any]:
-    """The fields of a prediction; with `mode="json"`, as JSON types."""
+    """The fields of a prediction, as a dict.
+
+    Args:
+        pred: What a module returned.
+        mode: "python" leaves the values as they are, and "json" converts them to JSON types.
+    """
     if not isinstance(pred, Prediction):
         raise _not_a_prediction("as_dict", pred)
     if mode not in ("python", "json"):
@@ -155,7 +176,11 @@ def as_dict(
 
 
 def details(result: Prediction | Outputs | BaseException) -> Details:
-    """What happened in the call that returned this prediction, or raised this error."""
+    """What happened in a call, and what it cost.
+
+    Args:
+        result: The prediction that the call returned, or the error that it raised.
+    """
     if not isinstance(result, Prediction | BaseException):
         raise _not_a_prediction("details", result)
     return getattr(result, DETAILS, None) or Details()

@@ -1,6 +1,7 @@
 """The error tree."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ._result import Result
@@ -9,8 +10,9 @@ from ._result import Result
 class Error(Exception):
     """The base of every error that manyways raises.
 
-    `permanent` is true when another attempt cannot help; strategies raise such an error at once.
-    Where it stopped `batch` or `evaluate`, `results` holds the rows that had finished.
+    Attributes:
+        permanent: True if retrying cannot fix it. Strategies raise such an error immediately.
+        results: The rows that had finished, if the error stopped `batch` or `evaluate`.
     """
 
     permanent: bool = False
@@ -33,7 +35,11 @@ class InputError(Error):
 
 
 class ParseError(Error):
-    """A reply does not hold the signature's outputs. `raw` is the reply as it came."""
+    """A reply does not hold the signature's outputs.
+
+    Attributes:
+        raw: The reply's text, unchanged.
+    """
 
     def __init__(self, message: str = "", *, raw: str = "") -> None:
         super().__init__(message)
@@ -45,20 +51,62 @@ class BudgetExceeded(Error):
 
 
 class Abort(Error):
-    """Raise this in a tool, reward or module to end the whole call at once."""
+    """Raise this in a tool, reward or module to end the whole call immediately."""
 
     permanent = True
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PausedCall:
+    """A tool call that waits for a decision.
+
+    Attributes:
+        id: The call's key in `decisions`. The tool reads the same id from `Tool.call_id()`.
+        tool: The tool's name.
+        args: The model's arguments after validation, as JSON types.
+        interrupted: True if the call began and did not finish, so that it may have taken effect.
+    """
+
+    id: str
+    tool: str
+    args: dict[str, Any]
+    interrupted: bool = False
+
+
 class Paused(Error):
-    """An agent stopped before a tool that needs approval."""
+    """An agent stopped before a tool call that needs a decision. Continue with `ReAct.resume`.
+
+    Attributes:
+        calls: The calls that wait. Each has `id`, `tool`, `args` and `interrupted`.
+        state: The run so far, as a dict that `json.dumps` accepts. Keep it on the server, since
+            whoever edits it chooses the tool's arguments.
+    """
+
+    # This keeps strategies and outer agents from taking a pause for a failure and trying again.
+    permanent = True
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        calls: Sequence[PausedCall] = (),
+        state: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.calls = list(calls)
+        self.state = state or {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The details stay behind, since they hold models and errors that may not pickle.
+        return type(self), self.args, {"calls": self.calls, "state": self.state}
 
 
 class LMError(Error):
     """A request to a model failed.
 
-    `status` is the HTTP status and `retry_after` the seconds that the server asked us to wait,
-    where there were any.
+    Attributes:
+        status: The HTTP status, or None if no reply came.
+        retry_after: The seconds that the server asked us to wait, if it said.
     """
 
     def __init__(
@@ -85,7 +133,7 @@ class RateLimitError(LMError):
 
 
 class QueueFullError(RateLimitError):
-    """`Limits.max_queue` requests are already waiting, so this one was refused unsent."""
+    """`Limits.max_queue` requests are already waiting, so this one was not sent."""
 
     permanent = True
 
@@ -117,5 +165,5 @@ def is_outage(error: BaseException) -> bool:
     if type(error) not in (LMError, RateLimitError) or is_permanent(error):
         return False
     assert isinstance(error, LMError)
-    # A status under 300 stands for a reply that was no model's; None, for no reply at all.
+    # A status under 300 stands for a reply that did not come from a model; None, for no reply.
     return not 300 <= (error.status or 0) < 500 or error.status in (408, 409, 429, 498)

@@ -26,8 +26,11 @@ class _Frozen(dict[str, Any]):
 class History(tuple[Mapping[str, Any], ...]):
     """Messages with a `role` and a `content`, sent to the model as real turns.
 
-    Build one from a list of dicts: `History([{"role": "user", "content": "Hi"}])`. It is immutable.
-    The roles are "user", "assistant" and "tool", with tool calls as in Chat Completions.
+    It is immutable, and `json.dumps` accepts it.
+
+    Args:
+        messages: Dicts such as `{"role": "user", "content": "Hi"}`. The roles are "user",
+            "assistant" and "tool", and tool calls are written as in Chat Completions.
     """
 
     __slots__ = ()
@@ -79,7 +82,8 @@ def _check(message: Mapping[str, Any], unanswered: set[str]) -> _Frozen:
     if role == "tool":
         if message.get("tool_call_id") not in unanswered:
             raise ValueError("it answers no tool call")
-        unanswered.remove(checked.setdefault("tool_call_id", message["tool_call_id"]))
+        checked["tool_call_id"] = message["tool_call_id"]
+        unanswered.remove(message["tool_call_id"])
     elif unanswered:
         raise ValueError(f"the tool call {min(unanswered)!r} before it has no result")
     if calls and role == "assistant":

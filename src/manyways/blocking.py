@@ -4,7 +4,7 @@ These modules and the async ones nest in each other, and `acall` is a coroutine 
 """
 
 import os
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, cast
@@ -227,6 +227,14 @@ class ReAct(_BuiltIn[Out], _mw.ReAct[Out]):
     def act(self, output: dict[str, Any], hop: int) -> Any:
         return _finish(partial(super().act, output, hop))
 
+    @async_on_loop
+    def resume(  # type: ignore[override]
+        self, state: Mapping[str, Any], decisions: Mapping[str, bool | str | None] | None = None
+    ) -> Out:
+        """`manyways.ReAct.resume`, blocking."""
+        pred: Out = _finish(partial(super().resume, state, decisions))
+        return pred
+
 
 def from_dspy(program: Callable[..., Any], *, models: Mapping[str, Model] | None = None) -> Module:
     """`manyways.from_dspy`, as a module whose call blocks."""
@@ -308,7 +316,12 @@ def partials(
 
 
 def mcp_tools(
-    server: Any, *, prefix: str = "", timeout: float = 60, side_effects: bool | None = None
+    server: Any,
+    *,
+    prefix: str = "",
+    timeout: float = 60,
+    side_effects: bool | None = None,
+    approval: bool | Collection[str] = False,
 ) -> AbstractContextManager[list[Tool]]:
     """`manyways.mcp_tools`, for a plain `with`."""
     return blocking_context(partial(_mw.mcp_tools, **locals()))

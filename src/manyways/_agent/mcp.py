@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from typing import Any
 
 import anyio.to_thread
@@ -22,7 +22,7 @@ class ToolError(Exception):
 class _RemoteTool(Tool):
     """The server checks the arguments, against a schema that need not map to Python's types."""
 
-    def __init__(self, client: Any, listed: Any, name: str, timeout: float, side_effects: bool):
+    def __init__(self, client: Any, listed: Any, name: str, timeout: float, **options: Any):
         async def call(**arguments: Any) -> str:
             result = await client.call_tool(listed.name, arguments, read_timeout_seconds=timeout)
             text = "\n".join(map(_text, result.content))
@@ -32,7 +32,7 @@ class _RemoteTool(Tool):
                 raise ToolError(text)
             return text
 
-        super().__init__(call, name, listed.description or "", side_effects=side_effects)
+        super().__init__(call, name, listed.description or "", **options)
         schema = {"type": "object", "properties": {}, **listed.input_schema}
         self.spec = ToolSpec(self.name, self.desc, schema)
 
@@ -52,14 +52,24 @@ async def mcp_tools(
     prefix: str = "",
     timeout: float = 60,
     side_effects: bool | None = None,
+    approval: bool | Collection[str] = False,
 ) -> AsyncIterator[list[Tool]]:
     """Connect to an MCP server for the length of the block, and yield its tools for ReAct.
 
-    `server` is a URL, a command as a list, or an `mcp.Client` that is not yet connected. A tool
-    counts as having side effects unless the server marks it read-only, or `side_effects` says.
+    Args:
+        server: A URL, a command as a list, or an `mcp.Client` that is not yet connected.
+        prefix: Text to put before each tool's name, to keep two servers' tools apart.
+        timeout: The seconds to wait for any one call.
+        side_effects: Whether the tools have side effects. By default each one has, unless the
+            server marks it read-only.
+        approval: True if every tool needs approval, or the names of those that do. A name is the
+            server's own or the one that the model sees.
     """
     mcp = await anyio.to_thread.run_sync(import_extra, "mcp", "mcp")  # slow to import
     one_of("side_effects", side_effects, (None, True, False))
+    if not isinstance(approval, bool | list | tuple | set | frozenset):
+        raise ConfigurationError("approval must be True, False or a list of tool names.")
+    named = set() if isinstance(approval, bool) else set(approval)
     timeout, target = positive("timeout", timeout), server
     if isinstance(server, list | tuple) and server:
         target = mcp.StdioServerParameters(command=str(server[0]), args=list(map(str, server[1:])))
@@ -74,12 +84,22 @@ async def mcp_tools(
         )
         async with client:
             tools: list[Tool] = []
+            unknown = set(named)
             async for listed in _listing(client):
                 name = re.sub(r"[^A-Za-z0-9_-]", "_", prefix + listed.name)[:64]
                 writes = not getattr(listed.annotations, "read_only_hint", False)
-                has_effects = writes if side_effects is None else side_effects
-                tools.append(_RemoteTool(client, listed, name, timeout, has_effects))
+                options = {
+                    "side_effects": writes if side_effects is None else side_effects,
+                    "approval": approval is True or name in named or listed.name in named,
+                }
+                tools.append(_RemoteTool(client, listed, name, timeout, **options))
+                unknown -= {name, listed.name}
             connected = True
+            if unknown:  # a misspelt name must not leave a tool to run without approval
+                raise ConfigurationError(
+                    f"approval names {min(map(repr, unknown))}, but the server's tools are: "
+                    f"{', '.join(tool.name for tool in tools)}."
+                )
             yield tools
         return
     except Exception as raised:
@@ -99,5 +119,6 @@ async def _listing(client: Any) -> AsyncIterator[Any]:
         page = await client.list_tools(cursor=cursor)
         for listed in page.tools:
             yield listed
-        if not (cursor := page.next_cursor):
+        cursor = page.next_cursor
+        if not cursor:
             return

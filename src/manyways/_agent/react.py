@@ -1,18 +1,19 @@
 """ReAct: thought, action, observation, until the model has its answer."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 from .. import events
 from .._checks import whole_number
 from .._details import StopReason, add_details, with_details
-from .._errors import ConfigurationError
+from .._errors import ConfigurationError, Paused, PausedCall
 from .._models.ask import ask
 from .._models.drafts import Drafted
 from .._modules.description import ModuleDescription, refuse_side_effects
+from .._modules.module import Module
 from .._modules.predictor import Predictor, instructed
 from .._prediction import Out, Prediction
 from .._prompting.conversation import Past
@@ -27,16 +28,25 @@ from .._runtime.tracing import emit, span
 from .._signature.classes import SignatureLike
 from .._signature.fields import Field
 from .._signature.inputs import check_inputs
+from .agent_run import Action, AgentRun, Turn, current_action, replace_saved, saved_or
+from .state import from_state, to_state
 from .tool import Tool
 from .toolbox import FINISH, FINISHED, OBSERVATION_CHARACTERS, Toolbox, Toolboxes
 from .transcript import Transcript
-from .turns import Action, Turn, Unusable, read_turn
+from .turns import Unusable, read_turn
 
 
 class ReAct(Predictor[Out]):
-    """Let a model call tools, for at most `max_iters` steps, and then answer.
+    """Let a model call tools, one step after another, until it has the answer.
 
-    With `tools=None` it searches the configured retriever, for `num_results` passages at a time.
+    Args:
+        signature: The inputs and outputs, such as "question -> answer".
+        max_iters: The most steps. After them, one last request asks for the answer.
+        num_results: How many passages the default `search` tool returns.
+        tools: Functions, modules or `Tool` objects. The default is one tool, `search`, which uses
+            the configured retriever.
+        instructions: The task in your own words, in place of the signature's.
+        lm: The model to use, in place of the configured one.
     """
 
     _span_kind = "agent"
@@ -71,21 +81,22 @@ class ReAct(Predictor[Out]):
 
     async def forward(self, /, **inputs: Any) -> Prediction:
         checked = check_inputs(self.signature, inputs)
-        if current().repeated:
-            refuse_side_effects(self)
-        self._toolboxes.warn_if_no_retriever()
-        transcript = Transcript(
-            describe_task(self.signature), Past(checked.history), self._question(checked)
-        )
-        try:
-            outputs, stop_reason = await self._loop(transcript)
-        except Exception as error:
-            add_details(error, trajectory=transcript.trajectory())
-            raise
-        pred = self._produced(
-            checked, outputs, () if checked.history is None else transcript.for_history()
-        )
-        return with_details(pred, stop_reason=stop_reason, trajectory=transcript.trajectory())
+        return await self._run(saved_or(AgentRun(*self._identity(), checked)))
+
+    async def resume(
+        self, state: Mapping[str, Any], decisions: Mapping[str, bool | str | None] | None = None
+    ) -> Out:
+        """Continue a run that paused or failed, in any process. No finished call is repeated.
+
+        Args:
+            state: The `state` of a `Paused`, or `mw.details(error).state` for any other error.
+            decisions: A decision for each waiting call, by its id. Only True approves. False
+                declines, and so does a string, which the model gets as the reason. If a call has
+                no decision, `Paused` is raised again.
+        """
+        run = from_state(state, {} if decisions is None else decisions, *self._identity())
+        replace_saved(run)
+        return cast(Out, await _Resumed(self._span_name(), partial(self._run, run)).acall())
 
     def __describe__(self) -> ModuleDescription:
         about = super().__describe__()
@@ -100,8 +111,12 @@ class ReAct(Predictor[Out]):
     async def act(self, output: dict[str, Any], hop: int) -> Any:
         """Run one action: call `output["tool"]` with `output["args"]`.
 
-        It sets `output["observation"]`, and `output["failed"]`. After a valid call of `finish` it
-        returns the answer (a dict, if the signature has several outputs); otherwise None.
+        After a valid call of `finish` it returns the answer, which is a dict if the signature has
+        several outputs. Otherwise it returns None.
+
+        Args:
+            output: The call's `thought`, `tool` and `args`. This adds `observation` and `failed`.
+            hop: The number of the step, from 0.
         """
         return await self._toolboxes.current().run(output)
 
@@ -111,9 +126,41 @@ class ReAct(Predictor[Out]):
             return dict(self.signature.output_fields)
         return self._toolboxes.current().step_fields()
 
+    def _identity(self) -> tuple[str, list[str]]:
+        """What a state must match. It holds only names, so that rewording strands no paused run."""
+        spec = self.signature
+        tools = [
+            f"{t.name}({', '.join(sorted(t.spec.parameters['properties']))})" for t in self.tools
+        ]
+        return f"{', '.join(spec.input_fields)} -> {', '.join(spec.output_fields)}", sorted(tools)
+
+    async def _run(self, run: AgentRun) -> Prediction:
+        if current().repeated:
+            refuse_side_effects(self)
+        self._toolboxes.warn_if_no_retriever()
+        task, history = describe_task(self.signature), run.inputs.history
+        transcript = Transcript(task, Past(history), self._question(run.inputs), run.turns)
+        try:
+            outputs, stop_reason = await self._loop(transcript)
+        except Exception as error:
+            # Where agents are nested, the outermost writes last, and its state holds the others'.
+            state = to_state(run)
+            add_details(error, trajectory=transcript.trajectory(), state=state)
+            if isinstance(error, Paused):
+                error.state = state
+            raise
+        steps = () if history is None else transcript.for_history()
+        pred = self._produced(run.inputs, outputs, steps)
+        return with_details(pred, stop_reason=stop_reason, trajectory=transcript.trajectory())
+
     async def _loop(self, transcript: Transcript) -> tuple[dict[str, Any], StopReason]:
+        used = len(transcript.turns)
+        if used:  # a resumed run first completes the step in which it stopped
+            outputs = await self._take_actions(transcript.turns[-1], used - 1)
+            if outputs is not None:
+                return outputs, "finished"
         stop_reason: StopReason = "max_iters"
-        for hop in range(self.max_iters):
+        for hop in range(used, self.max_iters):
             if requests_left(current().accounts) <= 1:  # keep the last request for the answer
                 stop_reason = "budget"
                 break
@@ -121,7 +168,8 @@ class ReAct(Predictor[Out]):
             transcript.turns.append(turn)
             if turn.thought and turn.actions:
                 emit(events.Thought, hop=hop, text=turn.thought)
-            if (outputs := turn.answer or await self._take_actions(turn, hop)) is not None:
+            outputs = turn.answer or await self._take_actions(turn, hop)
+            if outputs is not None:
                 return outputs, "finished"
         outputs = await self._fitting(partial(self._conclude, transcript), transcript.shrink)
         return outputs, stop_reason
@@ -133,7 +181,7 @@ class ReAct(Predictor[Out]):
             try:
                 request = self._request(transcript.with_native_tools(), tools=toolbox.specs)
                 return await ask(
-                    lm, request, lambda r: read_turn(r, transcript.call_ids(), toolbox), drafted
+                    lm, request, lambda r: read_turn(r, transcript.provider_ids(), toolbox), drafted
                 )
             except ToolsRefused:
                 step = self._shape_for(self.max_iters - hop)
@@ -142,37 +190,68 @@ class ReAct(Predictor[Out]):
                 return await ask(
                     lm,
                     request,
-                    lambda r: read_turn(r, transcript.call_ids(), toolbox, step),
+                    lambda r: read_turn(r, transcript.provider_ids(), toolbox, step),
                     drafted,
                 )
         except Unusable as bad:
             return bad.turn
 
     async def _take_actions(self, turn: Turn, hop: int) -> dict[str, Any] | None:
+        """Make the step's calls that are not yet done. Returns the outputs, if it has finished."""
         toolbox, answers = self._toolboxes.current(), []
+        inner_calls: list[PausedCall] = []
 
         async def take(action: Action) -> None:
-            answer = await self._traced_act(action, hop)
+            try:
+                answer = await self._recorded_act(action, hop)
+            except Paused as paused:  # from an agent inside the tool; the calls beside it go on
+                inner_calls.extend(paused.calls)
+                return
             if answer is not None or action.output.get("answer", ...) is None:
                 answers.append(toolbox.outputs_from(answer))
             elif action.output.get("observation") == FINISHED:  # an override turned it down
                 action.output.update(observation="That answer was not accepted.", failed=True)
 
         calls = [action for action in turn.actions if action.name != FINISH]
-        for alone, actions in groupby(calls, lambda action: toolbox.has_side_effects(action.name)):
-            for batch in [[action] for action in actions] if alone else [list(actions)]:
-                async with task_group() as group:
-                    for action in batch:
-                        group.start_soon(take, action)
+        for action in calls:
+            if action.status == "new" and toolbox.needs_approval(action):
+                action.status = "waiting"
+        for batch in _batches([call for call in calls if call.status != "done"], toolbox):
+            # Nothing overtakes a call that waits, since the model may have counted on the order.
+            if inner_calls or any(action.needs_decision for action in batch):
+                break
+            async with task_group() as group:
+                for action in batch:
+                    group.start_soon(take, action)
+        _pause_for(inner_calls + [toolbox.as_paused(call) for call in calls if call.needs_decision])
         finishes = [action for action in turn.actions if action.name == FINISH]
         for action in finishes:
             if any(call.output.get("failed") for call in calls):
                 action.output.update(observation="Not finished: a tool failed.", failed=True)
             elif any(other.args != action.args for other in finishes):
                 action.output.update(observation="Not finished: give one answer.", failed=True)
-            elif not answers:
+            elif not answers and not action.output.get("failed"):
                 await take(action)
+                _pause_for(inner_calls)
         return answers[0] if answers else None
+
+    async def _recorded_act(self, action: Action, hop: int) -> Any:
+        """Make one call, and keep its status true whether it returns, raises or is cancelled."""
+        tool = self._toolboxes.current().tools.get(action.name)
+        # A tool that is itself an agent keeps this record of its own calls.
+        if tool and tool.side_effects and not isinstance(tool.func, ReAct):
+            action.status = "begun"
+        token = current_action.set(action)
+        try:
+            answer = await self._traced_act(action, hop)
+            action.status = "done"
+            return answer
+        finally:
+            current_action.reset(token)
+            if "observation" in action.output:  # an override may raise after the tool has returned
+                action.status = "done"
+            if action.status == "begun":  # an approval is good for one try
+                action.approved = False
 
     async def _traced_act(self, action: Action, hop: int) -> Any:
         output = action.output
@@ -181,7 +260,7 @@ class ReAct(Predictor[Out]):
         # A name that the model made up is its own text, which must stay out of logs and spans.
         name = action.name if action.name in self._toolboxes.current().tools else "unknown"
         with span("tool", name, output) as opened:
-            opened.notes["id"] = action.id
+            opened.notes["id"] = action.provider_id
             emit(events.ToolCall, hop=hop, tool=name, args=action.args)
             answer = await invoke(self.act, output, hop)
             text, failed = show(output.get("observation", "")), bool(output.get("failed"))
@@ -198,3 +277,34 @@ class ReAct(Predictor[Out]):
         if key not in self._shapes:
             self._shapes[key] = Shape(self._generate_signature(iters))
         return self._shapes[key]
+
+
+class _Resumed(Module):
+    """The rest of a run as a module's call, which gives it details and a span like any other."""
+
+    _span_kind = "agent"
+
+    def __init__(self, name: str, rest: Callable[[], Awaitable[Prediction]]) -> None:
+        self._name, self._rest = name, rest
+
+    async def forward(self) -> Prediction:
+        return await self._rest()
+
+    def _span_name(self) -> str:
+        return self._name
+
+
+def _batches(calls: list[Action], toolbox: Toolbox) -> Iterator[list[Action]]:
+    """The calls in order. Neighbours run concurrently, but one with side effects runs alone."""
+    for alone, actions in groupby(calls, lambda action: toolbox.has_side_effects(action.name)):
+        if alone:
+            yield from ([action] for action in actions)
+        else:
+            yield list(actions)
+
+
+def _pause_for(calls: list[PausedCall]) -> None:
+    if calls:
+        # The arguments are the model's own text, which must stay out of logs.
+        names = ", ".join(call.tool + " (interrupted)" * call.interrupted for call in calls)
+        raise Paused(f"The agent is waiting for a decision on: {names}.", calls=calls)

@@ -14,7 +14,7 @@ import anyio
 import anyio.lowlevel
 from pydantic.fields import FieldInfo
 
-from .._checks import positive
+from .._checks import one_of, positive
 from .._errors import ConfigurationError
 from .._modules.description import ModuleDescription, describe, walk
 from .._modules.module import Module, forward_of, is_ours
@@ -26,15 +26,23 @@ from .._runtime.invoke import arguments_for, invoke
 from .._runtime.loops import now, task_group
 from .._runtime.scope import current, enter, threads_for
 from .._signature.fields import Field, check_type
+from .agent_run import current_action
 
 _log = logging.getLogger("manyways")
 
 
 class Tool:
-    """A plain or async function, or a module, described from its type hints and docstring.
+    """A function that an agent may call, with its options.
 
-    A tool with `side_effects` runs alone, is never cancelled once begun, and is refused inside a
-    strategy that may make several attempts. `timeout` is in seconds.
+    Args:
+        func: A plain or async function, or a module. The model sees its type hints.
+        name: The name that the model sees. The default is the function's name.
+        desc: The description that the model sees. The default is the function's docstring.
+        timeout: The seconds after which the model is told that the call timed out.
+        side_effects: True if a call changes something. The tool then runs alone, is never
+            cancelled once begun, and is refused inside a strategy that makes several attempts.
+        approval: True makes the agent raise `Paused` before each call, so that a person can
+            decide. It implies `side_effects`.
     """
 
     def __init__(
@@ -44,14 +52,20 @@ class Tool:
         desc: str | None = None,
         timeout: float | None = None,
         side_effects: bool = False,
+        *,
+        approval: bool = False,
     ) -> None:
         if not callable(func):
             raise ConfigurationError(f"A tool must be a function; got {func!r}.")
         self.func = func
         self.timeout: float | None = None if timeout is None else positive("timeout", timeout)
-        self.side_effects = side_effects
+        one_of("approval", approval, (True, False))
+        self.approval = bool(approval)
+        self.side_effects = side_effects or self.approval
+        # What a partial has bound is hidden from the model, which must not be able to override it.
         inner, self._hidden = func, set[str]()
-        while isinstance(part := inspect.unwrap(inner), functools.partial):
+        while isinstance(inspect.unwrap(inner), functools.partial):
+            part = inspect.unwrap(inner)
             self._hidden |= part.keywords.keys()
             inner = part.func
         if inspect.isasyncgenfunction(inner):
@@ -67,7 +81,7 @@ class Tool:
             )
         doc = _purpose(inner) if isinstance(inner, Module) else _docstring(inner)
         self.desc: str = inspect.cleandoc(doc or "") if desc is None else desc
-        self._open = False
+        self._takes_any = False
         self._positional: dict[str, inspect.Parameter] = {}
         fields = (isinstance(inner, Module) and describe(inner).inputs) or self._fields(inner)
         fields = {name: field for name, field in fields.items() if name not in self._hidden}
@@ -79,10 +93,22 @@ class Tool:
     def __repr__(self) -> str:
         return f"Tool({self.name!r})"
 
+    @staticmethod
+    def call_id() -> str:
+        """The id of the tool call in progress, for the tool to use as an idempotency key.
+
+        Every call has its own, and keeps it however often its state is resumed.
+        """
+        action = current_action.get()
+        if action is None:
+            raise ConfigurationError("Tool.call_id() works only while an agent is calling a tool.")
+        return action.id
+
     def __describe__(self) -> ModuleDescription:
+        settings = {"name": self.name, "desc": self.desc, "code": self.func}
         return ModuleDescription(
             children={"func": self.func} if isinstance(self.func, Module) else {},
-            settings={"name": self.name, "desc": self.desc, "code": self.func},
+            settings={**settings, "approval": True} if self.approval else settings,
             side_effects=[self.name] if self.side_effects else [],
             runs={},  # a model chooses how often tools run, so forecasts leave them out
         )
@@ -97,7 +123,7 @@ class Tool:
             ) from error
         fields = {}
         for p in parameters.values():
-            self._open |= p.kind is p.VAR_KEYWORD
+            self._takes_any |= p.kind is p.VAR_KEYWORD
             if p.kind is p.POSITIONAL_ONLY:
                 self._positional[p.name] = p.replace(default=p.empty, annotation=p.empty)
             if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in self._hidden:
@@ -118,16 +144,24 @@ class Tool:
             ) from error
 
     def load(self, arguments: Json) -> dict[str, Any]:
-        """The model's arguments as their hinted types. Raises ValueError."""
+        """Convert a call's arguments to their hinted types, or raise ValueError.
+
+        Args:
+            arguments: The arguments as the model wrote them.
+        """
         fields = self._shape.fields
         arguments = match_keys(arguments, fields)
         extra = {k: v for k, v in arguments.items() if k not in fields and k not in self._hidden}
-        if extra and not self._open:
+        if extra and not self._takes_any:
             raise ValueError(f"unknown {', '.join(extra)}; it takes {', '.join(fields) or 'none'}")
         return extra | self._shape.load(arguments)
 
     async def run(self, values: Mapping[str, Any]) -> Any:
-        """Call it with what `load` returned, under its timeout and the budget's deadline."""
+        """Call the function, within its timeout and the budget's deadline.
+
+        Args:
+            values: The arguments as `load` returned them.
+        """
         if not self.side_effects:
             with within_deadline(current().accounts), anyio.move_on_after(self.timeout):
                 return await self._invoke(values)
@@ -159,20 +193,19 @@ class Tool:
 
 
 def _field(hint: Any, default: Any) -> Field:
-    desc, factory = "", None
-    if isinstance(info := default, FieldInfo):  # `days: int = pydantic.Field(3, ge=1)`
-        hint, desc = Annotated[hint, None, *info.metadata], info.description or ""
-        factory = functools.partial(info.get_default, call_default_factory=True)
-        return Field(
-            annotation=hint, desc=desc, default_factory=None if info.is_required() else factory
-        )
+    factory = None
+    if isinstance(default, FieldInfo):  # `days: int = pydantic.Field(3, ge=1)`
+        if not default.is_required():
+            factory = functools.partial(default.get_default, call_default_factory=True)
+        hint = Annotated[hint, None, *default.metadata]
+        return Field(annotation=hint, desc=default.description or "", default_factory=factory)
     if default is not inspect.Parameter.empty:
         factory = functools.partial(_itself, default)  # it may be an object that cannot be copied
     return Field(annotation=hint, default=None if default is None else ..., default_factory=factory)
 
 
 def _docstring(function: Any) -> str | None:
-    """Of a callable object, what calling it does says more than what it is."""
+    """For a callable object, the docstring of `__call__` is preferred to that of its class."""
     call = type(function).__call__
     return (inspect.isfunction(call) and call.__doc__) or function.__doc__
 

@@ -5,10 +5,11 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from .._errors import ConfigurationError, is_permanent
-from .._jsonable import jsonable
+from .._errors import ConfigurationError, PausedCall, is_permanent
+from .._jsonable import json_or_repr, jsonable
 from .._modules.retrieve import Retrieve
 from .._prediction import Prediction
+from .._prompting.coerce import match_keys
 from .._prompting.json_text import read_json
 from .._prompting.messages import describe_fields, show
 from .._prompting.shape import Shape, Verbatim
@@ -17,6 +18,7 @@ from .._runtime.budget import ran_out
 from .._runtime.scope import current, nearest_retriever
 from .._signature.fields import Field
 from .._text import error_text, shorten, trim
+from .agent_run import Action, current_action
 from .tool import Tool
 
 FINISH, FINISHED = "finish", "Finished."
@@ -61,6 +63,22 @@ class Toolbox:
 
     def has_side_effects(self, name: str) -> bool:
         return name in self.tools and self.tools[name].side_effects
+
+    def needs_approval(self, action: Action) -> bool:
+        """A call with invalid arguments cannot run, so nobody is asked about it."""
+        tool = self.tools.get(action.name)
+        return tool is not None and tool.approval and self.is_valid(action.name, action.args)
+
+    def as_paused(self, action: Action) -> PausedCall:
+        args = action.args
+        # Validation mends names and converts values. The person must see what the tool will get.
+        with contextlib.suppress(_Failed, KeyError, ValueError):
+            values = self.load(action.name, args)
+            args = {name: values[name] for name in match_keys(args, values) if name in values}
+        interrupted = action.status == "begun"
+        return PausedCall(
+            id=action.id, tool=action.name, args=json_or_repr(args), interrupted=interrupted
+        )
 
     async def run(self, output: dict[str, Any]) -> Any:
         """See ReAct.act."""
@@ -109,6 +127,10 @@ class Toolbox:
         raise ConfigurationError(f"act must return None, or a dict with {', '.join(names)}.")
 
     async def _observe(self, tool: Tool, values: dict[str, Any]) -> str:
+        action = current_action.get()
+        # An override of `act` may have changed the call into one that nobody has approved.
+        if tool.approval and not (action and action.approved and action.name == tool.name):
+            raise _Failed(f"{tool.name} needs approval. Call it by name, with valid arguments.")
         try:
             result = await tool.run(values)
         except Exception as error:
@@ -116,7 +138,8 @@ class Toolbox:
                 raise
             raise _Failed(error_text(error)) from None
         with contextlib.suppress(TypeError, ValueError):
-            result = jsonable(result, images := list[str]())
+            images: list[str] = []
+            result = jsonable(result, images)
             if images:
                 raise _Failed(
                     f"{tool.name} returned an image or a file, which a tool cannot show you."
@@ -125,7 +148,7 @@ class Toolbox:
 
 
 class _Failed(Exception):
-    pass
+    """A call went wrong in a way that the model is told about, and may correct."""
 
 
 def read_arguments(args: Any) -> Json:
@@ -153,7 +176,9 @@ class Toolboxes:
         self.full = Toolbox((t if isinstance(t, Tool) else Tool(t) for t in tools), outputs)
 
     def current(self) -> Toolbox:
-        return (self._without_retriever if nearest_retriever() is None else None) or self.full
+        if self._without_retriever is not None and nearest_retriever() is None:
+            return self._without_retriever
+        return self.full
 
     def warn_if_no_retriever(self) -> None:
         if self.current() is not self.full and not self._warned:

@@ -9,10 +9,10 @@ from .._prompting.conversation import Past
 from .._prompting.messages import reused, show
 from .._protocols import Message, ToolCall
 from .._text import shorten, to_json, trim
+from .agent_run import Action, Turn
 from .toolbox import FINISH, FINISHED
-from .turns import Action, Turn
 
-# Of all observations together. Some servers cut a long prompt silently, so we do not wait to hear.
+# The limit for all observations together. Some servers cut a long prompt without reporting it.
 TRAJECTORY_CHARACTERS = 200_000
 _LEAST = 200
 
@@ -20,14 +20,14 @@ _GUIDE = f"Work in steps. Call a tool when you need it, and call {FINISH} when y
 
 
 class Transcript:
-    def __init__(self, task: str, past: Past, question: Message) -> None:
-        self.turns: list[Turn] = []
+    def __init__(self, task: str, past: Past, question: Message, turns: list[Turn]) -> None:
+        self.turns = turns
         self._task, self._past, self._question = task, past, question
         self._allowance = TRAJECTORY_CHARACTERS
 
-    def call_ids(self) -> set[str]:
+    def provider_ids(self) -> set[str]:
         earlier = {message.answers for message in self._past.with_tools()} - {""}
-        return earlier | {action.id for turn in self.turns for action in turn.actions}
+        return earlier | {action.provider_id for turn in self.turns for action in turn.actions}
 
     def with_native_tools(self) -> list[Message]:
         system = reused(Message("system", f"{self._task}\n\n{_GUIDE}"))
@@ -43,7 +43,8 @@ class Transcript:
         """The tool calls, each with its result."""
         messages = []
         for turn in self.turns:
-            if calls := [(a, _observation(a)) for a in turn.actions if a.name != FINISH]:
+            calls = [(a, _observation(a)) for a in turn.actions if a.name != FINISH]
+            if calls:
                 messages += _native(turn, calls)
         return messages
 
@@ -126,9 +127,9 @@ def _steps(hop: int, turn: Turn) -> list[Step]:
 
 
 def _native(turn: Turn, observed: list[tuple[Action, str]]) -> list[Message]:
-    calls = [ToolCall(a.id, _safe_name(a), to_json(_safe_args(a))) for a, _ in observed]
+    calls = [ToolCall(a.provider_id, _safe_name(a), to_json(_safe_args(a))) for a, _ in observed]
     text = turn.thought or ("" if calls else "(no reply)")
-    results = [Message("tool", observation, answers=a.id) for a, observation in observed]
+    results = [Message("tool", observation, answers=a.provider_id) for a, observation in observed]
     return [Message("assistant", text, tool_calls=calls, echo=turn.echo), *results]
 
 

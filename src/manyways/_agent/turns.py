@@ -2,14 +2,14 @@
 
 import contextlib
 import re
-from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 from .._prompting.json_text import find_json, read_json, without_thinking
 from .._prompting.shape import Shape, Unreadable
-from .._protocols import Echo, Reply
+from .._protocols import Reply
 from .._text import whole_characters
+from .agent_run import Action, Turn
 from .toolbox import FINISH, Toolbox, read_arguments
 
 _ARGUMENTS = ("args", "arguments", "parameters", "input")
@@ -17,27 +17,6 @@ _CALL_KEYS = {"tool", "name", "thought", "id", "type", *_ARGUMENTS}
 # A special token, or a tag that speaks of a call.
 _CALL_MARKUP = r"<[|\uff5c]\w|(?i:<[^<>\s]{0,20}(?:tool.?(?:call|use)|invoke))|```tool_"
 _NOT_PROSE = re.compile(r"(?:```(?:json)?\s*|<tool_call>\s*)?\[?\s*\{")
-
-
-@dataclass
-class Action:
-    """One call. `output` is the dict that `act` gets; `name` and `args` stay as they were sent."""
-
-    id: str
-    name: str
-    args: Any
-    output: dict[str, Any]
-
-
-@dataclass
-class Turn:
-    thought: str
-    actions: list[Action] = field(default_factory=list)
-    # Set where the model answered without calling `finish`.
-    answer: dict[str, Any] | None = None
-    # Set where it did neither.
-    reminder: str = ""
-    echo: Echo | None = None
 
 
 class Unusable(Exception):
@@ -48,6 +27,7 @@ class Unusable(Exception):
 
 
 def read_turn(reply: Reply, taken: set[str], toolbox: Toolbox, step: Shape | None = None) -> Turn:
+    """`taken` holds the provider ids in use. `step` is given where steps are written as JSON."""
     text = whole_characters(without_thinking(reply.text))
     calls: list[tuple[str, dict[str, Any]]]
     if reply.tool_calls:
@@ -58,20 +38,26 @@ def read_turn(reply: Reply, taken: set[str], toolbox: Toolbox, step: Shape | Non
     else:
         calls = [("", call) for call in _written_calls(reply, toolbox, step)]
         turn = Turn(str(calls[0][1].get("thought", "")) if calls else text, echo=reply.echo)
-    for call_id, output in calls:
-        if not call_id or call_id in taken:  # nine characters, as Mistral's templates demand
-            call_id = next(new for n in count() if (new := f"call{n:05}") not in taken)
-        taken.add(call_id)
+    for provider_id, output in calls:
+        if not provider_id or provider_id in taken:
+            provider_id = _unused_id(taken)
+        taken.add(provider_id)
         with contextlib.suppress(ValueError):  # `act` will quote them
             output["args"] = read_arguments(output["args"])
         output = {"thought": turn.thought, **output}
         args = dict(output["args"]) if isinstance(output["args"], dict) else output["args"]
-        turn.actions.append(Action(call_id, output["tool"], args, output))
+        turn.actions.append(Action(provider_id, output["tool"], args, output))
     if not calls:
         _read_answer(turn, reply, toolbox)
     if turn.reminder or not all(toolbox.is_valid(a.name, a.args) for a in turn.actions):
         raise Unusable(turn)
     return turn
+
+
+def _unused_id(taken: set[str]) -> str:
+    # Mistral's chat templates demand exactly nine characters.
+    candidates = (f"call{number:05}" for number in count())
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def _meant(name: str, toolbox: Toolbox) -> str:
@@ -87,7 +73,8 @@ def _written_calls(reply: Reply, toolbox: Toolbox, step: Shape | None) -> list[d
         for text in find_json(reply.text):
             data = read_json(text)
             for item in data if isinstance(data, list) else [data]:
-                if call := _as_call(item, toolbox, alone):
+                call = _as_call(item, toolbox, alone)
+                if call:
                     calls.append(call)
     if step and len(calls) <= 1:
         with contextlib.suppress(Unreadable):
@@ -99,7 +86,8 @@ def _as_call(data: Any, toolbox: Toolbox, alone: bool) -> dict[str, Any] | None:
     """Amid prose, only an object that names a tool is a call."""
     if not isinstance(data, dict) or not data.keys() <= _CALL_KEYS:
         return None
-    name, key = data.get("tool", data.get("name")), next(filter(data.__contains__, _ARGUMENTS), "")
+    name = data.get("tool", data.get("name"))
+    key = next((key for key in _ARGUMENTS if key in data), "")
     if not isinstance(name, str) or data.keys() <= toolbox.outputs.fields.keys():
         return None
     if name != FINISH and name not in toolbox.tools and not (key and alone):
@@ -129,7 +117,7 @@ def _read_answer(turn: Turn, reply: Reply, toolbox: Toolbox) -> None:
 
 
 def _is_prose(text: str, output: str, toolbox: Toolbox) -> bool:
-    """A broken call or answer is not, and must not be passed off as the answer."""
+    """False for a broken tool call or JSON answer, which must not be returned as the answer."""
     tools = "|".join(spec.name for spec in toolbox.specs)
     broken = rf'"(?:name|tool)"\s*:\s*"(?:{tools})"|"{output}"\s*:|<function|\[TOOL_CALLS'
     broken += rf"""|<[^<>]{{0,40}}\bname=["']?(?:{tools})\b|\bto=functions\.|{_CALL_MARKUP}"""

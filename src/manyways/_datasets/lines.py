@@ -4,7 +4,8 @@ import warnings
 from dataclasses import asdict, fields
 from typing import Any
 
-from .._details import Details, details
+from .._details import Details, add_details, details
+from .._errors import Paused, PausedCall
 from .._history import History
 from .._prediction import DETAILS, Prediction
 from .._protocols import Json
@@ -38,19 +39,31 @@ def as_record(result: Result, recorded: Json) -> Json:
 
 def to_line(result: Result, recorded: Json, program: str) -> bytes:
     line = as_record(result, recorded) | {"program": program, "format": FORMAT_VERSION}
-    if (pred := result.prediction) is not None:
-        if failed := sum(attempt.status == "failed" for attempt in details(pred).attempts):
-            line["failed_attempts"] = failed
-        if details(pred).confidence is not None:
-            line["confidence"] = details(pred).confidence
-            line["votes"] = [[readable(answer), n] for answer, n in details(pred).tally.items()]
-        if types := {name: kind for name, value in pred if (kind := _try_type(value))}:
-            line["types"] = types
-        if (history := details(pred).history) is not None:
-            line["history"] = history
+    if result.prediction is not None:
+        line |= _optional_parts(result.prediction)
+    elif isinstance(result.error, Paused):
+        calls = [asdict(call) for call in result.error.calls]
+        line["paused"] = {"calls": calls, "state": result.error.state}
     # str.splitlines() and some editors would break the line at these.
     text = to_json(line).translate({0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"})
     return f"{text}\n".encode()
+
+
+def _optional_parts(pred: Prediction) -> Json:
+    found = details(pred)
+    parts: Json = {}
+    failed = sum(attempt.status == "failed" for attempt in found.attempts)
+    if failed:
+        parts["failed_attempts"] = failed
+    if found.confidence is not None:
+        parts["confidence"] = found.confidence
+        parts["votes"] = [[readable(answer), votes] for answer, votes in found.tally.items()]
+    types = {name: _try_type(value) for name, value in pred}
+    if any(types.values()):
+        parts["types"] = {name: kind for name, kind in types.items() if kind}
+    if found.history is not None:
+        parts["history"] = found.history
+    return parts
 
 
 def is_done(line: Json) -> bool:
@@ -68,15 +81,25 @@ def from_line(line: Json, row: dict[str, Any], rebuilder: Rebuilder) -> Result:
             stop_reason=line["stop_reason"],
             history=History(line["history"]) if "history" in line else None,
         )
-        setattr(pred := Prediction(**outputs), DETAILS, found)
+        pred = Prediction(**outputs)
+        setattr(pred, DETAILS, found)
     return Result(
         index=line["index"],
         inputs=row,
         prediction=pred,
+        error=_paused(line) if "paused" in line else None,
         usage=Usage(**{name: line["usage"].get(name) for name in _USAGE}),
         seconds=line["seconds"],
         restored=True,
     )
+
+
+def _paused(line: Json) -> Paused:
+    calls = [PausedCall(**call) for call in line["paused"]["calls"]]
+    message = line["error"].removeprefix("Paused: ")
+    paused = Paused(message, calls=calls, state=line["paused"]["state"])
+    add_details(paused, state=paused.state)
+    return paused
 
 
 def _try_type(value: Any) -> Any:

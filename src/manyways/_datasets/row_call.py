@@ -5,7 +5,15 @@ from typing import Any
 
 from .._details import Details, details, with_details
 from .._engine.reward import RewardFn, score
-from .._errors import Abort, AuthenticationError, InputError, LMError, QueueFullError, is_permanent
+from .._errors import (
+    Abort,
+    AuthenticationError,
+    InputError,
+    LMError,
+    Paused,
+    QueueFullError,
+    is_permanent,
+)
 from .._modules.module import Module
 from .._prediction import Prediction
 from .._result import Result
@@ -27,7 +35,8 @@ async def call_row(
     except Exception as error:
         return _result(index, row, started, details(error), error=error)
     # Whatever its last step says, a row that the budget touched is worth running again.
-    if (span := details(pred).span) and cut_short(current().accounts, span):
+    span = details(pred).span
+    if span and cut_short(current().accounts, span):
         pred = with_details(pred, stop_reason="budget")
     return _result(index, row, started, details(pred), prediction=pred)
 
@@ -44,12 +53,13 @@ async def score_row(metric: RewardFn, row: Mapping[str, object], pred: Predictio
 
 
 def fails_every_row(error: Exception) -> bool:
-    own = isinstance(error, Abort | QueueFullError | InputError) or is_forbidden(error)
+    """Whether retrying cannot fix the error, and it is not a matter of this row alone."""
+    own = isinstance(error, Abort | Paused | QueueFullError | InputError) or is_forbidden(error)
     return is_permanent(error) and not own
 
 
 def is_forbidden(error: Exception) -> bool:
-    """A firewall answers 403 to one row's text, as a provider does to a key without the right."""
+    """A 403 is ambiguous: a firewall may dislike one row's text, or the key may lack access."""
     return isinstance(error, AuthenticationError) and error.status == 403
 
 

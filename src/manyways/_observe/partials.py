@@ -93,6 +93,11 @@ async def partials(
 
     Each draft replaces the one before, and its fields that have not begun are None. The last is
     the real result. Leaving the block cancels the call.
+
+    Args:
+        module: The module to call. To watch a resumed run, pass `agent.resume`.
+        *args: Its inputs, in order.
+        **inputs: Its inputs, by name.
     """
     async with watching(_Drafts(), module, args, inputs) as drafts:
         yield drafts

@@ -1,0 +1,102 @@
+"""What an agent has done so far: all that it needs to carry on after a pause or an error."""
+
+import os
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from .._protocols import Echo
+from .._signature.inputs import Inputs
+
+# A "waiting" call needs approval. A "begun" one has side effects, which may or may not have
+# happened. Any other call stays "new" until it is "done", since it is safe to make again.
+Status: TypeAlias = Literal["new", "waiting", "begun", "done"]
+
+
+@dataclass
+class Action:
+    """One call. `output` is the dict that `act` gets; `name` and `args` stay as they were sent."""
+
+    # The id in the model's messages. Providers and caches repeat these from one run to the next.
+    provider_id: str
+    name: str
+    args: Any
+    output: dict[str, Any]
+    # Our id, for decisions and idempotency. It is random, so it must stay out of every request.
+    id: str = field(default_factory=lambda: os.urandom(16).hex())
+    status: Status = "new"
+    approved: bool = False
+    # The runs of the agents that the tool has itself called, kept until the tool is done.
+    inner: list["AgentRun"] = field(default_factory=list)
+
+    @property
+    def needs_decision(self) -> bool:
+        return self.status in ("waiting", "begun") and not self.approved
+
+    def decide(self, decision: bool | str | None) -> None:
+        if decision is None or self.status not in ("waiting", "begun"):
+            return
+        self.approved = decision is True
+        if not self.approved:
+            said = "This call was declined, and was not run."
+            if self.status == "begun":
+                said = "This call was interrupted, may have taken effect, and was not run again."
+            reason = f" Reason: {decision}" if decision else ""
+            self.output.update(observation=said + reason, failed=True)
+            self.status = "done"
+
+
+@dataclass
+class Turn:
+    """One reply of the model, with the calls that it made."""
+
+    thought: str
+    actions: list[Action] = field(default_factory=list)
+    # Set where the model answered without calling `finish`.
+    answer: dict[str, Any] | None = None
+    # Set where it did neither.
+    reminder: str = ""
+    echo: Echo | None = None
+
+
+@dataclass(eq=False)
+class AgentRun:
+    """One call of an agent. `signature` and `tools` say which agents can carry it on."""
+
+    signature: str
+    tools: list[str]
+    inputs: Inputs
+    turns: list[Turn] = field(default_factory=list)
+    # False for a run that was read from a state, until an agent takes it up.
+    taken: bool = True
+
+    def matches(self, other: "AgentRun") -> bool:
+        same_agent = self.signature == other.signature and self.tools == other.tools
+        return same_agent and self.inputs == other.inputs
+
+
+current_action: ContextVar[Action | None] = ContextVar("manyways.action", default=None)
+
+
+def saved_or(fresh: AgentRun) -> AgentRun:
+    """The run that an agent should carry on, where it is called by another agent's tool.
+
+    Resuming the outer agent calls its unfinished tool again. Each agent in that tool then finds
+    its own earlier run here, and so repeats none of its work.
+    """
+    outer = current_action.get()
+    if outer is None:
+        return fresh
+    for saved in outer.inner:
+        if not saved.taken and saved.matches(fresh):
+            saved.taken = True
+            return saved
+    outer.inner.append(fresh)
+    return fresh
+
+
+def replace_saved(resumed: AgentRun) -> None:
+    """A tool has resumed an agent by itself, so the outer agent's record of it is out of date."""
+    outer = current_action.get()
+    if outer is not None:
+        outer.inner[:] = [*(run for run in outer.inner if not run.matches(resumed)), resumed]
