@@ -330,6 +330,26 @@ async def test_a_state_that_this_agent_cannot_use(shop):
             await other.resume(given)
 
 
+async def test_a_subclasss_own_fields_and_broken_text_survive(shop):
+    plans = []
+
+    class Planner(mw.ReAct):
+        def _generate_signature(self, iters):
+            return {"plan": mw.OutputField(), **super()._generate_signature(iters)}
+
+        async def act(self, output, hop):
+            plans.append(output["plan"])
+            return await super().act(output, hop)
+
+    half = {"order": "\ud83d", "amount": 5}
+    steps = [("refund", half), ("finish", {"answer": "done"})]
+    script = [{"plan": tool, "thought": "\ud83d", "tool": tool, "args": a} for tool, a in steps]
+    use(list(map(json.dumps, script)), tool_calling="text")
+    agent = shop.agent(kind=Planner)
+    await approve(agent, await pause(agent("q")))
+    assert (plans, shop.log) == (["refund", "finish"], ["refund \ufffd 5"])
+
+
 def test_the_blocking_face_and_its_partials(shop):
     use([REFUND, FINISH, FINISH])
     agent = shop.agent(kind=blocking.ReAct)
@@ -398,6 +418,9 @@ async def test_an_agent_that_is_a_tool_pauses_and_resumes_with_the_outer_one(sho
     outer = mw.ReAct(SIGNATURE, tools=[shop.mail, billing])
     paused = await pause(outer("q"))
     assert [call.tool for call in paused.calls] == ["refund"]
+    changed = mw.Tool(mw.ReAct(SIGNATURE, tools=[]), name="billing")
+    with pytest.raises(mw.InputError, match="other tools, inside the tool 'billing'"):
+        await approve(mw.ReAct(SIGNATURE, tools=[shop.mail, changed]), paused)
     with pytest.raises(mw.AuthenticationError) as caught:
         await approve(outer, paused)
     await outer.resume(stored(mw.details(caught.value).state))

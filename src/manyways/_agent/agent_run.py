@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from .._errors import InputError
 from .._protocols import Echo
 from .._signature.inputs import Inputs
 
@@ -87,10 +88,17 @@ def saved_or(fresh: AgentRun) -> AgentRun:
     outer = current_action.get()
     if outer is None:
         return fresh
-    for saved in outer.inner:
-        if not saved.taken and saved.matches(fresh):
+    untaken = [run for run in outer.inner if not run.taken]
+    for saved in untaken:
+        if saved.matches(fresh):
             saved.taken = True
             return saved
+    # Starting over in silence would repeat whatever the earlier agent had done.
+    if any(run.signature == fresh.signature and run.inputs == fresh.inputs for run in untaken):
+        raise InputError(
+            f"The state is from an agent with other tools, inside the tool {outer.name!r}.",
+            permanent=True,
+        )
     outer.inner.append(fresh)
     return fresh
 
