@@ -197,7 +197,7 @@ def test_a_workbook(tmp_path):
     assert list(mw.read_rows(path)) == expected
     book.copy_worksheet(sheet)
     book.save(path)
-    with pytest.raises(mw.InputError, match="Name one as sheet"):
+    with pytest.raises(mw.InputError, match="Name the sheet"):
         list(mw.read_rows(path))
     assert list(mw.read_rows(path, sheet="data")) == expected
 

@@ -74,7 +74,7 @@ class File(_Attachment):
 
     def __init__(self, source: str | os.PathLike[str] | bytes) -> None:
         if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
-            raise InputError("Not every provider fetches a PDF. Download it, and pass its bytes.")
+            raise InputError("A PDF cannot be given by URL. Download it, and pass its bytes.")
         data = _read(source, "PDF")
         if b"%PDF-" not in data[:1024]:
             what = source if isinstance(source, str | os.PathLike) else "The data"

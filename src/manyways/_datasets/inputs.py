@@ -70,7 +70,8 @@ def converted(cell: Any, field: Field) -> Any:
     with contextlib.suppress(Exception):
         if isinstance(cell, str):  # a list or a model, written in one cell
             return field.adapter.validate_json(cell)
-        if not isinstance(plain := jsonable(_as_written(cell)), list | dict):
+        plain = jsonable(_as_written(cell))
+        if not isinstance(plain, list | dict):
             text = plain if isinstance(plain, str) else json.dumps(plain)
             return field.adapter.validate_python(text)
     with contextlib.suppress(Exception):  # as pandas writes a list, or a person a number

@@ -45,7 +45,10 @@ class Source:
 
     async def check_columns(self) -> None:
         missing, columns = list(self._required), dict[str, None]()
-        while missing and len(self._ahead) < _LOOKAHEAD and (row := await self._read()) is not None:
+        while missing and len(self._ahead) < _LOOKAHEAD:
+            row = await self._read()
+            if row is None:
+                break
             self._ahead.append(row)
             if isinstance(row, Row):
                 missing = [name for name in missing if find_column(name, row) is None]

@@ -35,7 +35,8 @@ def type_of(value: Any) -> Any:
     if kind in _SEQUENCES.values():
         kinds = [type_of(item) for item in value]
         return [kind.__name__, *kinds] if kind is not list or any(kinds) else None
-    if (state := _state(value)) is not None:
+    state = _state(value)
+    if state is not None:
         return ["object", name_of(kind), readable(state), type_of(state)]
     return name_of(kind)
 
@@ -140,7 +141,8 @@ def _loaded_classes() -> Iterator[type]:
     """The newest first among siblings, since a notebook defines a class again and again."""
     pending, seen = [object], set[int]()
     while pending:
-        yield (kind := pending.pop())
+        kind = pending.pop()
+        yield kind
         unseen = [sub for sub in type.__subclasses__(kind) if id(sub) not in seen]
         seen.update(map(id, unseen))
         pending += unseen

@@ -22,9 +22,9 @@ from .._runtime.bridge import THREADS_PER_DEPTH, block, in_thread
 from .._runtime.scope import check_lm, current
 from .._signature.inputs import check_names, name_arguments
 from .._text import shorten
-from .seam import Run, Stop, model_for
+from .seam import ProgramCall, Stop, model_for
 from .step import Step
-from .structure import declared_inputs, entry_point, plain_forward, predictors_in
+from .structure import entry_point, plain_forward, predictors_in, signature_inputs
 from .wire import dspy
 
 
@@ -49,7 +49,7 @@ class Program(Module):
         return f"from_dspy({self._span_name()})"
 
     async def forward(self, /, **inputs: Any) -> Prediction:
-        run = Run(list(self._steps.values()), self._models, threading.get_ident())
+        run = ProgramCall(list(self._steps.values()), self._models, threading.get_ident())
         result, failure = None, None
         try:
             result = await in_thread(
@@ -58,7 +58,8 @@ class Program(Module):
         except Exception as error:
             failure = _as_ours(error, run)
         # dspy.BestOfN returns None when all of its attempts have failed.
-        if failure := run.fatal or failure or (run.last_error if result is None else None):
+        failure = run.fatal or failure or (run.last_error if result is None else None)
+        if failure:
             raise failure
         if current().steering.traces and run.last_lm:
             produced = [
@@ -74,7 +75,7 @@ class Program(Module):
             )
         return Prediction(**_fields(result))
 
-    def _call_it(self, run: Run, inputs: Mapping[str, Any], library: str) -> Any:
+    def _call_it(self, run: ProgramCall, inputs: Mapping[str, Any], library: str) -> Any:
         """In a thread, whose bridge carries cancellation to every request that DSPy makes."""
         program = self._program
 
@@ -105,12 +106,13 @@ class Program(Module):
         return getattr(self._program, "__name__", type(self._program).__name__)
 
     def __describe__(self) -> ModuleDescription:
-        fields = declared_inputs(self._program)
+        fields = signature_inputs(self._program)
         inputs = describe(plain_forward(self._program)).inputs if fields is None else fields
         return replace(super().__describe__(), inputs=inputs, children=self._steps, runs=None)
 
     def _bind_any(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        if (fields := declared_inputs(self._program)) is None:
+        fields = signature_inputs(self._program)
+        if fields is None:
             return describe(plain_forward(self._program)).bind(args, kwargs)
         inputs = name_arguments(list(fields), args, kwargs)
         given = inputs.keys() - ({"history", "max_iters", "config", "demos"} - fields.keys())
@@ -142,7 +144,7 @@ def _shown(given: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in given.items() if not isinstance(v, dspy.History) and k != "tools"}
 
 
-def _as_ours(error: Exception, run: Run) -> Exception:
+def _as_ours(error: Exception, run: ProgramCall) -> Exception:
     if isinstance(error, dspy.LMError) and run.last_error:
         return run.last_error
     if isinstance(error, dspy.utils.exceptions.AdapterParseError):

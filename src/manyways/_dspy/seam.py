@@ -1,6 +1,6 @@
 """What stands in DSPy's settings for one call: a model, an adapter and a guard.
 
-They find that call's `Run` in the settings too, which DSPy hands on to its own threads.
+They find that call's `ProgramCall` in the settings too, which DSPy hands on to its own threads.
 """
 
 import asyncio
@@ -25,7 +25,9 @@ from .wire import dspy, our_request, their_error, their_response
 _CONNECTION = import_extra("dspy.clients.requests", "dspy").CLIENT_KEYS
 _default_adapter = import_extra("dspy.adapters.utils", "dspy")._get_adapter
 
-_run: contextvars.ContextVar["Run | None"] = contextvars.ContextVar("manyways.dspy", default=None)
+_run: contextvars.ContextVar["ProgramCall | None"] = contextvars.ContextVar(
+    "manyways.dspy", default=None
+)
 
 
 class Stop(BaseException):
@@ -36,7 +38,7 @@ class Stop(BaseException):
 
 
 @dataclass(eq=False)
-class Run:
+class ProgramCall:
     steps: Sequence[Step]
     models: Mapping[str, Model]
     loop_thread: int
@@ -80,7 +82,7 @@ def model_for(theirs: Any, models: Mapping[str, Model]) -> Model | None:
         return None
     if theirs.model not in models:
         raise ConfigurationError(
-            f"This DSPy program names a model of its own, {theirs.model!r}, which would go past "
+            f"This DSPy program names a model of its own, {theirs.model!r}, which would bypass "
             f"our limits. Write mw.from_dspy(program, models={{{theirs.model!r}: mw.LM(...)}})."
         )
     return models[theirs.model]
@@ -90,7 +92,7 @@ class _Engine:
     """Serves one call of a model, which with `n=` is several requests."""
 
     def __init__(self, lm: Model | None, rollout_id: object, cache: bool | None) -> None:
-        self._run: Run = dspy.settings.manyways
+        self._run: ProgramCall = dspy.settings.manyways
         self._lm, self._rollout_id, self._cache = lm, rollout_id, cache
         self._candidates = itertools.count()
         caller = (dspy.settings.caller_modules or [None])[-1]
@@ -192,7 +194,7 @@ class _Adapter:
 
 
 def _swapped(theirs: Any) -> Any:
-    run: Run = dspy.settings.manyways
+    run: ProgramCall = dspy.settings.manyways
     try:
         ours = model_for(theirs, run.models)
     except ConfigurationError as error:
@@ -219,7 +221,7 @@ class _Guard(dspy.utils.callback.BaseCallback):  # type: ignore[misc]
             raise dspy.settings.manyways.stop(
                 ConfigurationError(
                     f"This DSPy program calls its own model {instance.model!r} directly, or under "
-                    "an adapter that it sets itself, which would go past our limits. Call "
+                    "an adapter that it sets itself, which would bypass our limits. Call "
                     "dspy.settings.lm or a dspy.Predict, and set the adapter outside the program."
                 )
             )

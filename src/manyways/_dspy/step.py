@@ -27,7 +27,8 @@ class Step(Predictor):
 
     async def forward(self, request: Request, lm: Model | None) -> Prediction:
         messages = list(request.messages)
-        if users := [i for i, message in enumerate(messages) if message.role == "user"]:
+        users = [i for i, message in enumerate(messages) if message.role == "user"]
+        if users:
             last = messages[users[-1]]
             cache_at = len(last.text) if self._is_shared({"prompt": last.text}) else None
             messages[users[-1]] = replace(last, text=self._with_hints(last.text), cache_at=cache_at)

@@ -37,13 +37,14 @@ def plain_forward(program: Any) -> Module:
     return as_module(entry_point(_innermost(program)))
 
 
-def declared_inputs(program: Any) -> dict[str, Field] | None:
+def signature_inputs(program: Any) -> dict[str, Field] | None:
     """The inputs of one of DSPy's own modules, which its signature names."""
     program = _innermost(program)
     if not getattr(entry_point(program), "__module__", "").startswith("dspy."):
         return None
     holder = program.predict if isinstance(program, dspy.ChainOfThought) else program
-    if (signature := getattr(holder, "signature", None)) is None:
+    signature = getattr(holder, "signature", None)
+    if signature is None:
         return None
     return {name: _input(field) for name, field in signature.input_fields.items()}
 

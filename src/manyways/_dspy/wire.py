@@ -24,7 +24,8 @@ def our_request(request: Any, echoes: Mapping[str, Echo | None]) -> Request:
     messages = [_message(message, echoes) for message in params.pop("messages")]
     tools = [_tool(tool) for tool in params.pop("tools", ())]
     # Some models refuse a forced call, so the one tool that is wanted is the only one offered.
-    if isinstance(choice := params.pop("tool_choice", None), dict) and "function" in choice:
+    choice = params.pop("tool_choice", None)
+    if isinstance(choice, dict) and "function" in choice:
         tools = [tool for tool in tools if tool.name == choice["function"]["name"]]
     form = params.pop("response_format", {})
     shape = form.get("json_schema")
@@ -110,4 +111,4 @@ def _loaded(call: ToolCall) -> Json:
 
 
 def _unsupported(what: str) -> ConfigurationError:
-    return ConfigurationError(f"This DSPy program uses {what}, which manyways does not carry.")
+    return ConfigurationError(f"This DSPy program uses {what}, which manyways does not support.")

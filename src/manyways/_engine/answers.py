@@ -76,7 +76,10 @@ def _hashable(value: Any, fold: bool) -> Hashable:
 
 
 def _plain(text: str) -> str:
-    while len(text) < _LONGEST_DECORATED and (found := _DECORATED.fullmatch(text)):
+    while len(text) < _LONGEST_DECORATED:
+        found = _DECORATED.fullmatch(text)
+        if not found:
+            break
         text = next(filter(None, found.groupdict().values())).strip()
     number = read_number(text)
     if number is None or re.match(r"0\d", text):  # with a zero in front it is a code, such as 007

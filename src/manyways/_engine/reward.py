@@ -88,7 +88,8 @@ def declared_inputs(args: Mapping[str, Any], module: Module | None = None) -> di
     fields = describe(module).inputs if module else None
     if fields is None:
         return {name: value for name, value in args.items() if find_column(name, row) is None}
-    return {name: args[key] for name in fields if (key := find_column(name, args))}
+    columns = {name: find_column(name, args) for name in fields}
+    return {name: args[column] for name, column in columns.items() if column}
 
 
 async def score(

@@ -1,5 +1,6 @@
 """The one run: a task group under a semaphore, cancelled when the strategy has enough."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
@@ -287,13 +288,15 @@ class Run:
         # Attempts start only here, when the strategy asks for more, so none starts after a win.
         while True:
             self._changed.clear()
-            if task := self._next_ended():
+            task = self._next_ended()
+            if task:
                 if self._outcomes.count(task.attempt, task.job.lm):
                     return task.attempt
                 continue
             for task in self._open[: max(1, self.needed)]:
                 task.rank.promote()
-            if job := self._next_job():
+            job = self._next_job()
+            if job:
                 self._launch(job)
                 if job.speculative and len(self._open) >= self.needed:
                     # Let it reach the limiter, to see whether there is room for one more.
@@ -329,8 +332,8 @@ class Run:
             return None
         if self._sure:
             return self._sure.popleft()
-        if not self._speculative and (planned := next(self._planned, None)):
-            self._speculative.append(planned)
+        if not self._speculative:
+            self._speculative.extend(itertools.islice(self._planned, 1))
         if self._speculative and self._may_start(self._speculative[0]):
             return self._speculative.popleft()
         return None

@@ -47,7 +47,8 @@ def readings(headers: Mapping[str, str]) -> dict[str, Reading]:
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
     for name in ("retry-after-ms", "x-ms-retry-after-ms"):
-        if (milliseconds := _number(headers.get(name))) is not None:
+        milliseconds = _number(headers.get(name))
+        if milliseconds is not None:
             return milliseconds / 1000
     return seconds(headers.get("retry-after"))
 
@@ -57,9 +58,11 @@ def seconds(text: str | None) -> float | None:
     if not text or len(text) > 100:
         return None
     text = text.strip()
-    if (duration := _duration(text)) is not None:
+    duration = _duration(text)
+    if duration is not None:
         return duration
-    if (number := _number(text)) is not None:
+    number = _number(text)
+    if number is not None:
         epoch = number / 1000 if number > 1e12 else number
         return max(0.0, epoch - time.time()) if number > 1e9 else number
     for parse in (datetime.fromisoformat, parsedate_to_datetime):

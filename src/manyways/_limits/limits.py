@@ -73,7 +73,8 @@ class Limits:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {f.name: getattr(self, f.name) for f in fields(self)}
-        if self.shared is None and self._store is None and (store_for := _store_for.get()):
+        store_for = _store_for.get()
+        if store_for and self.shared is None and self._store is None:
             state["_store"] = store_for(self)
         return state
 

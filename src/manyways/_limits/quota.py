@@ -105,7 +105,8 @@ class Quota:
         before, self._given = self._given, {}
         for meter, limit in per_minute.items():
             burst = level = max(1, limit / 60 * BURST_SECONDS)
-            if old := before.get(meter):
+            old = before.get(meter)
+            if old:
                 old.refill(now)
                 level = min(burst, old.level)
             self._given[meter] = Bucket(limit / 60, burst, level, now)
@@ -189,7 +190,8 @@ class Quota:
         for meter, (limit, remaining, rate, is_per_minute) in readings.items():
             # The header is as old as its request: bring it up to date.
             level = remaining + (now - stamp.time - TRANSIT_SECONDS) * rate - since.on(meter)
-            if not (bucket := self._learned.get(meter)):
+            bucket = self._learned.get(meter)
+            if not bucket:
                 bucket = self._learned[meter] = Bucket(rate, 1, level, now)
                 self._buckets.append((meter, bucket))
             bucket.refill(now)

@@ -14,7 +14,7 @@ from .._checks import whole_number
 from .._errors import ConfigurationError, LMError
 from .._protocols import Echo, Model, ModelDescription, Reply, Request, ToolCall
 from .._runtime.scope import current
-from .._runtime.tape import Store
+from .._runtime.tape import ReplyStore
 from .._text import printable, shorten
 from .params import finish, merge
 
@@ -25,7 +25,7 @@ _OPTIONAL = ("reasoning", "finish_reason", "enforced", "cut_off", "refusal")
 
 def open_store(
     cache: bool | str | os.PathLike[str], max_bytes: int | None, replay: bool
-) -> Store | None:
+) -> ReplyStore | None:
     if max_bytes is not None:
         max_bytes = whole_number("cache_bytes", max_bytes)
     if replay and not (isinstance(cache, str | os.PathLike) and Path(cache).expanduser().is_file()):
@@ -48,7 +48,11 @@ class Cached:
     """
 
     def __init__(
-        self, model: Model, store: Store, on_hit: Callable[[Request, Reply], object], replay: bool
+        self,
+        model: Model,
+        store: ReplyStore,
+        on_hit: Callable[[Request, Reply], object],
+        replay: bool,
     ) -> None:
         self.description = model.description
         self._model, self._store, self._on_hit, self._replay = model, store, on_hit, replay
@@ -87,7 +91,8 @@ class Cached:
         return reply
 
     def _recorded(self, request: Request, stored: bytes | None) -> Reply:
-        if reply := load_reply(stored):
+        reply = load_reply(stored)
+        if reply:
             return reply
         if stored and stored.startswith(b'{"error"'):
             kind, message, status, permanent = json.loads(stored)["error"]
@@ -110,7 +115,8 @@ def cache_key(model: ModelDescription, request: Request) -> str:
     tools = [tool.as_json() for tool in request.tools]
     params = finish(merge(model.params, request.params), request.rollout)
     parts = [model.address, model.name, turns, schema, tools, params, request.rollout]
-    if raw := [m.raw for m in request.messages if m.raw] + [t.raw for t in request.tools if t.raw]:
+    raw = [m.raw for m in request.messages if m.raw] + [t.raw for t in request.tools if t.raw]
+    if raw:
         parts.append(raw)
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 

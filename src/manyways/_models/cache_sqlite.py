@@ -116,7 +116,8 @@ class SQLiteStore:
                     db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         if _pragma(db, "application_id") != _APPLICATION_ID:
             raise ConfigurationError(f"{self._path} is not a manyways cache. Name another file.")
-        if (version := _pragma(db, "user_version")) != FORMAT_VERSION:
+        version = _pragma(db, "user_version")
+        if version != FORMAT_VERSION:
             raise ConfigurationError(
                 f"The cache {self._path} has format {version}, and this release reads format "
                 f"{FORMAT_VERSION}. Upgrade manyways, or name another file."

@@ -126,15 +126,19 @@ class _Body:
             elif not self._reader:
                 self._parts.append(chunk)
             else:
-                self._parts += (new := self._reader.feed(chunk))
+                new = self._reader.feed(chunk)
+                self._parts += new
                 if not self._begun and any(map(self._wire.has_begun, new)):
                     self._begun = True
                     self._listeners.on_begun()
-                if self._listeners.on_text and (text := _new_text(new, self._wire)):
+                # Once it is writing, only a listener needs the text before the reply is whole.
+                wanted = self._listeners.on_text or not self._writing
+                text = _new_text(new, self._wire) if wanted else ""
+                if text and self._listeners.on_text:
                     self._listeners.on_text(self._secrets.redact(text, shortest=12))
                 if self._listeners.on_arguments:
                     self._show_arguments(new, self._listeners.on_arguments)
-                self._writing = self._writing or bool(_new_text(new, self._wire))
+                self._writing = self._writing or bool(text)
                 if self._writing and not self.whole:
                     self._allow_silence(scope)
                 if any(self._wire.is_last(event) or event.get("error") for event in new):
@@ -184,10 +188,9 @@ def interpret(
     try:
         if isinstance(received, str):
             data = json.loads(received)
-        elif not (
-            data := next((e for e in received if error_inside(e) or "unreadable" in e), None)
-        ):
-            data = wire.assemble(received)
+        else:
+            bad_events = (e for e in received if error_inside(e) or "unreadable" in e)
+            data = next(bad_events, None) or wire.assemble(received)
             if data is None:
                 raise Fault(LMError(f"The stream from {endpoint} broke off early."), retry=True)
         if error_inside(data):
@@ -204,9 +207,11 @@ def interpret(
 
 
 def network_fault(endpoint: Endpoint, secrets: Secrets, error: BaseException) -> Fault:
-    causes = [error]
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-        causes.append(cause)
+    causes: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in causes:
+        causes.append(link)
+        link = link.__cause__ or link.__context__
     reason = secrets.redact(next(filter(None, map(str, causes)), type(error).__name__)).rstrip(".")
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
         advice = "If it uses your own authority, point SSL_CERT_FILE at its certificate."

@@ -1,4 +1,4 @@
-"""Sort a failed request by what mends it."""
+"""Sort a failed request by what can fix it."""
 
 import json
 import re
@@ -50,7 +50,7 @@ _STATUS_BY_NAME = (
 
 @dataclass
 class Fault(Exception):
-    """A failed try. `error` is what the user gets if nothing mends it."""
+    """A failed try. `error` is what the user gets if nothing fixes it."""
 
     error: LMError
     retry: bool = False
@@ -69,7 +69,8 @@ def error_inside(data: Any) -> Json | None:
         data = data[0]
     if not isinstance(data, dict):
         return None
-    if error := data.get("error"):
+    error = data.get("error")
+    if error:
         return error if isinstance(error, dict) else {"message": error}
     if "error" in (data.get("type"), data.get("object")) or data.get("status") == "failed":
         return data
@@ -99,7 +100,8 @@ def sort_fault(endpoint: Endpoint, status: int, headers: Mapping[str, str], text
     if wait is None and status == 429:
         delay = _RETRY_DELAY.search(text)
         wait = header_values.seconds(delay[1] if delay else headers.get("x-ratelimit-reset"))
-    if wait is None and status == 429 and (hint := _TRY_AGAIN.search(said)):
+    hint = _TRY_AGAIN.search(said) if wait is None and status == 429 else None
+    if hint:
         amounts = re.findall(r"(\d+(?:\.\d+)?) ?(ms|milli|[hms])", hint[1].lower())
         wait = sum(float(amount) * _UNITS[unit] for amount, unit in amounts)
     kind, permanent, retry, advice = _diagnose(endpoint, status, text)
@@ -109,7 +111,7 @@ def sort_fault(endpoint: Endpoint, status: int, headers: Mapping[str, str], text
         retry = headers["x-should-retry"] == "true" and kind is not ContextWindowError
     if retry and wait and wait > LONGEST_WAIT:
         permanent, retry = True, False
-        advice = f"It asks for a wait of {wait:,.0f} s, too long to retry; try again then."
+        advice = f"It asks for a wait of {wait:,.0f} s, which is too long to retry; try again then."
     words = one_line(said, 600).rstrip(".") or "no message"
     message = f"{endpoint} answered {status}: {words}. {advice}".strip()
     error = kind(message, status=status, retry_after=wait, permanent=permanent)
@@ -120,7 +122,7 @@ def _diagnose(endpoint: Endpoint, status: int, text: str) -> tuple[type[LMError]
     """The error's class, whether it is permanent, whether to retry, and advice."""
     size = _TOO_LARGE.search(text)
     if status == 402 or _ACCOUNT_EMPTY.search(text):
-        return RateLimitError, True, False, "The account's credit or quota is spent; add to it."
+        return RateLimitError, True, False, "The account is out of credit or quota; add to it."
     if size and int(size[2]) > int(size[1]):
         advice = "One request is larger than the whole quota: shorten it or lower max_tokens."
         return ContextWindowError, False, False, advice
@@ -139,7 +141,7 @@ def _diagnose(endpoint: Endpoint, status: int, text: str) -> tuple[type[LMError]
     if 300 <= status < 400:
         return LMError, True, False, "Redirects are not followed; set base_url to the new address."
     if status in (408, 409, 498) or status >= 500:
-        return LMError, False, True, "The fault is the provider's; try again later."
+        return LMError, False, True, "The provider is at fault; try again later."
     return LMError, False, False, ""
 
 

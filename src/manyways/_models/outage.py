@@ -86,7 +86,8 @@ async def through_outages(
         else:
             with within_deadline(current().accounts):
                 async with watch.turn:  # one probe at a time
-                    if watch.down and (reply := await _probe(watch, request, backlog, attempt)):
+                    reply = await _probe(watch, request, backlog, attempt) if watch.down else None
+                    if reply:
                         return reply
 
 

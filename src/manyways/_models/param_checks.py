@@ -48,7 +48,8 @@ _SECRET = re.compile("(?:^|_)(?:key|token|secret|password)$")
 def check_params(params: Mapping[str, Any]) -> dict[str, Any]:
     """Refuse what would go into the request body by mistake."""
     for name, value in params.items():
-        if advice := _client_option(name, value):
+        advice = _client_option(name, value)
+        if advice:
             raise ConfigurationError(
                 f"{name}= is not a model parameter. Did you mean mw.LM(..., {advice})? "
                 f"If the provider does take it, write extra_body={{{name!r}: ...}}."

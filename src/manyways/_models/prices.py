@@ -19,7 +19,8 @@ _FLAT_RATE_TOKENS = 16_000
 
 @functools.cache
 def start_loading() -> None:
-    (thread := threading.Thread(target=_price_list, name="manyways prices")).start()
+    thread = threading.Thread(target=_price_list, name="manyways prices")
+    thread.start()
     if hasattr(os, "register_at_fork"):  # a child would wait for ever on the import's lock
         os.register_at_fork(before=thread.join)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .._protocols import Request
 from .._runtime.loops import Signal, now
 
-LONGEST_WAIT = 4.0
+LONGEST_HOLD = 4.0
 # The shortest lifetime that a provider gives an entry. Each use renews it.
 _LIFETIME = 300.0
 _MOST_KEPT = 20_000
@@ -52,15 +52,16 @@ def _size(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
-class Reading:
+class Leader:
     """A request that has gone first. The others wait until the provider has read its prompt."""
 
     def __init__(self, keys: list[int]) -> None:
-        self.keys, self.until = keys, now() + LONGEST_WAIT
+        self.keys, self.until = keys, now() + LONGEST_HOLD
         self.waiters: list[Signal] = []
 
     async def wait(self, until: float) -> None:
-        self.waiters.append(signal := Signal())
+        signal = Signal()
+        self.waiters.append(signal)
         await signal.wait(until=min(until, self.until))
 
 
@@ -72,7 +73,7 @@ class PromptCache:
         # When each prefix was last used. Starting a new dict is a cheap way to forget old ones.
         self._recent: dict[int, float] = {}
         self._older: dict[int, float] = {}
-        self._readings: dict[int, Reading] = {}
+        self._leaders: dict[int, Leader] = {}
 
     def held(self, prompt: Prompt) -> int:
         """How many bytes of this prompt the provider is thought to hold."""
@@ -86,30 +87,30 @@ class PromptCache:
         least = self.held(prompt) + self._shortest_tokens * BYTES_A_TOKEN
         return [key for _, size, key in prompt.prefixes if size >= least]
 
-    def reading(self, cold: list[int]) -> Reading | None:
+    def leader(self, cold: list[int]) -> Leader | None:
         """The request to wait for, if one that shares a cold prefix has already been sent."""
-        found = filter(None, map(self._readings.get, reversed(cold)))
-        return next((reading for reading in found if reading.until > now()), None)
+        found = filter(None, map(self._leaders.get, reversed(cold)))
+        return next((leader for leader in found if leader.until > now()), None)
 
-    def go_first(self, cold: list[int]) -> Reading:
+    def go_first(self, cold: list[int]) -> Leader:
         # Only a request that is leaving can lead, so one that is still queued holds nobody up.
-        reading = Reading(cold)
+        leader = Leader(cold)
         for key in cold:
-            self._readings.setdefault(key, reading)
-        return reading
+            self._leaders.setdefault(key, leader)
+        return leader
 
     def was_read(self, prompt: Prompt) -> None:
         if len(self._recent) > _MOST_KEPT:
             self._older, self._recent = self._recent, {}
         self._recent.update((prefix.key, now()) for prefix in prompt.prefixes)
 
-    def release(self, reading: Reading) -> None:
+    def release(self, leader: Leader) -> None:
         """Its prompt has been read, or else it has failed and another may go first."""
-        reading.until = -math.inf
-        for key in reading.keys:
-            if self._readings.get(key) is reading:
-                self._readings.pop(key, None)
-        for signal in reading.waiters:
+        leader.until = -math.inf
+        for key in leader.keys:
+            if self._leaders.get(key) is leader:
+                self._leaders.pop(key, None)
+        for signal in leader.waiters:
             signal.set()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -61,7 +61,8 @@ class Quirks:
             request = replace(request, params=params)
         if request.schema:
             first = _SCHEMA if self._endpoint.provider.takes_schemas else _ANY_JSON
-            if (level := self._formats.get(request.schema.key, first)) != _SCHEMA:
+            level = self._formats.get(request.schema.key, first)
+            if level != _SCHEMA:
                 request = replace(request, schema=None, any_json=level == _ANY_JSON)
         return request
 
@@ -76,7 +77,7 @@ class Quirks:
             _log.info("%s does badly with %s; leaving that out", self._endpoint, choice)
             self._drop(choice, warn=False)
 
-    def mend(
+    def repair(
         self, request: Request, sent: Request, body: Json, ours: Collection[str], fault: Fault
     ) -> Request | None:
         """Learn from a refusal. Returns the request to try next, or None if nothing would help.

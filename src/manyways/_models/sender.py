@@ -36,7 +36,7 @@ from .endpoint import Endpoint
 from .exchange import Listeners, Unsent, exchange
 from .faults import Fault
 from .meter import Meter
-from .prompt_cache import LONGEST_WAIT, Prompt, PromptCache, measure
+from .prompt_cache import LONGEST_HOLD, Prompt, PromptCache, measure
 from .retry import with_retries
 from .wire import Wire, anthropic
 from .wire.common import tier_of
@@ -51,7 +51,7 @@ _REFUSALS = (400, 403, 406, 415, 422, 501)
 _UNMEASURED = Prompt(0, ())
 
 
-class _Mended(Exception):
+class _Repaired(Exception):
     def __init__(self, request: Request) -> None:
         self.request = request
 
@@ -124,8 +124,10 @@ class Sender:
             try:
                 with within_deadline(current().accounts):
                     return await with_retries(traced, self.max_retries, request.patient)
-            except _Mended as mended:  # not a retry: each mends something else, so this ends
-                request = mended.request
+            except _Repaired as repaired:
+                # This does not count as a retry. Each repair leaves out something new, so the
+                # loop ends.
+                request = repaired.request
                 continue
             except Fault as fault:
                 error = fault.error
@@ -174,10 +176,10 @@ class Sender:
             if isinstance(fault, Unsent) or fault.at_the_door:
                 call.usage = Usage(requests=1)
             if "failed_generation" not in (fault.detail or {}):
-                mended = self.composer.quirks.mend(this.request, sent, body, ours, fault)
+                repaired = self.composer.quirks.repair(this.request, sent, body, ours, fault)
                 stream = True if "streaming" in ours else False if body.get("stream") else None
-                if mended and self.composer.compose(mended, this.prompt, stream).body != body:
-                    raise _Mended(mended) from None
+                if repaired and self.composer.compose(repaired, this.prompt, stream).body != body:
+                    raise _Repaired(repaired) from None
                 error = fault.error
                 if (
                     "streaming" in ours
@@ -226,9 +228,10 @@ class Sender:
             refuse_if_stopping()
             # Without a stream, nothing would show when the first request has been read.
             cold = cache.cold(prompt) if prompt.prefixes and may_stream else []
-            if cold and now() < patience and (reading := cache.reading(cold)):
-                patience = min(patience, now() + LONGEST_WAIT)
-                await reading.wait(until=patience)
+            leader = cache.leader(cold) if cold and now() < patience else None
+            if leader:
+                patience = min(patience, now() + LONGEST_HOLD)
+                await leader.wait(until=patience)
                 continue
             # A request that may go first is streamed, to show when its prompt has been read.
             stream = may_stream and (to_cancel or bool(cold) or request.on_text is not None)
@@ -238,7 +241,7 @@ class Sender:
             secrets, queued = await self.secrets(wire), now()
             permit = await limiter_of(self.limits).acquire(self._load(this), current().rank)
             # While it was queued, another may have gone first or taught us what the model takes.
-            overtaken = cold and now() < patience and cache.reading(cold)
+            overtaken = cold and now() < patience and cache.leader(cold)
             cheaper = wire is anthropic and cache.held(prompt) > this.held
             still_right = not (overtaken or cheaper) and lessons == self.composer.quirks.lessons
             # It is charged only as it leaves, so a request in the queue holds none of the budget.
@@ -259,7 +262,8 @@ class Sender:
                 reply = replace(reply, enforced=True)
             streamed = this.begun
             listeners.on_begun()
-            if tokens := reply.tokens:
+            tokens = reply.tokens
+            if tokens:
                 exempt = self.endpoint.provider.exempts_cache_reads or wire is anthropic
                 permit.used = Load(1, tokens.prompt - exempt * tokens.cached, tokens.completion)
             elif "streaming" in this.composed.ours and this.request.on_text is None and streamed:
@@ -272,7 +276,7 @@ class Sender:
     def _leaving(self, this: Try, permit: Permit, cold: list[int]) -> Iterator[Listeners]:
         """Hold the limiter's permit, and the place of the request that goes first."""
         this.held = self._cache.held(this.prompt)
-        reading = self._cache.go_first(cold) if cold else None
+        leader = self._cache.go_first(cold) if cold else None
         this.on_the_wire = False
 
         def on_sent() -> None:
@@ -283,14 +287,14 @@ class Sender:
             this.begun = True
             if this.prompt.prefixes:
                 self._cache.was_read(this.prompt)
-            if reading:
-                self._cache.release(reading)
+            if leader:
+                self._cache.release(leader)
 
         try:
             yield Listeners(
                 on_sent, permit.saw, on_begun, this.request.on_text, this.request.on_arguments
             )
-        except (_Mended, _StreamRefused):
+        except (_Repaired, _StreamRefused):
             permit.used = Load()
             raise
         except Fault as fault:
@@ -302,8 +306,8 @@ class Sender:
             raise
         finally:
             permit.release()
-            if reading:
-                self._cache.release(reading)
+            if leader:
+                self._cache.release(leader)
 
     def _load(self, this: Try) -> Load:
         """Anthropic counts neither cache reads nor the output cap when a request arrives."""

@@ -25,7 +25,9 @@ def read_passages(folder: str | os.PathLike[str]) -> list[str]:
     for path in _files(root, [root.resolve()]):
         if path.suffix.lower() not in SUFFIXES:
             _log.info("Not indexed: %s does not end in %s", path, ", ".join(SUFFIXES))
-        elif len(_CONTROL.findall(text := _read(path))) > len(text) / 50:
+            continue
+        text = _read(path)
+        if len(_CONTROL.findall(text)) > len(text) / 50:
             _log.warning("Not indexed: %s is not text", path)
         else:
             passages += [f"[{path.relative_to(root).as_posix()}] {part}" for part in _split(text)]
@@ -49,13 +51,13 @@ def _files(folder: Path, trees: list[Path]) -> Iterator[Path]:
         elif not path.is_symlink():
             if path.resolve() not in trees:
                 yield from _files(path, trees)
-        elif any(map((real := path.resolve()).is_relative_to, trees)) or trees[0].is_relative_to(
-            real
-        ):
-            _log.info("Not indexed: %s leads back into or above the folder", path)
         else:
-            trees.append(real)
-            yield from _files(path, trees)
+            real = path.resolve()
+            if any(map(real.is_relative_to, trees)) or trees[0].is_relative_to(real):
+                _log.info("Not indexed: %s leads back into or above the folder", path)
+            else:
+                trees.append(real)
+                yield from _files(path, trees)
 
 
 def _read(path: Path) -> str:

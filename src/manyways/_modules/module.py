@@ -197,8 +197,8 @@ def as_module(module: ModuleLike[Any], name: str = "module") -> Module:
         return module
     if is_from_dspy(module):
         advice = (
-            "DSPy's own modules go past our limits, and its cache would make all attempts one. "
-            "Wrap it: mw.from_dspy(program)."
+            "DSPy's own modules bypass our limits, and its cache would give every attempt the "
+            "same reply. Wrap it: mw.from_dspy(program)."
         )
     elif isinstance(module, type) and issubclass(module, Module):
         advice = f"Pass an instance: {module.__name__}(...)."

@@ -135,7 +135,8 @@ def _demo_turns(spec: Spec, number: int, demo: Mapping[str, Any] | Prediction) -
         raise ConfigurationError(f"Demo {number} needs an input and an output of '{spec}'.")
     absent = [name for name in (*spec.input_fields, *spec.output_fields) if name not in fields]
     for name in fields.keys() - inputs.keys() - outputs.keys():
-        if hint := suggestion(str(name), absent):
+        hint = suggestion(str(name), absent)
+        if hint:
             raise ConfigurationError(f"Demo {number} has an unknown field {name!r}.{hint}")
     return [
         Message("user", show_fields(inputs), images=images),
@@ -150,11 +151,10 @@ def _as_read(value: Any) -> Any:
         for name, info in type(value).model_fields.items() if isinstance(written, dict) else ():
             alias = getattr(info.validation_alias, "choices", [info.validation_alias])[0]
             key = next((key for key in (info.serialization_alias, name) if key in written), None)
-            if key and jsonable(inner := _as_read(getattr(value, name))) != jsonable(
-                getattr(value, name)
-            ):
-                written[key] = inner
             if key:
+                inner = _as_read(getattr(value, name))
+                if jsonable(inner) != jsonable(getattr(value, name)):
+                    written[key] = inner
                 written = _renamed(written, key, alias if isinstance(alias, str) else name)
         return written
     if isinstance(value, dict):

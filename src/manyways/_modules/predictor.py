@@ -101,8 +101,8 @@ class Predictor(Module[Out]):
         steering = current().steering
         if self._params.get("temperature") == 0 and steering.rollout:
             warnings.warn(
-                f"{self!r} has temperature=0, which overrides the strategy's, so its attempts "
-                "will be alike.",
+                f"{self!r} has temperature=0, which overrides the strategy's temperature, so its "
+                "attempts will be alike.",
                 stacklevel=2,
             )
         params = merge(steering.params, self._params)

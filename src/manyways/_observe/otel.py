@@ -35,7 +35,8 @@ class Tracer:
     @contextlib.contextmanager
     def __call__(self, span: Span) -> Iterator[None]:
         name, attributes = span.name, {}
-        if operation := _OPERATIONS.get(span.kind):
+        operation = _OPERATIONS.get(span.kind)
+        if operation:
             name = f"{operation} {span.name}"
             attributes = {"gen_ai.operation.name": operation, _NAME_KEYS[span.kind]: span.name}
         with self._tracer.start_as_current_span(
@@ -57,7 +58,8 @@ class Tracer:
 def _outcome(span: Span) -> Iterator[tuple[str, Any]]:
     yield "manyways.status", span.status
     yield "error.type", type(span.error).__name__ if span.error else None
-    if isinstance(attempt := span.subject, Attempt):
+    attempt = span.subject
+    if isinstance(attempt, Attempt):
         yield "manyways.attempt.index", attempt.index
         yield "manyways.attempt.reward", attempt.reward
     if span.kind == "request":
@@ -71,12 +73,14 @@ def _outcome(span: Span) -> Iterator[tuple[str, Any]]:
 
 
 def _request(span: Span) -> Iterator[tuple[str, Any]]:
-    if endpoint := span.notes.get("endpoint"):  # a user's own model has none
+    endpoint = span.notes.get("endpoint")
+    if endpoint:  # a user's own model has none
         url = urlsplit(endpoint.base_url)
         yield "gen_ai.provider.name", endpoint.provider.telemetry_name
         yield "server.address", url.hostname
         yield "server.port", url.port or (443 if url.scheme == "https" else 80)
-    if not isinstance(call := span.subject, Call):  # it never left the queue
+    call = span.subject
+    if not isinstance(call, Call):  # it never left the queue
         return
     yield "manyways.queued", call.started - span.started
     yield "manyways.cached", call.cached
@@ -88,7 +92,8 @@ def _request(span: Span) -> Iterator[tuple[str, Any]]:
     response = call.response or {}
     yield "gen_ai.response.id", response.get("id")
     yield "gen_ai.response.model", response.get("model")
-    if reply := span.notes.get("reply"):
+    reply = span.notes.get("reply")
+    if reply:
         finish = "length" if reply.cut_off else "tool_call" if reply.tool_calls else "stop"
         yield "gen_ai.response.finish_reasons", [finish]
         if settings.content:

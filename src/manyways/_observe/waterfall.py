@@ -77,13 +77,15 @@ def _lines(span: Span, root: Span, depth: int) -> Iterator[Line]:
     whole = (root.ended or root.started) - root.started or 1
     ended = span.ended or root.ended or span.started
     sent, label, notes, texts = span.started, span.name, [], []
-    if isinstance(attempt := span.subject, Attempt):
+    if isinstance(span.subject, Attempt):
+        attempt = span.subject
         label = f"attempt {attempt.index}"
         if attempt.reward is not None:
             notes.append(f"reward {attempt.reward:g}{', passed' if attempt.passed else ''}")
         shown = {"prediction": attempt.prediction, "feedback": attempt.feedback}
         texts = [(title, show(value)) for title, value in shown.items() if value is not None]
-    elif isinstance(call := span.subject, Call):
+    elif isinstance(span.subject, Call):
+        call = span.subject
         sent = call.started
         if sent - span.started >= 0.005:
             notes.append(f"queued {sent - span.started:.2f} s")

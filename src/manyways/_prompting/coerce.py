@@ -125,8 +125,8 @@ def _flatten(schemas: list[Any], definitions: Json) -> list[Json]:
             options.extend([{}] if schema else [])
         elif "$ref" in schema:
             pending.append(definitions.get(schema["$ref"].rpartition("/")[2], True))
-        elif branches := schema.get("anyOf") or schema.get("oneOf"):
-            pending.extend(branches)
+        elif schema.get("anyOf") or schema.get("oneOf"):
+            pending.extend(schema.get("anyOf") or schema["oneOf"])
         else:
             options.append(schema if isinstance(schema.get("type", ""), str) else {})
     return options

@@ -1,4 +1,4 @@
-r"""Mend a JSON string whose writer did not escape backslashes, as in "\frac{1}{2} \times \d+"."""
+r"""Repair a JSON string whose writer did not escape backslashes, as in "\frac{1}{2} \times \d+"."""
 
 import re
 from bisect import bisect
@@ -24,7 +24,7 @@ def escapes_well(text: str) -> bool:
     return bool(_RIGHT.search(text))
 
 
-def mend_escapes(literal: str, trusted: bool) -> str:
+def repair_escapes(literal: str, trusted: bool) -> str:
     """Double the backslashes that were meant as text. Raises ValueError where that is unclear.
 
     A `trusted` string is left as it is, unless one of its escapes cannot have been meant.
@@ -36,7 +36,7 @@ def mend_escapes(literal: str, trusted: bool) -> str:
         return literal
     dollars = [edge for span in _MATH.finditer(literal) for edge in span.span()]
 
-    def mend(escape: re.Match[str]) -> str:
+    def repair(escape: re.Match[str]) -> str:
         after = escape.start() + 1
         if _surely_text(escape):
             return "\\" + escape[0]
@@ -49,7 +49,7 @@ def mend_escapes(literal: str, trusted: bool) -> str:
             raise _unclear(literal, after)
         return escape[0]
 
-    return _ESCAPE.sub(mend, literal)
+    return _ESCAPE.sub(repair, literal)
 
 
 def _surely_text(escape: re.Match[str]) -> bool:

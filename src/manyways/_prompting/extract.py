@@ -66,7 +66,8 @@ def number(text: str) -> int | float | None:
 def choice(text: str) -> str | None:
     """A letter from A to J."""
     text = (boxed(text) or text).strip()
-    return next((found[-1] for form in _CHOICES if (found := form.findall(text))), None)
+    found = (form.findall(text) for form in _CHOICES)
+    return next((letters[-1] for letters in found if letters), None)
 
 
 def code(text: str) -> str | None:

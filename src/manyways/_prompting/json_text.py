@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from .._text import shorten, whole_characters
-from .escapes import escapes_well, mend_escapes
+from .escapes import escapes_well, repair_escapes
 
 MAX_DEPTH = 100
 
@@ -68,7 +68,8 @@ def find_json(text: str) -> list[str]:
         if mark["close"]:  # some servers eat the opening tag
             found, position = [], mark.end()
         elif mark["open"]:
-            if not (closing := _END_THINK.search(text, mark.end())):
+            closing = _END_THINK.search(text, mark.end())
+            if not closing:
                 raise ValueError("it ends inside its thinking")
             position = closing.end()
         elif end := _end_of_value(text, mark.start()):
@@ -97,7 +98,7 @@ def _is_quoted(text: str, start: int, end: int) -> bool:
 
 
 def read_if_plain(text: str) -> Any:
-    """A short cut for the usual reply: valid JSON with nothing to mend. None for any other."""
+    """A short cut for the usual reply: valid JSON with nothing to repair. None for any other."""
     if "\\" not in _PLAIN_ESCAPES.sub("", text) and text.count("{") + text.count("[") <= MAX_DEPTH:
         with contextlib.suppress(ValueError):
             return _DECODER.decode(text)
@@ -122,7 +123,7 @@ def read_json(text: str, enforced: bool = False) -> Any:
     if text[:1] not in ("{", "[") or _end_of_value(text, 0) != len(text):
         raise ValueError("it is not one whole JSON object")
     try:
-        return _DECODER.decode(mended(text, enforced))
+        return _DECODER.decode(repaired(text, enforced))
     except json.JSONDecodeError as error:
         near = shorten(error.doc[max(0, error.pos - 20) :], 60)
         raise ValueError(f"it is not valid JSON near {near!r} ({error.msg})") from None
@@ -142,13 +143,13 @@ def _end_of_value(text: str, start: int) -> int | None:
     return None
 
 
-def mended(text: str, enforced: bool) -> str:
+def repaired(text: str, enforced: bool) -> str:
     """JSON with no trailing commas, and with the backslashes doubled that were meant as text."""
     return _REPAIRABLE.sub(partial(_repair, enforced or escapes_well(text)), text)
 
 
 def _repair(trusted: bool, token: re.Match[str]) -> str:
-    return "" if token[0] == "," else mend_escapes(token[0], trusted)
+    return "" if token[0] == "," else repair_escapes(token[0], trusted)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

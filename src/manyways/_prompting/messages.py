@@ -17,7 +17,8 @@ def describe_task(spec: Spec) -> str:
         spec.instructions
         or f"Given {', '.join(spec.input_fields)}, produce {', '.join(spec.output_fields)}."
     ]
-    if described := [f"- {name}: {f.desc}" for name, f in spec.input_fields.items() if f.desc]:
+    described = [f"- {name}: {f.desc}" for name, f in spec.input_fields.items() if f.desc]
+    if described:
         lines += ["", "Inputs:", *described]
     return "\n".join(lines)
 

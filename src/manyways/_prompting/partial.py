@@ -5,7 +5,7 @@ from typing import Any
 
 import pydantic_core
 
-from .json_text import mended, without_thinking
+from .json_text import repaired, without_thinking
 
 _START = re.compile(r"(?:```\w*\s*)?(?=\{)")
 _CLOSED_STRINGS = re.compile(r'(?:[^"]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
@@ -23,13 +23,14 @@ def read_partial(text: str) -> dict[str, Any]:
     text = text[start.end() :]
     closed = _CLOSED_STRINGS.match(text)
     in_string = closed is not None and closed.end() < len(text)
+    escape = _OPEN_ESCAPE.search(text, max(0, len(text) - _TAIL))
     if not in_string:
         text = text.rstrip("0123456789.eE+-")
-    elif escape := _OPEN_ESCAPE.search(text, max(0, len(text) - _TAIL)):
+    elif escape:
         text = text[: max(escape.start(), escape.end(1))]
     try:
         if "\\" in text:
-            text = mended(text + '"', True)[:-1] if in_string else mended(text, True)
+            text = repaired(text + '"', True)[:-1] if in_string else repaired(text, True)
         data: dict[str, Any] = pydantic_core.from_json(text, allow_partial="trailing-strings")
     except ValueError:
         return {}

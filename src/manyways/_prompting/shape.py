@@ -78,7 +78,8 @@ class Shape:
             reply = dataclasses.replace(reply, text=reply.reasoning)
         if len(reply.text) > MAX_CHARACTERS:
             raise ValueError(f"it is longer than {MAX_CHARACTERS:,} characters")
-        if self._is_answer(data := read_if_plain(reply.text)):
+        data = read_if_plain(reply.text)
+        if self._is_answer(data):
             return self.load(data)
         texts = find_json(reply.text)
         if reply.cut_off and texts != [reply.text.strip()]:

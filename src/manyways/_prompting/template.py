@@ -28,7 +28,8 @@ def fill(template: str, values: Mapping[str, str]) -> str:
             return part[0][0]
         if part[1] is None:
             return part[0]
-        if (name := part[1].strip()) not in values:
+        name = part[1].strip()
+        if name not in values:
             raise ConfigurationError(
                 f"comparison_template has an unknown placeholder {part[0]}."
                 f"{suggestion(name, values)} It may use {', '.join(f'{{{n}}}' for n in values)}; "

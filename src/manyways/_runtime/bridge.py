@@ -164,7 +164,8 @@ def _thread_limiter(depth: int) -> anyio.CapacityLimiter:
     # One pool for all depths would deadlock: rewards fill it, then wait for judges that need it.
     limiters = _thread_limiters.get(None)
     if limiters is None:
-        _thread_limiters.set(limiters := {})
+        limiters = {}
+        _thread_limiters.set(limiters)
     if depth not in limiters:
         limiters[depth] = anyio.CapacityLimiter(THREADS_PER_DEPTH)
     return limiters[depth]
@@ -205,7 +206,8 @@ def blocking_context(start: Callable[[], contextlib.AbstractAsyncContextManager[
 
     async def hold() -> None:
         async with start() as value:
-            entered.set_result((value, leave := Signal()))
+            leave = Signal()
+            entered.set_result((value, leave))
             await leave.wait()
 
     job = bridge.submit(hold)
@@ -261,13 +263,15 @@ class _Background:
         return started.result()
 
     def stop(self) -> None:
-        if thread := self._thread:
+        thread = self._thread
+        if thread:
             self._started.result().stop_soon()
             thread.join(timeout=5)
 
     async def _host(self) -> None:
         async with task_group() as group:
-            self._started.set_result(bridge := _Bridge(group, depth=0))
+            bridge = _Bridge(group, depth=0)
+            self._started.set_result(bridge)
             try:
                 await anyio.sleep_forever()
             finally:  # at exit, or if a user's own task brings the loop down

@@ -78,7 +78,7 @@ class Account:
     def exceeded(self, name: str) -> BudgetExceeded:
         error = BudgetExceeded(
             f"The budget of {name}={getattr(self.budget, name):g} ran out before there was an "
-            "answer. Raise it, or ask for less."
+            "answer. Increase the budget, or ask for less."
         )
         self.errors.add(error)
         return error

@@ -26,7 +26,7 @@ _made: ContextVar[list[Coroutine[Any, Any, Any]] | None] = ContextVar(
 
 
 def async_on_loop(function: F) -> F:
-    """Mark a plain function that, called on the loop, returns a coroutine at once."""
+    """Mark a plain function that, called on the loop, immediately returns a coroutine."""
     vars(function)["_async_on_loop"] = True
     return function
 

@@ -31,7 +31,8 @@ _last = _LastLoop()
 def now() -> float:
     """The loop's clock, shifted so that all loops agree. A virtual clock still drives it."""
     try:
-        if (loop := asyncio.get_running_loop()) is _last.loop:  # anyio's way is five times slower
+        loop = asyncio.get_running_loop()
+        if loop is _last.loop:  # anyio's way is five times slower
             return loop.time() + _last.offset
     except RuntimeError:
         loop = None
@@ -162,7 +163,8 @@ async def task_group() -> AsyncIterator[Group]:
     """A task group that raises its first error as itself, not in an ExceptionGroup."""
     try:
         async with anyio.create_task_group() as tasks:
-            yield (group := Group(tasks))
+            group = Group(tasks)
+            yield group
     except BaseExceptionGroup as errors:
         first: BaseException | None = group.exit or errors.exceptions[0]
     else:

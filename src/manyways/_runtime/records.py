@@ -28,7 +28,8 @@ def request_span(model: ModelDescription, request: Request) -> Iterator[Span]:
             if not settings.tracer:  # only it reads these later, and a batch keeps every span
                 calls = getattr(opened.notes.get("reply"), "tool_calls", None)
                 opened.notes = {"reply": opened.notes["reply"]} if calls else {}
-            if call := opened.subject:
+            call = opened.subject
+            if call:
                 opened.error = call.error
                 emit(
                     RequestFinished,

@@ -12,18 +12,21 @@ class Row(dict[str, Any]):
     __slots__ = ()
 
     def get(self, name: str, default: Any = None) -> Any:
-        return default if (key := find_column(name, self)) is None else self[key]
+        key = find_column(name, self)
+        return default if key is None else self[key]
 
     def __getattr__(self, name: str) -> Any:
         """As on a `dspy.Example`, so that metrics written for DSPy work."""
-        if name.startswith("_") or (key := find_column(name, self)) is None:
+        key = None if name.startswith("_") else find_column(name, self)
+        if key is None:
             raise AttributeError(
                 f"The row has no column {name!r}; it has: {', '.join(map(str, self))}."
             )
         return self[key]
 
     def __missing__(self, name: str) -> Any:
-        if (key := find_column(name, self)) is None:
+        key = find_column(name, self)
+        if key is None:
             raise KeyError(name)
         return self[key]
 

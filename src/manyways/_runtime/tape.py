@@ -4,7 +4,7 @@ import json
 from typing import Protocol
 
 
-class Store(Protocol):
+class ReplyStore(Protocol):
     async def get(self, key: str) -> bytes | None: ...
 
     async def put(self, key: str, value: bytes) -> None: ...
@@ -17,15 +17,17 @@ class Tape:
         self.order: list[int] = []
         self.replaying = False
         self._place = place
-        self._keys: list[tuple[Store, str]] = []
+        self._keys: list[tuple[ReplyStore, str]] = []
 
-    async def note(self, store: Store, request_key: str, attempt: int, replay: bool) -> None:
+    async def note(self, store: ReplyStore, request_key: str, attempt: int, replay: bool) -> None:
         self.replaying = self.replaying or replay
         key = f"order:{self._place}:{request_key}"
         if attempt == 0 and not replay:
             self._keys.append((store, key))
-        elif attempt == 0 and not self.order and (stored := await store.get(key)):
-            self.order = json.loads(stored)
+        elif attempt == 0 and not self.order:
+            stored = await store.get(key)
+            if stored:
+                self.order = json.loads(stored)
 
     async def save(self, order: list[int]) -> None:
         for store, key in self._keys:

@@ -40,7 +40,8 @@ def check_names(given: Collection[str], known: Collection[str], required: Collec
             if name in _OPTIONS:
                 advice = " Options go in the module's constructor or in `with mw.context(...)`."
             raise InputError(f"Unknown input {name!r}.{advice} {listing}", permanent=True)
-    if missing := [name for name in required if name not in given]:
+    missing = [name for name in required if name not in given]
+    if missing:
         raise InputError(
             f"Missing input {', '.join(map(repr, missing))}. {listing}", permanent=True
         )
@@ -90,7 +91,7 @@ def _check(name: str, declared: Field, value: Any, images: list[str]) -> Any:
     if value is None and declared.default is None:
         return None
     try:
-        value = _mend_text(value)
+        value = _repair_text(value)
         # With no annotation anything that has a JSON form will do, such as a list of passages.
         if declared.annotation is not ... or declared.constraints or value is None:
             value = declared.adapter.validate_python(value)
@@ -101,11 +102,11 @@ def _check(name: str, declared: Field, value: Any, images: list[str]) -> Any:
         raise InputError(f"The input {name!r} cannot be shown to a model: {error}.") from None
 
 
-def _mend_text(value: Any) -> Any:
+def _repair_text(value: Any) -> Any:
     if type(value) is str:
         return whole_characters(value)
     if type(value) in (list, tuple, set):
-        return type(value)(map(_mend_text, value))
+        return type(value)(map(_repair_text, value))
     if type(value) is dict:
-        return {_mend_text(key): _mend_text(item) for key, item in value.items()}
+        return {_repair_text(key): _repair_text(item) for key, item in value.items()}
     return value

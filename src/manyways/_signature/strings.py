@@ -112,7 +112,8 @@ def _type(node: ast.expr, names: Mapping[str, Any]) -> Any:
                 return found
             if typing.get_origin(found):
                 return found
-            if (name := ast.unparse(node).removeprefix("typing.")) in _TYPES:
+            name = ast.unparse(node).removeprefix("typing.")
+            if name in _TYPES:
                 return _TYPES[name]
     raise ValueError(f"{shorten(ast.unparse(node))} is not a known type")
 

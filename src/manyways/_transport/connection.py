@@ -137,7 +137,8 @@ class _Incoming(httpx.AsyncByteStream):
             if size > _MAX_HEADER_BYTES:
                 raise httpx.RemoteProtocolError("the reply's headers do not end")
             try:
-                size += len(data := await self.stream.receive())
+                data = await self.stream.receive()
+                size += len(data)
                 self._parser.feed_data(data)
             except anyio.EndOfStream:
                 framed = any(name.lower() in _FRAMING for name, _ in self._headers)
@@ -171,7 +172,8 @@ class _Incoming(httpx.AsyncByteStream):
         self._headers.append((name, value))
 
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) >= 200:  # not "100 Continue" or its kin
+        status = self._parser.get_status_code()
+        if status >= 200:  # not "100 Continue" or its kin
             self._in_body = True
             self._parts.append((status, self._headers))
 

@@ -72,7 +72,8 @@ _clients: RunVar[_Clients | None] = RunVar("manyways.clients", default=None)
 async def client_for(route: Route) -> httpx.AsyncClient:
     clients = _clients.get()
     if clients is None:
-        _clients.set(clients := _Clients({}, _close_with_the_loop()))
+        clients = _Clients({}, _close_with_the_loop())
+        _clients.set(clients)
         await anext(clients.closer)
     if route not in clients.by_route:
         pool = Pool(route)
@@ -92,7 +93,8 @@ async def _close_with_the_loop() -> AsyncGenerator[None, None]:
     try:
         yield
     finally:
-        if clients := _clients.get():
+        clients = _clients.get()
+        if clients:
             _clients.set(None)
             for _, pool in clients.by_route.values():
                 await pool.aclose()

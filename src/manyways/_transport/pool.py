@@ -65,7 +65,8 @@ class Pool(httpx.AsyncBaseTransport):
         self._spares_until = -math.inf
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        idle = self._idle[kind := kind_for(request, self._route)]
+        kind = kind_for(request, self._route)
+        idle = self._idle[kind]
         while idle and time.monotonic() - idle[0][0] > IDLE_SECONDS:
             await _close(idle.popleft()[1])
         was_idle = bool(idle)
@@ -117,7 +118,8 @@ class Pool(httpx.AsyncBaseTransport):
     def _open_spare(self, url: httpx.URL) -> None:
         spares = len(self._idle[Direct]) + len(self._opening)
         if not self._closed and spares < min(self._widest, MOST_SPARES):
-            self._opening[scope := anyio.CancelScope()] = anyio.Event()
+            scope = anyio.CancelScope()
+            self._opening[scope] = anyio.Event()
             start_in_background(functools.partial(self._connect, url, scope))
 
     async def _connect(self, url: httpx.URL, scope: anyio.CancelScope) -> None:

@@ -10,7 +10,7 @@ import ray
 from .._checks import whole_number
 from .._errors import ConfigurationError
 
-# Fewer rows than this at once do not keep an actor busy.
+# Fewer concurrent rows than this do not keep an actor busy.
 _LEAST_ROWS = 8
 
 

@@ -20,7 +20,7 @@ _keys: "weakref.WeakKeyDictionary[Limits, str]" = weakref.WeakKeyDictionary()
 _handles: list[Any] = []
 
 
-class Counts:
+class JobCounts:
     """One for each driver. It starts empty after a crash, and the workers' reports refill it."""
 
     def __init__(self) -> None:
@@ -65,7 +65,8 @@ def job_actor() -> str:
         actor: Any = ray.get_actor(_name)
     except ValueError:
         options: dict[str, Any] = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
-        _handles.append(actor := ray.remote(Counts).options(name=_name, **options).remote())
+        actor = ray.remote(JobCounts).options(name=_name, **options).remote()
+        _handles.append(actor)
     ray.get(actor.__ray_ready__.remote())
     return _name
 

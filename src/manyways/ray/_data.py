@@ -53,7 +53,8 @@ def map_rows(
             f"dataset must be a ray.data.Dataset, not a {type(dataset).__name__}. Make one with "
             "ray.data.from_items(rows), or use mw.batch."
         )
-    if known := dataset.columns(fetch_if_missing=False):
+    known = dataset.columns(fetch_if_missing=False)
+    if known:
         for name in required_inputs(module):
             if find_column(name, known) is None:
                 raise missing_column(name, known)

@@ -61,7 +61,8 @@ class Batches:
         parts = email.message_from_bytes(head + received.body).walk()
         content = next(part for part in parts if part.get_filename()).get_payload(decode=True)
         assert isinstance(content, bytes)
-        self._files[name := f"file-{len(self._files)}"] = content
+        name = f"file-{len(self._files)}"
+        self._files[name] = content
         file = {"id": name, "object": "file", "bytes": len(content), "created_at": 0}
         return file | {"filename": name, "purpose": "batch", "status": "processed"}
 

@@ -42,7 +42,8 @@ class Bill:
         self._entries: set[bytes] = set()
 
     def open(self, request: Request) -> Line:
-        self.lines.append(line := Line(count_tokens(request.messages)))
+        line = Line(count_tokens(request.messages))
+        self.lines.append(line)
         if self._cache is None:
             return line
         ends = list(self._ends(request))
@@ -88,6 +89,7 @@ class Bill:
                 text = bare.get("text") or json.dumps(bare)
                 step = _STEP_CHARACTERS if automatic else len(text)
                 for start in range(0, len(text), step):
-                    digest.update((piece := text[start : start + step]).encode(errors="replace"))
+                    piece = text[start : start + step]
+                    digest.update(piece.encode(errors="replace"))
                     size += len(piece)
                     yield digest.digest(), size, automatic or bare != part

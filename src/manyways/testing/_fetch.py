@@ -22,14 +22,16 @@ _SERVER_SPEC = "llama.cpp >=9222 cpu*"
 def fetch_model(model: str | os.PathLike[str]) -> Path:
     name = os.fspath(model)
     if not isinstance(model, str) or name.lower().endswith(".gguf"):
-        if not (path := Path(name).expanduser()).is_file():
+        path = Path(name).expanduser()
+        if not path.is_file():
             raise ConfigurationError(f"There is no model file at {path}.")
         return path
     target = _folder() / "models" / f"{name}-Q8_0.gguf"
 
     def make() -> None:
         repository = Path(huggingface_hub.snapshot_download(name, allow_patterns=list(FILES)))
-        convert(repository, partial := target.with_suffix(".partial"))
+        partial = target.with_suffix(".partial")
+        convert(repository, partial)
         partial.replace(target)
 
     _once(target, f"the model {name}", make)
@@ -37,7 +39,8 @@ def fetch_model(model: str | os.PathLike[str]) -> Path:
 
 
 def fetch_server() -> Path:
-    if found := shutil.which("llama-server"):
+    found = shutil.which("llama-server")
+    if found:
         return Path(found)
     prefix = _folder() / "llama.cpp"
     done = prefix / "complete"

@@ -67,7 +67,8 @@ def _add_tokenizer(writer: gguf.GGUFWriter, repository: Path, config: Any) -> No
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
-    if template := _read(repository / "tokenizer_config.json").get("chat_template"):
+    template = _read(repository / "tokenizer_config.json").get("chat_template")
+    if template:
         writer.add_chat_template(template)
 
 
@@ -75,7 +76,8 @@ def _add_weights(writer: gguf.GGUFWriter, path: Path, config: Any) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     for name, weights in _tensors(path):
-        if count := heads.get(name.split(".")[-2]):
+        count = heads.get(name.split(".")[-2])
+        if count:
             # Rotary pairs are a head's two halves in the checkpoint, and neighbours in llama.cpp.
             halves = weights.reshape(count, 2, -1, weights.shape[1])
             weights = halves.swapaxes(1, 2).reshape(weights.shape)

@@ -48,16 +48,8 @@ def local_model(
     context = whole_number("slots", slots) * _CONTEXT_PER_SLOT
     weights, port = fetch.fetch_model(model), _free_port()
     command = [
-        *(
-            fetch.fetch_server(),
-            "--model",
-            weights,
-            "--host",
-            "127.0.0.1",
-            "--port",
-            port,
-            "--jinja",
-        ),
+        *(fetch.fetch_server(), "--model", weights, "--jinja"),
+        *("--host", "127.0.0.1", "--port", port),
         *("--parallel", slots, "--ctx-size", context, "--threads", threads),
     ]
     with tempfile.TemporaryFile() as log, _supervised(command, log) as server:
@@ -93,9 +85,10 @@ def _wait_until_ready(address: str, server: subprocess.Popen[bytes], log: IO[byt
     with httpx.Client(trust_env=False) as client:
         while server.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(httpx.TransportError):
-                if (response := client.get(f"{address}/props")).is_success:
+                response = client.get(f"{address}/props")
+                if response.is_success:
                     return response.json()
             time.sleep(0.1)
     log.seek(0)
     last_lines = "\n".join(log.read().decode(errors="replace").splitlines()[-12:])
-    raise LMError(f"llama-server did not start. Its last words:\n{last_lines}")
+    raise LMError(f"llama-server did not start. Its log ends with:\n{last_lines}")

@@ -7,7 +7,8 @@ from ._script import Request, ToolCall
 
 
 def made_up(request: Request, passes: bool) -> Any:
-    if tools := request.body.get("tools"):
+    tools = request.body.get("tools")
+    if tools:
         last = tools[-1].get("function", tools[-1])  # ReAct's `finish`
         schema = last.get("parameters") or last.get("input_schema") or {}
         return ToolCall(last["name"], _example(schema, schema, passes))
@@ -17,9 +18,11 @@ def made_up(request: Request, passes: bool) -> Any:
 def _example(schema: Json, root: Json, passes: bool, depth: int = 0) -> Any:
     if "$ref" in schema:
         schema = root["$defs"][schema["$ref"].rpartition("/")[2]]
-    if branches := schema.get("anyOf") or schema.get("oneOf"):
+    branches = schema.get("anyOf") or schema.get("oneOf")
+    if branches:
         return _example(branches[0 if depth < 4 else -1], root, passes, depth + 1)
-    if members := [schema["const"]] if "const" in schema else schema.get("enum"):
+    members = [schema["const"]] if "const" in schema else schema.get("enum")
+    if members:
         return members[0 if passes else -1]
     match schema.get("type"):
         case "object":

@@ -47,7 +47,8 @@ class Request:
         texts: list[str] = []
         for message in reversed(self.messages):
             parts = parts_of(message) if message.get("role") == "user" else []
-            if said := [part["text"] for part in parts if "text" in part]:
+            said = [part["text"] for part in parts if "text" in part]
+            if said:
                 texts.insert(0, "".join(said))
             elif texts:
                 break

@@ -95,9 +95,12 @@ class _Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         try:
-            if data := self._decrypt(data):
+            data = self._decrypt(data)
+            if data:
                 self._http.receive_data(data)
-            while (event := self._http.next_event()) not in (h11.NEED_DATA, h11.PAUSED):
+            for event in iter(self._http.next_event, h11.NEED_DATA):
+                if event is h11.PAUSED:
+                    break
                 if isinstance(event, h11.Request):
                     self._head, self._body = event, bytearray()
                 elif isinstance(event, h11.Data):

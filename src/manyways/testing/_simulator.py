@@ -164,7 +164,8 @@ class Simulator:
             condition: A function with no arguments. It is checked whenever `requests` or
                 `connections` changes.
         """
-        self._watchers.add(signal := Signal())
+        signal = Signal()
+        self._watchers.add(signal)
         try:
             while not condition():
                 await signal.wait()
@@ -182,7 +183,8 @@ class Simulator:
             signal.set()
 
     async def _handle(self, received: Received, send: Send) -> None:
-        if rendered := self._batches.serve(received):
+        rendered = self._batches.serve(received)
+        if rendered:
             self._changed()
             return await send(rendered, 0, None)
         try:
@@ -220,16 +222,19 @@ class Simulator:
         return None
 
     def _refusal(self, request: Request, tokens: int) -> Fault | None:
-        if fault := self._refused_key(request):
+        fault = self._refused_key(request)
+        if fault:
             return fault
-        if wait := self._quota.admit(tokens):
+        wait = self._quota.admit(tokens)
+        if wait:
             return Fault("rate_limit", retry_after=wait)
         if self._faults.random() < self._fault_rate:
             return Fault(self._faults.choice(_PASSING_FAULTS))
         return None
 
     async def _answer_entry(self, api: str, body: Json) -> Rendered:
-        self.requests.append(request := Request(body=body, index=len(self.requests), api=api))
+        request = Request(body=body, index=len(self.requests), api=api)
+        self.requests.append(request)
         refused = self._refused_key(request)
         rendered = render(refused, request) if refused else (await self._answer(request, 0.5))[0]
         request.status = "answered" if request.tokens else "refused"

@@ -40,13 +40,14 @@ def read_workbook(options: Options) -> Iterator[Row | InputError]:
             ):
                 records = _records(sheet, formulas)
                 sample = list(islice(records, SAMPLE))
-                if header := find_header(sample, options):
+                header = find_header(sample, options)
+                if header:
                     tables.append((sheet.title, header, chain(sample, records), len(sample)))
         # A cover sheet, or one of notes, does not count beside one with the columns or a table.
         tables = [t for t in tables if t[1].has(options.wanted)] or tables
         tables = [t for t in tables if t[1].width > 1 and t[3] > 1] or tables
         if len(tables) > 1 or (options.sheet and options.sheet not in book.sheetnames):
-            raise InputError(f"{options.path} has the sheets {book.sheetnames}. Name one as sheet.")
+            raise InputError(f"{options.path} has the sheets {book.sheetnames}. Name the sheet.")
         for _, header, table, _ in tables:
             yield from to_rows(table, header, options, ragged=True)
 
@@ -69,12 +70,12 @@ def _records(sheet: Any, formulas: Callable[[], Any]) -> Iterator[Record]:
     for line, cells in enumerate(sheet.iter_rows(), 1):
         problem = None
         # Only a second reading tells a formula that was never worked out from a styled blank.
-        if blanks := [
-            c for c in cells if c.value is None and c.data_type == "n" and hasattr(c, "row")
-        ]:
+        blanks = [c for c in cells if c.value is None and c.data_type == "n" and hasattr(c, "row")]
+        if blanks:
             written = written or enumerate(formulas()[sheet.title].iter_rows(), 1)
             twins = next(row for number, row in written if number == line)
-            if unsaved := [c.coordinate for c in blanks if twins[c.column - 1].data_type == "f"]:
+            unsaved = [c.coordinate for c in blanks if twins[c.column - 1].data_type == "f"]
+            if unsaved:
                 problem = (
                     f"the formula in {unsaved[0]} has no saved value. Open the workbook in a "
                     "spreadsheet program, and save it."

@@ -36,7 +36,8 @@ def read_delimited(options: Options) -> Iterator[Row | InputError]:
     with contextlib.closing(lines(options)) as text:
         declared = _DECLARED.fullmatch(next(text, ""))
     separator = options.separator or (declared[1] if declared else None)
-    guesses = [g for s in separator or (*_SEPARATORS, _NONE) if (g := _guess(options, s))]
+    tried = (_guess(options, each) for each in separator or (*_SEPARATORS, _NONE))
+    guesses = [guess for guess in tried if guess]
     if guesses and not separator:
         guesses = [g for g in guesses if len(g.header.cells) > 1 or g.dialect["delimiter"] == _NONE]
         guesses = _likeliest(guesses, options)
@@ -51,8 +52,8 @@ def _likeliest(guesses: list[_Guess], options: Options) -> list[_Guess]:
         return [single]
     tables.sort(key=lambda guess: guess.score, reverse=True)
     tied = [g for g in tables if g.score == tables[0].score]
-    usual = "," if options.path.suffix.lower() == ".csv" else "\t"
-    if len(tied) > 1 and (tabs := [g for g in tied if g.dialect["delimiter"] == "\t" == usual]):
+    tabs = [g for g in tied if g.dialect["delimiter"] == "\t"]
+    if tabs and options.path.suffix.lower() != ".csv":
         return tabs
     if len(tied) > 1:
         names = " and ".join(repr(guess.dialect["delimiter"]) for guess in tied)
@@ -108,7 +109,7 @@ def _records(options: Options, dialect: dict[str, Any]) -> Generator[Record, Non
     again: deque[str] = deque()
 
     def feed() -> Iterator[str]:
-        while piece := again.popleft() if again else next(text, ""):
+        for piece in iter(lambda: again.popleft() if again else next(text, ""), ""):
             taken.append(piece)
             yield piece
 

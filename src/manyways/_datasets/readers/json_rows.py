@@ -12,7 +12,7 @@ from ..._runtime.row import Row, find_column
 from .options import Options
 from .text import lines
 
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
 def read_json_rows(options: Options) -> Iterator[Row | InputError]:
@@ -40,18 +40,21 @@ def _line(options: Options, number: int, line: str) -> Row | InputError:
 
 def _document(options: Options) -> list[Any]:
     """An array of rows, an object around one, or objects one after another."""
-    text, decoder, values, position = "".join(lines(options)), json.JSONDecoder(), [], 0
+    text, decoder, values = "".join(lines(options)), json.JSONDecoder(), []
+    start = _NOT_SPACE.search(text)
     try:
-        while (space := _SPACE.match(text, position)) and space.end() < len(text):
-            value, position = decoder.raw_decode(text, space.end())
+        while start:
+            value, end = decoder.raw_decode(text, start.start())
             values.append(value)
+            start = _NOT_SPACE.search(text, end)
     except (ValueError, RecursionError) as error:
         line, reason = getattr(error, "lineno", 1), getattr(error, "msg", error)
         raise options.error(line, f"it is not JSON ({reason}).") from None
     if len(values) != 1:
         return values
     (value,) = values
-    if isinstance(value, dict) and (rows := _from_columns(value, options)) is not None:
+    rows = _from_columns(value, options) if isinstance(value, dict) else None
+    if rows is not None:
         return rows
     if isinstance(value, dict) and not _has_wanted(value, options):
         tables = [

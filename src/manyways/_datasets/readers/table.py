@@ -60,7 +60,8 @@ def find_header(sample: Sequence[Record], options: Options) -> Record | None:
     records = [record for record in sample if record.width]
     if options.header_line:
         return next((record for record in records if record.line >= options.header_line), None)
-    if named := next((record for record in records[:12] if record.has(options.wanted)), None):
+    named = next((record for record in records[:12] if record.has(options.wanted)), None)
+    if named:
         return named
     if not records:
         return None

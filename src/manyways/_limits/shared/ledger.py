@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..quota import NOTHING, Load, Quota, Stamp
 from .store import Answer, Report, Terms
 
-# A request that fits within this time is booked at once, which saves it a second round trip.
+# A request that fits within this time is booked immediately, which saves it a second round trip.
 BOOKING_SECONDS = 0.25
 # How long a worker that was turned down keeps its place in line without asking again.
 PLACE_SECONDS = 1.5

@@ -41,7 +41,8 @@ class RedisStore:
         self._url = url
         import_extra("redis", "redis")
         # Raised outside any `except`, since the first error may quote the password.
-        if problem := self._set_up():
+        problem = self._set_up()
+        if problem:
             raise ConfigurationError(
                 "shared must be a URL such as 'redis://:PASSWORD@HOST:6379/0?quota=NAME', but "
                 f"{problem}."

@@ -32,7 +32,7 @@ class Report:
     terms: Terms
     # For how many seconds the worker's slots are its own. With 0, it leaves.
     lease: float
-    # Whole counts and not changes, so that a lost answer or an emptied store mends itself.
+    # These are totals and not changes, so the next report corrects a lost one or an emptied store.
     in_flight: int = 0
     needed_in_flight: int = 0
     # What was used beyond what was reserved.

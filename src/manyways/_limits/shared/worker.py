@@ -24,11 +24,11 @@ _log = logging.getLogger("manyways")
 
 LEASE_SECONDS = 5.0
 RENEWAL_SECONDS = 1.0
-# A store that takes longer than this to answer is away.
+# A store that takes longer than this to answer counts as unreachable.
 PATIENCE_SECONDS = 2.0
-# News waits this long for a request to travel with.
+# A report is held back this long, in case it can share a round trip with a request for room.
 LINGER_SECONDS = 0.02
-# A worker that waits for the slots of others asks after the first, then ever less often.
+# A worker that is waiting for other workers' slots polls, at first quickly and then less often.
 SHORTEST_POLL, LONGEST_POLL = 0.01, 0.5
 # The store keeps a freed slot for a worker that has none, and it lies idle until that one asks.
 LONGEST_IDLE_POLL = 0.05
@@ -198,7 +198,8 @@ class SharedQuota:
     def _exit(self) -> None:
         self._exiting = True
         self._wake.put(None)
-        if (thread := self._thread) and not self._away:
+        thread = self._thread
+        if thread and not self._away:
             thread.join(PATIENCE_SECONDS)
 
     def _next_report(self) -> Report:

@@ -40,7 +40,7 @@ class Entry:
     backlog: Backlog | None
     id: str = ""
     picked_up: bool = False
-    job: "Job | None" = None
+    job: "BatchJob | None" = None
     outcome: Outcome | Exception | None = None
     ended: anyio.Event = field(default_factory=anyio.Event)
 
@@ -50,7 +50,7 @@ class Entry:
 
 
 @dataclass(eq=False)
-class Job:
+class BatchJob:
     record: JobRecord
     waiting: set[Entry] = field(default_factory=set)
     # Once it has ended: the outcomes that nobody has taken yet.
@@ -70,16 +70,17 @@ class Jobs:
         self._pending: dict[Entry, None] = {}
         self._gathering = False
         self._most_entries = service.most_entries
-        self._jobs = [Job(record) for record in stored if record.path == path]
+        self._jobs = [BatchJob(record) for record in stored if record.path == path]
         # Entries that were sent and that no request is waiting for, by the hash of their request.
-        self._unclaimed = defaultdict[str, deque[tuple[Job, str]]](deque)
+        self._unclaimed = defaultdict[str, deque[tuple[BatchJob, str]]](deque)
         for job in self._jobs:
             for entry_id in job.record.entries:
                 self._unclaimed[entry_id.partition("-")[0]].append((job, entry_id))
 
     async def run(self, entry: Entry) -> Outcome:
         """The outcome of an entry like this one that was sent earlier, or else of a new one."""
-        if earlier := self._unclaimed.get(entry.key):
+        earlier = self._unclaimed.get(entry.key)
+        if earlier:
             entry.picked_up = True
             self._join(entry, *earlier.popleft())
         else:
@@ -94,16 +95,17 @@ class Jobs:
             raise entry.outcome
         return entry.outcome
 
-    def finished_with(self, job: Job, entry_id: str) -> None:
+    def finished_with(self, job: BatchJob, entry_id: str) -> None:
         job.finished.add(entry_id)
         if len(job.finished) == len(job.record.entries):
             self._forget(job)
 
-    def _forget(self, job: Job) -> None:
+    def _forget(self, job: BatchJob) -> None:
         self._files.delete(job.record)
         self._jobs = [other for other in self._jobs if other is not job]
         for key in {entry_id.partition("-")[0] for entry_id in job.record.entries}:
-            if left := [each for each in self._unclaimed.pop(key, ()) if each[0] is not job]:
+            left = [each for each in self._unclaimed.pop(key, ()) if each[0] is not job]
+            if left:
                 self._unclaimed[key] = deque(left)
 
     def _queue(self, entry: Entry) -> None:
@@ -113,7 +115,7 @@ class Jobs:
             self._gathering = True
             start_in_background(self._gather)
 
-    def _join(self, entry: Entry, job: Job, entry_id: str) -> None:
+    def _join(self, entry: Entry, job: BatchJob, entry_id: str) -> None:
         entry.job, entry.id = job, entry_id
         if job.outcomes is not None:
             self._deliver(job, entry)
@@ -160,7 +162,7 @@ class Jobs:
                 return
 
     def _send_one(self) -> None:
-        job, size = Job(JobRecord(path=self._path, entries=[])), 0
+        job, size = BatchJob(JobRecord(path=self._path, entries=[])), 0
         bodies: dict[str, bytes] = {}
         for entry in list(self._pending)[: self._most_entries]:
             size += len(entry.body) + _ENVELOPE_BYTES
@@ -175,7 +177,7 @@ class Jobs:
         start_in_background(partial(self._follow, job, job.following, bodies))
 
     async def _follow(
-        self, job: Job, scope: anyio.CancelScope, bodies: dict[str, bytes] | None
+        self, job: BatchJob, scope: anyio.CancelScope, bodies: dict[str, bytes] | None
     ) -> None:
         backlogs = {entry.backlog for entry in job.waiting if entry.backlog}
 
@@ -229,7 +231,7 @@ class Jobs:
         record.id = await self._service.find(record, [job.record.id for job in self._jobs])
         await anyio.to_thread.run_sync(self._files.save, record)
 
-    async def _wait(self, job: Job, show: Callable[[str], None]) -> State | None:
+    async def _wait(self, job: BatchJob, show: Callable[[str], None]) -> State | None:
         """Its last state, or None if nobody is left to wait for it."""
         pause, state = _FIRST_POLL, State("lost", [], Outcome("lost"))
         while job.waiting and job.record.id:
@@ -246,7 +248,7 @@ class Jobs:
             pause = min(pause * 1.5, _LONGEST_POLL)
         return state if job.waiting else None
 
-    def _end(self, job: Job) -> None:
+    def _end(self, job: BatchJob) -> None:
         if job.otherwise.kind == "too large" and len(job.record.entries) > 1:
             self._most_entries = min(self._most_entries, len(job.record.entries) // 2)
             job.otherwise = Outcome("lost")
@@ -256,7 +258,7 @@ class Jobs:
         for entry in waiting:
             self._deliver(job, entry)
 
-    def _deliver(self, job: Job, entry: Entry) -> None:
+    def _deliver(self, job: BatchJob, entry: Entry) -> None:
         outcome = (job.outcomes or {}).pop(entry.id, job.otherwise)
         if outcome.kind == "lost":  # it was never run, so sending it again is no retry
             self._queue(entry)

@@ -143,7 +143,8 @@ class OpenAI(Service):
         return State(status, [f"/files/{file}/content" for file in files], otherwise)
 
     def _outcome(self, line: Json) -> Outcome:
-        if response := line.get("response"):
+        response = line.get("response")
+        if response:
             return Outcome("answered", response["status_code"], response["body"])
         code = (line.get("error") or {}).get("code")
         if code in ("batch_expired", "batch_cancelled"):

@@ -173,9 +173,10 @@ def assemble(events: Sequence[Json]) -> Json | None:
                 message.update(event["delta"])
                 usage.update({k: v for k, v in (event.get("usage") or {}).items() if v is not None})
     for (index, key), written in pieces.items():
+        text = "".join(written)
         if key != "partial_json":
-            blocks[index][key] = (blocks[index].get(key) or "") + "".join(written)
-        elif text := "".join(written):
+            blocks[index][key] = (blocks[index].get(key) or "") + text
+        elif text:
             blocks[index]["input"] = text  # left as text, since it may be cut off
     return {**message, "content": list(blocks.values()), "usage": usage}
 

@@ -125,9 +125,11 @@ def assemble(events: Sequence[Json]) -> Json | None:
     for event in events:
         head.update({key: event[key] for key in _KEPT if event.get(key)})
         usage = event.get("usage") or (event.get("x_groq") or {}).get("usage") or usage
-        if error := (event.get("x_groq") or {}).get("error"):
+        error = (event.get("x_groq") or {}).get("error")
+        if error:
             return {"error": error}
-        if choice := _first_choice(event):
+        choice = _first_choice(event)
+        if choice:
             logprobs += (choice.get("logprobs") or {}).get("content") or ()
             if choice.get("error"):
                 return {"choices": [choice]}

@@ -61,7 +61,7 @@ def parts(message: Message, endpoint: Endpoint) -> list[tuple[str, str]]:
                 found.append(("pdf" if "file" in part else "image", url))
             case _:
                 raise InputError(
-                    f"The API of {endpoint} has no form for this {part.get('type')!r} part.",
+                    f"The API of {endpoint} does not accept this {part.get('type')!r} part.",
                     permanent=True,
                 )
     return found

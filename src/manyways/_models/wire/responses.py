@@ -78,7 +78,8 @@ def _items(message: Message, mark: Json, endpoint: Endpoint) -> list[Json]:
         {"type": "function_call", "call_id": c.id, "name": c.name, "arguments": c.arguments}
         for c in message.tool_calls
     ]
-    if own := echoed(message, endpoint, PATH):
+    own = echoed(message, endpoint, PATH)
+    if own:
         # Calls keep their places among the reasoning items, but take our ids and arguments.
         items = [
             item | calls.pop(0) if item["type"] == "function_call" and calls else item
