@@ -329,7 +329,7 @@ def test_no_request_slips_past_our_client():
             lambda question: theirs(question),
             lambda question: switches(question, adapter=dspy.ChatAdapter()),
         ):
-            with pytest.raises(mw.ConfigurationError, match="past our limits"):
+            with pytest.raises(mw.ConfigurationError, match="bypass our limits"):
                 mw.from_dspy(program).sync("q")
     assert never.requests == []
 

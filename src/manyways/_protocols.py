@@ -175,7 +175,7 @@ class Request:
         params: Model parameters such as `temperature`. None means that one is not to be sent.
         rollout: Differs between attempts, so that a cache can keep their replies apart.
         second_try_of: The first request, if this one asks again after an unusable reply.
-        patient: False if the caller has another plan, so that a failure is not to be retried.
+        patient: False if a failure should not be retried, as when the caller has a fallback.
         check: Says whether the caller can use a reply. A cache keeps only those that pass.
         on_text: Takes each new piece of the reply's text. It is None if nobody is watching.
         on_arguments: The same for tool calls. It takes the tool's name, or "" where a call goes
@@ -201,7 +201,7 @@ class ToolsRefused(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelDescription:
-    """What a model says of itself.
+    """A model's name, parameters and price.
 
     Attributes:
         name: Its name in details, reports and checkpoints.
@@ -210,8 +210,8 @@ class ModelDescription:
             function from a request's tokens to its dollars. None if the price is not known.
         batched: True if its requests go through a Batch API: slowly, and at half price.
         address: Where its requests go. It keeps models of one name apart in a cache.
-        metered: True if it enters its own requests in details and budgets, as `LM` does.
-            Otherwise each `complete` is entered as one request.
+        metered: True if it records its own requests in details and budgets, as `LM` does.
+            Otherwise each call of `complete` is recorded as one request.
     """
 
     name: str

@@ -23,8 +23,13 @@ from .run import Plan, Rules, Run
 
 T = TypeVar("T")
 Temperatures: TypeAlias = float | Sequence[float | None] | None
+"""A temperature, None to leave it to the model, or a list with one for each attempt."""
+
 Models: TypeAlias = Model | Sequence[Model] | None
+"""A model, None for the configured one, or a list with one for each attempt."""
+
 Hedge: TypeAlias = float | Literal["auto"] | None
+"""The seconds after which to add an attempt, "auto" to learn them, or None for no delay."""
 
 
 class Attempts:
@@ -92,7 +97,7 @@ class Attempts:
 
     @property
     def threshold(self) -> float | None:
-        """The reward from which an attempt has passed."""
+        """An attempt has passed if its reward is at least this."""
         return self._threshold
 
     @asynccontextmanager
@@ -112,7 +117,9 @@ class Attempts:
             spare=spare,
             delay=delay,
         )
-        # A sequential run makes all N only if the budget leaves enough for judges too.
+        # With no threshold nothing can end the run early, so all N attempts are needed. The
+        # exception is a budget too small for N attempts and N judges: starting them all would
+        # leave nothing with which to score them.
         tight = self._reward_fn is not None and requests_left(current().accounts) < 2 * self._N
         inputs, rollouts = self._own(inputs), Rollouts(self, inputs)
         plan = Plan(
@@ -157,6 +164,7 @@ class Attempts:
             rollout=rollouts.next(),
             speculative=True,
             repeats=self._N > 1,
+            # If a later attempt has another model, this one need not wait out an outage.
             has_standby=_item(self._lms, index) is not self._lms[-1],
         )
 

@@ -19,6 +19,7 @@ Hint: TypeAlias = str | Callable[[Module], str | None] | None
 """Advice for every predictor in an attempt, or a function that gives each its own."""
 
 DEFAULT_TEMPERATURE = Default(1.0)
+"""The temperature of attempts, unless the user gives one. It is dropped if a model refuses it."""
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
@@ -53,6 +54,8 @@ async def make(
     """
     outer, hint, index = current(), job.hint, attempt.index
     hints = () if hint is None else (hint if callable(hint) else lambda predictor: hint,)
+    # The module is never copied or changed. All that sets this attempt apart goes into the scope,
+    # on top of what any outer attempt has put there.
     changes.update(ledgers=(*outer.ledgers, attempt.calls), repeated=outer.repeated or job.repeats)
     changes["judged"] = job.module
     changes["has_standby"] = outer.has_standby or job.has_standby

@@ -20,7 +20,11 @@ class Outcomes:
         self._accounts = current().accounts
 
     def count(self, attempt: Attempt, lm: Model | None) -> bool:
-        """Whether an attempt that has ended completed. Raises its error if that ends the call."""
+        """Count an attempt that has ended, and say whether it completed.
+
+        Its error is raised if the run cannot go on: when retrying cannot fix it, or when
+        `fail_count` attempts have failed.
+        """
         error = attempt.error
         if error is None:
             if attempt.prediction and details(attempt.prediction).stop_reason == "budget":
@@ -48,6 +52,7 @@ class Outcomes:
         return completed or [each for each in answered if ran_out(self._accounts, each.error)]
 
     def why_nothing(self) -> Exception:
+        """The error to raise when a run has no answer to return."""
         error, last = self.budget_error, self._failures[-1] if self._failures else None
         if error and last and error.__cause__ is None:
             # More budget may not be what is needed, so the failure must not be hidden.

@@ -33,6 +33,7 @@ class Score:
 
 
 RewardFn: TypeAlias = Callable[[dict[str, Any], Out], float | Score | Awaitable[float | Score]]
+"""A plain or async function that scores a prediction, given the call's inputs as a dict."""
 
 
 def check_function(name: str, function: object, parameters: str = "args, pred") -> None:

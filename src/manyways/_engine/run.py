@@ -1,4 +1,24 @@
-"""The one run: a task group under a semaphore, cancelled when the strategy has enough."""
+"""A run: the attempts that one strategy makes in one call, and the rule for starting them.
+
+We want the latency of a parallel run when the provider has spare capacity, and the bill of a
+sequential run when it has none. So each attempt is one of two kinds. It is *needed* if a sequential
+run would be sure to make it too. Otherwise it is *speculative*: a bet that the attempts before it
+will fall short.
+
+These hold for every run:
+
+1. Attempts start only inside `Run.__anext__`, which is when the strategy asks for a result. Once a
+   strategy has its answer it stops asking, so no attempt starts after a win.
+2. If an attempt is ready to be handed to the strategy, that happens before another starts, because
+   it may be the win.
+3. A needed attempt starts as soon as `concurrency` and the budget allow, so no call can starve. A
+   speculative attempt starts only if `Run._may_start` finds spare capacity.
+4. A speculative attempt becomes needed when it is among the `Run.needed` earliest that the strategy
+   has yet to see. It never goes back to being speculative.
+5. No attempt outlives the block: leaving it cancels those still running, and waits for them.
+
+All of a run's state belongs to one event loop. Other threads only ever set `_changed`.
+"""
 
 import itertools
 import math
@@ -36,6 +56,8 @@ from .rollouts import Rollouts
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
+    """The settings of a run that stay the same from its start to its end."""
+
     concurrency: int
     fail_count: float
     ordered: bool
@@ -58,6 +80,8 @@ class Plan:
 
 @dataclass(eq=False)
 class _Task:
+    """An attempt that has started."""
+
     job: Job
     attempt: Attempt
     rank: Rank
@@ -65,15 +89,15 @@ class _Task:
 
 
 class Run:
-    """One strategy's attempts. Iterate over it for those that complete, as they do.
+    """One strategy's attempts. Loop over it with `async for` to get each one that completes.
 
-    Attempts start only while it is being iterated. When none is left the loop ends, and you may
-    add more and loop again.
+    Attempts start only while you are looping. When none is left the loop ends, and you may add
+    more and loop again.
 
     Attributes:
         attempts: Every attempt that was added, and those of an `Attempts` that have begun.
-        needed: How many unfinished attempts a sequential run is sure to make. That many of the
-            earliest are served first even if they were added as speculative.
+        needed: How many more attempts a sequential run would be sure to make. That many of the
+            earliest unfinished ones get normal priority, even if they were added as speculative.
         hint: The hint for attempts that start from now on and have none of their own.
     """
 
@@ -84,22 +108,28 @@ class Run:
         self._rules, self._rollouts = rules, rollouts
         self._outcomes = Outcomes(rules.fail_count, plan.models)
         self._planned, self._total = iter(plan.jobs), plan.count
-        # Jobs that have not started.
+        # Jobs that have not started. Those of the plan join `_speculative` one at a time.
         self._sure: deque[Job] = deque()
         self._speculative: deque[Job] = deque()
-        # Begun and not yet handed to the strategy, in launch order; and those of them that ended.
+        # Attempts that have started and have not been handed to the strategy, in launch order.
         self._open: list[_Task] = []
+        # Those of `_open` that have ended, in the order in which they did.
         self._ended: list[_Task] = []
         self._semaphore = anyio.Semaphore(rules.concurrency)
+        # Anything that could change what `__anext__` would do must set this.
         self._changed = Signal()
         self._backlog = current().backlog or Backlog(waiting=False)
+        # How many speculative attempts may be open, and when a hedge will allow one more.
         self._spare, self._hedge_at = rules.spare, math.inf
-        self._highest, self._helpers = -math.inf, 0
+        self._highest = -math.inf
+        self._helpers = 0
         self._module: Module | None = None
+        # Modules that were already checked for side effects, since the check walks all their parts.
         self._harmless: list[ModuleLike] = []
         self._made: dict[Any, Any] = {}
         self._span = current().span
         self._tape = Tape("/".join(self._span.path if self._span else ()))
+        # The order in which attempts reached the strategy, which a replay will repeat.
         self._handed: list[int] = []
         self._block = self._running()
 
@@ -122,7 +152,7 @@ class Run:
             module: What to run.
             inputs: Its inputs by name.
             reward_fn: Scores the result, as in `BestOfN`.
-            threshold: The reward from which the attempt has `passed`.
+            threshold: The attempt has `passed` if its reward is at least this.
             lm: The model for the predictors in it that have none of their own.
             params: Model parameters for them. The temperature is 1.0 unless it is given here.
             hint: Advice that is added to their prompts.
@@ -278,6 +308,7 @@ class Run:
             raise
         finally:
             self._backlog.listeners.discard(self._changed.set)
+            # Only a critic reads the traces, and a batch would keep them alive for every row.
             for attempt in self.attempts:
                 attempt.trace.clear()
 
@@ -285,30 +316,36 @@ class Run:
         return self
 
     async def __anext__(self) -> Attempt:
-        # Attempts start only here, when the strategy asks for more, so none starts after a win.
         while True:
+            # The signal is cleared before we look, so a change made after that is never missed.
             self._changed.clear()
             task = self._next_ended()
             if task:
                 if self._outcomes.count(task.attempt, task.job.lm):
                     return task.attempt
                 continue
+            # The strategy has seen every result that it can, and still wants more. A sequential
+            # run would now be making the earliest open attempts, so those are needed.
             for task in self._open[: max(1, self.needed)]:
                 task.rank.promote()
             job = self._next_job()
             if job:
                 self._launch(job)
                 if job.speculative and len(self._open) >= self.needed:
-                    # Let it reach the limiter, to see whether there is room for one more.
+                    # The next job would be a bet. Let this one run as far as the limiter first, so
+                    # that `_may_start` can see whether it had to queue.
                     await anyio.lowlevel.checkpoint()
             elif not self._open and not self._helpers:
                 # On asyncio, the attempts may meet the caller's cancellation before this task does.
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 raise StopAsyncIteration
             elif not await self._changed.wait(until=self._hedge_at):
+                # The hedge's delay has expired, so one more bet is allowed. Its launch will set
+                # the timer again.
                 self._spare, self._hedge_at = self._spare + 1, math.inf
 
     def _next_ended(self) -> _Task | None:
+        """Take the next attempt to hand to the strategy, if it has ended."""
         for task in self._in_turn():
             if task in self._ended:
                 self._handed.append(task.attempt.index)
@@ -319,8 +356,12 @@ class Run:
 
     def _in_turn(self) -> list[_Task]:
         """The attempts that the strategy may be handed next, once they have ended."""
-        if self._rules.ordered or not self._tape.replaying:
-            return self._open[:1] if self._rules.ordered else self._ended
+        if self._rules.ordered:
+            return self._open[:1]
+        if not self._tape.replaying:
+            return self._ended
+        # A replay waits for the attempt that came next in the recording, which may be one that has
+        # not started yet. If that one can no longer come, launch order takes over.
         due = self._tape.order[len(self._handed) :][:1]
         tasks = [task for task in self._open if task.attempt.index in due]
         may_come = due and (self._sure or len(self.attempts) < self._total or self._speculative)
@@ -339,21 +380,26 @@ class Run:
         return None
 
     def _may_start(self, job: Job) -> bool:
-        """The rule that gives a parallel run's latency when idle, and a sequential bill if busy."""
-        # What a sequential run is sure to make always starts, so no call can starve.
+        """Whether a job that was added as speculative may start now."""
+        # If fewer attempts are open than a sequential run is sure to make, this one is needed. So
+        # is one that a replay is waiting for.
         needed = max(1, self.needed)
         if len(self._open) < needed or (self._tape.replaying and not self._in_turn()):
             return True
-        # Anything more is a bet on spare capacity, and a batch's unstarted rows are a surer use.
+        # From here on the job is a bet, and three things can rule it out. The first is a batch
+        # with rows still to start. Those are sure to be needed, so no capacity is spare.
         if self._backlog.waiting:
             return False
-        # A hedge limits the bets. An ordered attempt that has ended but waits its turn still
-        # counts, or a slow first attempt would let all the others run; only a timed hedge, which
-        # exists for slow attempts, replaces it.
+        # The second is the hedge, which limits how many bets are open. In an ordered run, an
+        # attempt that has ended and is waiting for its turn still counts. Otherwise one slow
+        # attempt would let all the others run. A timed hedge does not count it, because getting
+        # past a slow attempt is what that hedge is for.
         width = len(self._open) - (len(self._ended) if self._rules.delay < math.inf else 0)
         if width >= needed + self._spare:
             return False
-        # If one of our requests is queued for this model, another would only queue behind it.
+        # The third is a request of ours that is already waiting for this model's limits or for
+        # the budget. That shows that there is no spare capacity, and another would only queue
+        # behind it. This is what makes a busy service pay a sequential bill.
         return not any(task.rank.parked and task.job.lm is job.lm for task in self._open)
 
     def _record(self, job: Job, parent: Attempt | None = None) -> Attempt:
@@ -396,7 +442,8 @@ class Run:
             self._ended.append(task)
             self._semaphore.release()
             self._changed.set()
-        if task.attempt.passed and self._rules.ordered:  # no later bet can win now
+        # An ordered run returns this attempt or an earlier one, so no later bet can win now.
+        if task.attempt.passed and self._rules.ordered:
             self._speculative.clear()
             self._planned = iter(())
             for other in self._open:
@@ -404,11 +451,13 @@ class Run:
                     other.scope.cancel()
 
     def _may_overlap(self) -> bool:
+        """Whether two attempts could run concurrently, so that plain code needs worker threads."""
         rules = self._rules
         wide = self.needed > 1 or self._spare > 0 or rules.delay < math.inf
         return rules.concurrency > 1 and self._total > 1 and wide
 
     def _may_be_cancelled(self, job: Job) -> bool:
+        """Whether it could lose a race. Its requests then stream, if that lets us stop them."""
         if self._rules.concurrency == 1 or self._backlog.waiting:
             return False
         bets = job.speculative and (self._spare > 0 or self._rules.delay < math.inf)

@@ -1,4 +1,15 @@
-"""The one queue that every request passes, across event loops and threads."""
+"""The one queue that every request passes, across event loops and threads.
+
+`Limiter` decides whose turn it is, and its `Counts` decide whether there is room. These hold:
+
+1. One lock guards the queues and the counts. Nothing awaits or calls a store while holding it.
+2. Only the waiter whose turn it is can be let through. A request cannot overtake it just by being
+   small enough to fit, so a large one cannot starve.
+3. Whatever frees capacity calls `serve` before it lets go of the lock. `serve` takes the capacity
+   on the waiter's behalf and only then wakes it, so a newcomer cannot get in between.
+4. Capacity that was taken is given back exactly once: by `Permit.release`, or by the limiter if the
+   waiter was cancelled or its event loop closed before it could wake.
+"""
 
 import itertools
 import math
@@ -16,6 +27,7 @@ from .headers import Reading, readings
 from .quota import NOTHING, Load, Stamp
 from .turns import Turns
 
+# While rows of a batch are waiting, one in ten requests is theirs, so that no batch starves.
 _LIVE_FOR_EACH_ROW = 9
 
 
@@ -52,10 +64,10 @@ class _Waiter:
 
 
 class Limiter:
-    """Serves live calls' needed requests, then batches' rows, then speculation with what is spare.
+    """Serves needed requests first, then the rows of batches, then speculative requests.
 
-    Within each of the three, tenants take turns. Only the first waiter has a timer, so a long
-    queue costs nothing.
+    Within each of these three queues, tenants take turns. Only the first waiter has a timer, so a
+    long queue costs nothing while it waits.
     """
 
     def __init__(self, quota: Counts, max_queue: int | None) -> None:
@@ -65,10 +77,12 @@ class Limiter:
         self._live, self._rows, self._speculative = (Turns[_Waiter]() for _ in range(3))
         # How many live requests in a row have gone ahead of a waiting row.
         self._overtaken = 0
-        # Those for which the store may yet have room, and whether each came past `max_queue`.
+        # Waiters about which a shared store has not answered yet, and whether each arrived at a
+        # full queue. They are refused only if the store turns out to have no room.
         self._undecided: dict[_Waiter, bool] = {}
 
     async def acquire(self, load: Load, rank: Rank | None = None) -> "Permit":
+        """Wait until this request may be sent. With no rank, it counts as needed."""
         await anyio.lowlevel.checkpoint_if_cancelled()
         needed, time, scope = rank is None or rank.needed, now(), current()
         is_row = scope.backlog is not None
@@ -96,6 +110,7 @@ class Limiter:
                     await self._wait(waiter)
             await anyio.lowlevel.checkpoint_if_cancelled()
         except BaseException:
+            # `serve` may have taken capacity for this waiter just as it was cancelled.
             with self.lock:
                 for each in self._live, self._rows, self._speculative:
                     each.remove(waiter)
@@ -130,9 +145,12 @@ class Limiter:
             first = queue.first()
             delay = self.quota.delay(first.load, queue is not self._speculative, time)
             if delay:
+                # If its timer will fire soon enough already, there is no need to wake it.
                 if time + delay >= first.alarm - 0.001:
                     return
                 first.alarm = time + delay
+                # Waking it makes it set its timer. That fails if its event loop has closed, and
+                # it is then dropped below, so that it cannot block the queue.
                 if first is awake or first.signal.set():
                     return
             else:
@@ -143,7 +161,8 @@ class Limiter:
             queue.remove(first, served=True)
 
     def _next_queue(self, arriving: Turns[_Waiter] | None = None) -> Turns[_Waiter] | None:
-        if self._overtaken >= _LIVE_FOR_EACH_ROW and self._rows.size:  # so that no batch starves
+        """The queue whose turn it is, counting a request that is `arriving` as already queued."""
+        if self._overtaken >= _LIVE_FOR_EACH_ROW and self._rows.size:
             return self._rows
         for queue in self._live, self._rows, self._speculative:
             if queue.size or queue is arriving:
@@ -155,6 +174,7 @@ class Limiter:
         return self.quota.take(load, queue is not self._speculative, time)
 
     def _shed(self, newcomer: _Waiter) -> None:
+        """Refuse a waiter of the tenant with the most, so that no tenant can fill the queue."""
         refused = self._live.newest_of_longest(newcomer)
         self._live.remove(refused)
         refused.shed = True
@@ -181,7 +201,10 @@ class Limiter:
 
 
 class Permit:
-    """A slot and a reservation. Set `used` once it is known; `release` settles it."""
+    """The right to send one request: a slot, and the tokens that were reserved for it.
+
+    Set `used` to what the request really took, and then call `release`. A second call does nothing.
+    """
 
     __slots__ = ("_limiter", "_readings", "_released", "_stamp", "used")
 
@@ -199,6 +222,7 @@ class Permit:
                 self._limiter.quota.sent(self._stamp, now())
 
     def saw(self, status: int, headers: Mapping[str, str]) -> None:
+        """Learn the provider's limits from a response's headers."""
         quota = self._limiter.quota
         if not quota.adaptive:
             return
@@ -210,6 +234,7 @@ class Permit:
                 quota.accepted()
 
     def refused(self, wait: float) -> None:
+        """After a 429, return the reservation and pause every request for `wait` seconds."""
         self.used = NOTHING
         with self._limiter.lock:
             self._limiter.quota.refused(self._stamp, self._readings, wait, now())

@@ -1,4 +1,13 @@
-"""The counts behind the limiter: slots, and buckets of requests and tokens. No I/O and no clock."""
+"""The counts behind the limiter: slots, and buckets of requests and tokens.
+
+A request fits when a slot is free and every bucket holds enough for it. Each rate that the user
+gave has a bucket, and so has each rate that the provider's headers announce. A request is charged
+an estimate when it is let through, and the difference when it ends. So a bucket may go into debt,
+which later requests wait out.
+
+Nothing here does I/O, takes a lock or reads a clock. The caller passes the time, which lets the
+same code serve one process, or many from a Ray actor.
+"""
 
 import math
 from collections import deque
@@ -61,6 +70,8 @@ class Stamp:
 
 @dataclass(slots=True)
 class Bucket:
+    """A token bucket. `level` rises by `rate` each second up to `capacity`, and may be negative."""
+
     rate: float
     capacity: float
     level: float
@@ -83,13 +94,16 @@ class Quota:
         self._local = local
         self.in_flight = self.needed_in_flight = 0
         self.paused_until = -math.inf
-        # The part of the quota that is ours. Below 1, each request counts for that much more.
+        # The part of the quota that is ours. It is below 1 only while a shared store cannot be
+        # reached, and each request then counts for that much more.
         self.share = 1.0
+        # When each slot that was just freed will count as spare. Needed requests may take it now.
         self._cooling: deque[float] = deque()
-        # The slots in use: fewer than all while a provider with no headers is refusing us.
+        # How many slots we allow ourselves: fewer than all after 429s that came with no headers.
         self._window = math.inf
         self._given: dict[str, Bucket] = {}
         self._learned: dict[str, Bucket] = {}
+        # Everything ever charged. The difference between two totals is what was sent in between.
         self.totals = NOTHING
         # What has been let through and is not on the wire yet. It will reach the provider together
         # with whatever is let through next, so until then it takes up part of the burst.
@@ -116,6 +130,7 @@ class Quota:
         return False
 
     def recover(self, now: float) -> None:
+        """Undo what has expired: a window narrowed by 429s, and slots that were cooling."""
         if now - self._paused_at > RECOVERY_SECONDS:
             self._window = self._concurrency
         while self._cooling and self._cooling[0] <= now + 1e-6:
@@ -130,6 +145,9 @@ class Quota:
         wait, times = self.paused_until - now, 1 / self.share
         if not needed:
             # Speculation leaves room for the needed requests that other callers are about to make.
+            # One needed request in flight may be this call's own, and each of the rest stands for
+            # another caller. Their number varies by about its square root, so that many slots are
+            # kept free. In each bucket, room is kept for one more request from each of them.
             others = max(0, self.needed_in_flight - 1)
             free -= int(math.sqrt(others))
             times *= 1 + others
@@ -147,6 +165,7 @@ class Quota:
         return wait if wait > 0 else 0.0
 
     def take(self, load: Load, needed: bool, now: float) -> Stamp:
+        """Charge a request for which `delay` has just returned 0. `release` must follow."""
         self.in_flight += 1
         self.needed_in_flight += needed
         if needed and self._cooling:
@@ -158,6 +177,7 @@ class Quota:
         return Stamp(now, load, needed, self.totals)
 
     def sent(self, stamp: Stamp, now: float) -> None:
+        """Note that a request is on the wire. A second call for the same request does nothing."""
         if stamp.unsent:
             for meter, bucket in self._buckets:
                 bucket.refill(now)
@@ -186,9 +206,11 @@ class Quota:
             bucket.level = min(bucket.capacity, bucket.level - load.on(meter) / self.share)
 
     def learn(self, stamp: Stamp, readings: Mapping[str, Reading], now: float) -> None:
+        """Set the provider's own buckets from the headers of the reply to one request."""
         since = self.totals.plus(stamp.totals, -1)
         for meter, (limit, remaining, rate, is_per_minute) in readings.items():
-            # The header is as old as its request: bring it up to date.
+            # The header describes the moment when its request arrived. Since then the provider's
+            # bucket has refilled, and we have sent more.
             level = remaining + (now - stamp.time - TRANSIT_SECONDS) * rate - since.on(meter)
             bucket = self._learned.get(meter)
             if not bucket:
@@ -200,10 +222,13 @@ class Quota:
             seen = max(bucket.capacity, remaining, rate * BURST_SECONDS)
             paced = now < self._paced_until and is_per_minute
             capacity = max(1, rate * BURST_SECONDS if paced else min(seen, limit))
+            # Replies come out of order, so a header may only lower our own count. The level rises
+            # here only by as much as the capacity has grown.
             bucket.level = min(bucket.level + max(0, capacity - bucket.capacity), level, capacity)
             bucket.capacity = capacity
 
     def accepted(self) -> None:
+        """Widen the window slowly after a success, as TCP does after it has backed off."""
         if self._window < self._concurrency:
             self._window = min(self._concurrency, self._window + min(0.1, 1 / self._window))
 
@@ -219,6 +244,8 @@ class Quota:
             # With no headers to go by, keep to as many requests as it is still working on.
             self._window = max(1.0, min(self._window, (self.in_flight - 1) / self.share))
         elif all(r.remaining >= 2 * stamp.load.on(meter) for meter, r in readings.items()):
+            # It refused us although its headers showed room, so it must be enforcing the minute's
+            # quota over a shorter time. For a while, we spread requests evenly.
             self._paced_until = now + PACED_SECONDS
             for meter, bucket in self._learned.items():
                 bucket.refill(now)

@@ -1,4 +1,20 @@
-"""The provider's prompt cache as we see it: what it holds, and what it is reading right now."""
+"""Our picture of the provider's prompt cache, and the gate that lets one request fill it.
+
+Requests that arrive together with the same long prefix all miss the cache, and each pays in full.
+So the first of them, the leader, is sent alone, and the others wait until the provider has read its
+prompt. A prefix is *cold* if it is long enough to be cached and we have not seen it read lately.
+
+The gate only saves money, and must never cost a call its answer. These hold:
+
+1. A request leads only from the moment that it leaves the limiter. One that is still queued,
+   perhaps as speculation, holds nobody up.
+2. A follower holds no slot and no budget while it waits.
+3. A leader releases its followers however it ends: read, failed or cancelled. If it was not read,
+   one of them leads next.
+4. No try waits for more than `LONGEST_HOLD` seconds in all, however many leaders it follows.
+
+The picture may be wrong, since providers drop entries as they please. That costs a cache miss.
+"""
 
 import math
 from collections.abc import Sequence
@@ -31,6 +47,7 @@ class Prompt(NamedTuple):
 
 
 def measure(request: Request) -> Prompt:
+    """A request's size, and a hash of its prompt up to each `cache_at` that is far enough in."""
     # Providers put the tools and the schema first, so a change in either starts another prefix.
     front = repr(request.tools) if request.tools else ""
     key = hash((front, request.schema and request.schema.key))
@@ -93,7 +110,6 @@ class PromptCache:
         return next((leader for leader in found if leader.until > now()), None)
 
     def go_first(self, cold: list[int]) -> Leader:
-        # Only a request that is leaving can lead, so one that is still queued holds nobody up.
         leader = Leader(cold)
         for key in cold:
             self._leaders.setdefault(key, leader)

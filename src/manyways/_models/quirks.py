@@ -74,7 +74,9 @@ class Quirks:
 
     def give_up(self, choice: str) -> None:
         if self.takes(choice):
-            _log.info("%s does badly with %s; leaving that out", self._endpoint, choice)
+            _log.info(
+                "%s does not work well with %s, so that is turned off", self._endpoint, choice
+            )
             self._drop(choice, warn=False)
 
     def repair(

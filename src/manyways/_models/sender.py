@@ -221,6 +221,11 @@ class Sender:
         await close_route(self._route)
 
     async def _send_once(self, request: Request, may_stream: bool = True) -> Reply:
+        """One try. It passes the prompt cache's gate, the budgets and the limiter, in that order.
+
+        It reserves nothing at the first two, so what it saw there may be out of date when the
+        limiter lets it through. It then gives its permit back and starts again.
+        """
         prompt, cache, patience = self.measure(request), self._cache, math.inf
         may_stream = may_stream and self.composer.may_stream
         to_cancel = self.endpoint.provider.stream_to_cancel and current().racing
@@ -240,16 +245,18 @@ class Sender:
             wire = this.composed.wire
             secrets, queued = await self.secrets(wire), now()
             permit = await limiter_of(self.limits).acquire(self._load(this), current().rank)
-            # While it was queued, another may have gone first or taught us what the model takes.
+            # While it was queued, another request may have gone first, filled the cache, or taught
+            # us what the model refuses.
             overtaken = cold and now() < patience and cache.leader(cold)
             cheaper = wire is anthropic and cache.held(prompt) > this.held
-            still_right = not (overtaken or cheaper) and lessons == self.composer.quirks.lessons
-            # It is charged only as it leaves, so a request in the queue holds none of the budget.
-            still_right = still_right and not is_stopping()
-            if still_right and (this.charge is None or this.charge.commit()):
+            outdated = overtaken or cheaper or lessons != self.composer.quirks.lessons
+            # The commit comes last, because a charge that is committed must also be settled.
+            if not outdated and not is_stopping() and (this.charge is None or this.charge.commit()):
                 break
             permit.used = NOTHING
             permit.release()
+        # Nothing has been awaited since `acquire` returned, so no cancellation can leak it,
+        # and no other task on this loop can have become the leader.
         with self._leaving(this, permit, cold) as listeners, self.entered(this) as call:
             if call.started - queued > _TOKEN_SECONDS:
                 secrets = await self.secrets(wire)

@@ -1,4 +1,4 @@
-"""What a module says of itself, and the one walk over the parts of a program."""
+"""Descriptions of modules, and the one walk over the parts of a program."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class ModuleDescription:
         added_characters: The most text, such as tool results, that it adds after each request.
         attempts: The most attempts that one call makes, if it is a strategy.
         paces: How `compare` can schedule its attempts: "sequential", "concurrent", "hedged".
-        bind: Gives the (args, kwargs) of a call their names.
+        bind: A function from a call's positional and keyword arguments to its inputs by name.
     """
 
     inputs: Mapping[str, Field] | None = None
@@ -58,7 +58,7 @@ class ModuleDescription:
 
 
 def describe(part: Part) -> ModuleDescription:
-    """What a module says of itself. Override its `__describe__` method to say more.
+    """A module's inputs, outputs, children and models. Override `__describe__` to change them.
 
     Args:
         part: A module, or something that a module holds, such as a `Tool` or an `Attempts`.

@@ -56,7 +56,7 @@ class Module(Generic[Out]):
         return pred
 
     def __describe__(self) -> ModuleDescription:
-        """What it says of itself: by default, what `forward` takes and what its attributes hold.
+        """Its description. By default that comes from `forward`'s parameters and its attributes.
 
         To say more, return `dataclasses.replace(super().__describe__(), ...)`.
         """
@@ -104,7 +104,9 @@ class Module(Generic[Out]):
                     raise _not_a_prediction(forward, result)
             except Exception as error:
                 add_details(error, **_recorded(calls, opened))
-                if not is_permanent(error):  # which may be put right, and the call made again
+                # After a permanent error the user may fix the cause and run the call again, so the
+                # records of its batch jobs must stay.
+                if not is_permanent(error):
                     finish(on_finish)
                 raise
         finish(on_finish)
@@ -167,6 +169,7 @@ def _helpers(children: Mapping[str, Part]) -> list[ModuleDescription]:
 
 
 ModuleLike: TypeAlias = Module[Out] | Callable[..., Prediction | Awaitable[Prediction]]
+"""A module, or a plain or async function that returns a `Prediction`."""
 
 
 class _Function(Module):

@@ -1,4 +1,19 @@
-"""Caps on spending, and the accounts that count against them."""
+"""Caps on spending, and the accounts that count against them.
+
+Each `with mw.context(budget=...)` block has an `Account`, and each request a `Charge` in all the
+accounts around it. A charge goes through three steps:
+
+1. `wait_for_room`, before the request joins the limiter's queue. This reserves nothing, so a
+   request that is stuck in the queue cannot keep the budget from others.
+2. `commit`, as it leaves the limiter. This checks again and counts the request under one lock, so a
+   cap on requests is never exceeded, even across threads.
+3. `settle`, exactly once for each commit, which replaces the estimate with the real usage.
+
+Tokens and dollars are known only at step 3. A needed request is refused only once the settled
+amount has reached the cap, so those two caps can be overshot by the requests in flight. A
+speculative request must also leave half of what remains. If it cannot, it waits until there is
+room, or until it becomes needed or is cancelled.
+"""
 
 import math
 import threading
@@ -18,8 +33,10 @@ from .._usage import Usage
 from .loops import Signal, now
 from .rank import Rank, parked
 
+# How long a budget may have nothing in flight before a waiting speculative request is let through.
 STALL_SECONDS = 2.0
 
+# One lock serves all accounts, because a charge must enter several of them or none.
 _lock = threading.RLock()
 
 
@@ -57,6 +74,7 @@ class Account:
         # Requests are spent as they leave; tokens and cost are pending until the reply.
         self.spent = defaultdict[str, float](float)
         self.pending = defaultdict[str, float](float)
+        # The part of those two that went to attempts that are still speculative.
         self.speculative = defaultdict[str, float](float)
         self.in_flight, self.last_active = 0, now()
         self.waiters: set[Signal] = set()
@@ -64,7 +82,8 @@ class Account:
         self.errors = weakref.WeakSet[BudgetExceeded]()
 
     def has_room_to_speculate(self, estimate: Mapping[str, float]) -> bool:
-        # Speculation may hold half of what would be left without it.
+        # Speculation, this request included, may take half of what would be left without it. The
+        # other half stays for the needed attempts and for their judges.
         return all(
             self.speculative[name] + 2 * estimate[name]
             <= cap - self.spent[name] - self.pending[name]
@@ -73,6 +92,7 @@ class Account:
         )
 
     def may_be_spent(self) -> bool:
+        """Whether the requests in flight could use up a cap, going by their estimates."""
         return any(self.spent[name] + self.pending[name] >= cap for name, cap in self.caps.items())
 
     def exceeded(self, name: str) -> BudgetExceeded:
@@ -110,7 +130,11 @@ class Charge:
             raise error
 
     async def commit_when_sure(self) -> None:
-        """For a request that cannot be called back: what is in flight must leave room for it."""
+        """Commit a request that does not pass the limiter, such as an entry of a batch job.
+
+        Nothing else bounds how many of those are in flight, so it waits until their estimates leave
+        room under every cap.
+        """
         with self._settlements() as signal:
             while True:
                 await self.wait_for_room()
@@ -135,7 +159,7 @@ class Charge:
         return True
 
     def settle(self, usage: Usage) -> None:
-        """A request whose usage is unknown is charged its estimate."""
+        """Replace the estimate with the real usage. If that is unknown, the estimate stands."""
         with _lock:
             held = self._amounts
             if not usage.unmetered:
@@ -175,6 +199,7 @@ class Charge:
             _add(account.speculative, self._amounts, -1)
 
     def _short_accounts(self) -> list[Account]:
+        """The accounts in which this request is speculative and that have no room for it."""
         return [
             account
             for account in self._accounts

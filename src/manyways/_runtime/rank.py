@@ -1,4 +1,13 @@
-"""Whether an attempt is needed, as a sequential run would make it too, or only speculative."""
+"""Whether an attempt is needed or only speculative, as the limiter and budgets see it.
+
+A run promotes an attempt once a sequential run would be sure to make it. But strategies nest, and
+the first attempt of an inner run is still a bet if the outer attempt is one. So an attempt is
+needed only when it and every attempt around it have been promoted. Every request made inside an
+attempt has that attempt's rank, including the requests of its reward function.
+
+Promotion is never undone. A request can therefore move from the speculative queue to the needed
+one, and never has to move back.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -11,7 +20,7 @@ _lock = threading.RLock()
 
 
 class Rank:
-    """One attempt's standing. It is needed once it, and every attempt around it, is promoted."""
+    """One attempt's priority. Its `chain` is itself and the attempts around it, innermost first."""
 
     def __init__(self, parent: "Rank | None", on_unpark: Callable[[], object]) -> None:
         # How many of its requests are waiting for capacity.
@@ -26,7 +35,11 @@ class Rank:
         return self.needed_within(None)
 
     def needed_within(self, outer: "Rank | None") -> bool:
-        """Whether it is needed, if one takes an attempt around it for granted."""
+        """Whether it is needed, supposing that `outer`, an attempt around it, is.
+
+        A budget that was opened inside a speculative attempt asks this. If it waited for that
+        attempt to be promoted, it would hold back the only requests that it has.
+        """
         return all(rank.promoted for rank in self._inside(outer))
 
     def _inside(self, outer: "Rank | None") -> tuple["Rank", ...]:
@@ -36,6 +49,7 @@ class Rank:
         with _lock:
             self.promoted = True
             listeners, self.listeners = self.listeners, []
+        # Listeners take the limiter's lock or a budget's, so ours must be free by now.
         for listener in listeners:
             listener()
 
@@ -44,6 +58,7 @@ class Rank:
         with _lock:
             for rank in self._inside(within):
                 if not rank.promoted:
+                    # Wait for this one, and then look again for others that are not promoted.
                     rank.listeners.append(lambda: self.when_needed(callback, within))
                     return
         callback()
@@ -51,7 +66,11 @@ class Rank:
 
 @contextmanager
 def parked(rank: Rank | None) -> Iterator[None]:
-    """Tell the fan-outs around a request that it is waiting, so they start no more like it."""
+    """Mark a request as waiting for capacity, for the length of the block.
+
+    Every run around it then starts no more speculative attempts on that model, and looks again when
+    the block ends.
+    """
     chain = rank.chain if rank else ()
     with _lock:
         for each in chain:
@@ -67,7 +86,11 @@ def parked(rank: Rank | None) -> Iterator[None]:
 
 
 class Backlog:
-    """A batch's unstarted rows. While there are any, they are a better use of spare capacity."""
+    """What a batch shares with the calls that it makes.
+
+    While `waiting` is true it has rows that have not started. Each of those is sure to be needed,
+    so no run inside the batch spends capacity on speculation.
+    """
 
     def __init__(self, waiting: bool = True, patience: float = PATIENCE) -> None:
         self.waiting = waiting

@@ -20,6 +20,7 @@ class Tape:
         self._keys: list[tuple[ReplyStore, str]] = []
 
     async def note(self, store: ReplyStore, request_key: str, attempt: int, replay: bool) -> None:
+        """Hear of a request of one attempt. The first attempt's requests are the tape's keys."""
         self.replaying = self.replaying or replay
         key = f"order:{self._place}:{request_key}"
         if attempt == 0 and not replay:

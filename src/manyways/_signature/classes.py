@@ -99,6 +99,7 @@ class Signature(Outputs):
 
 
 SignatureLike: TypeAlias = str | type[Signature] | Spec
+"""A string such as `"question -> answer"`, or a `Signature`."""
 
 
 def resolve(signature: SignatureLike) -> Spec:

@@ -88,7 +88,8 @@ class Aggregate(Strategy[Out]):
                     self._extend(run, inputs, rounds, counted, answers)
                 more = self._extend(run, inputs, rounds, counted, answers)  # after failures
             ballots = [[r[at] for at in sorted(r) if r[at].index in answers] for r in rounds]
-            # A few survivors of a later round do not overrule a whole earlier one.
+            # The last round in which most attempts answered is the one that votes, so that a few
+            # survivors of a later round do not overrule a whole earlier one.
             voters = max(reversed(ballots), key=lambda each: min(len(each), self.N // 2 + 1))
             if not voters:
                 return run.best()

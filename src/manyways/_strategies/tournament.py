@@ -82,15 +82,17 @@ class Tournament(Repeating[Out]):
         entered, seen, final = set[int](), set[str](), (self.N - 1).bit_length()
 
         async def advance(place: int, side: Attempt | None) -> None:
+            # At each level, `place ^ 1` is the opponent's place. Whichever side arrives first
+            # waits there, and the second plays the match. None is an empty side, which loses.
             for level in range(final):
                 if (place ^ 1) << level < self.N:
                     if (level, place ^ 1) not in waiting:
                         waiting[level, place] = side
                         return
                     other = waiting[level, place ^ 1]
-                    side = (
-                        await self._match(inputs, side, other) if side and other else side or other
-                    )
+                    if side and other:
+                        side = await self._match(inputs, side, other)
+                    side = side or other
                 place //= 2
             waiting[final, 0] = side
 

@@ -70,7 +70,7 @@ class TreeSearch(Strategy[Out]):
         N: The most attempts.
         reward_fn: Scores an answer from 0 to 1. A `Score`'s feedback goes into the hint.
         threshold: The reward at which to stop.
-        concurrency: The attempts in flight. With more, each is chosen on fewer rewards.
+        concurrency: The most attempts at the same time. With more, each is chosen knowing less.
         temperature: The attempts' temperature.
         lm: The attempts' model.
     """

@@ -1,9 +1,18 @@
 """A connection pool that holds up under fan-out and cancellation.
 
 httpx's own pool scans every connection for every request, and a cancellation at the wrong moment
-takes one of its slots for good. Here a connection is used again only if its request ended cleanly.
-There is no cap: the limiter is the only queue. A cancelled request closes its connection, so over
-TLS, where a new one costs several round trips, the pool opens spares in the background.
+takes one of its slots for good. This one keeps to simpler rules:
+
+1. A connection is either idle or owned by one request, which ends in one call of `_take_back`.
+2. It becomes idle again only if its reply was read to the end. After an error or a cancellation it
+   is closed, since unread bytes would be taken for the next request's reply. Closing is also the
+   only way in which HTTP/1.1 can tell the server to stop.
+3. There is no cap on connections. The limiter is the only queue, so the order that it chose is
+   kept, and the pool has no slots to lose.
+4. A pool belongs to one event loop, so it needs no lock.
+
+Over TLS a new connection costs several round trips. So while requests are being cancelled, the pool
+opens spare connections in the background.
 """
 
 import contextlib
@@ -70,6 +79,7 @@ class Pool(httpx.AsyncBaseTransport):
         while idle and time.monotonic() - idle[0][0] > IDLE_SECONDS:
             await _close(idle.popleft()[1])
         was_idle = bool(idle)
+        # The newest is the least likely to have been dropped, and taking it lets the rest expire.
         connection = idle.pop()[1] if idle else kind(self._route)
         # Spares are kept for as many requests as have run together since the pool was last idle.
         self._widest = max(self._widest, self._busy + 1) if self._busy else 1
