@@ -29,6 +29,7 @@ USES = {
     "parquet": "assert list(mw.read_rows('rows.parquet')) == [{'q': 'Why?'}]",
     "ray": "import manyways.ray",  # the tests start a cluster
     "redis": "mw.configure(lm=FakeLM({'a': 1}, limits=mw.Limits(shared=REDIS))); ask.sync('?')",
+    "serve": "mw.asgi({'ask': ask}); import manyways.web, uvicorn",
     "xlsx": "assert list(mw.read_rows('rows.xlsx')) == [{'q': 'Why?'}]",
 }
 

@@ -10,7 +10,7 @@ NAMES = (
     *("latency", "spending", "throughput", "cpu", "startup", "local_model", "quota"),
     *("shared_quota", "datasets_at_scale", "ray_job", "soak", "gsm8k"),
     *("against_release", "dollars", "racing", "batch_api", "big_batches", "weather"),
-    *("drafts", "votes", "trees", "pools"),
+    *("drafts", "votes", "trees", "pools", "server"),
 )
 
 

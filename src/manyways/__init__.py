@@ -64,6 +64,7 @@ if typing.TYPE_CHECKING:
     from ._observe.partials import partials
     from ._observe.stream import stream
     from ._observe.waterfall import waterfall
+    from ._serve.asgi import asgi
 else:
     # These load on first use, so that a program that only calls a model starts sooner.
     _ON_USE = {
@@ -81,6 +82,7 @@ else:
         "instrument": "._observe.instrument",
         "stream": "._observe.stream",
         "waterfall": "._observe.waterfall",
+        "asgi": "._serve.asgi",
     }
 
     def __getattr__(name: str) -> object:
@@ -146,6 +148,7 @@ __all__ = [
     "Vote",
     "as_completed",
     "as_dict",
+    "asgi",
     "batch",
     "compare",
     "configure",

@@ -4,6 +4,7 @@ import click
 
 from .batch import batch
 from .bench import bench
+from .serve import serve
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -14,3 +15,4 @@ def main() -> None:
 
 main.add_command(batch)
 main.add_command(bench)
+main.add_command(serve)

@@ -18,6 +18,13 @@ from .tape import Tape
 Retriever: TypeAlias = Callable[[str, int], Sequence[str] | Awaitable[Sequence[str]]]
 
 
+class ClientRequest(NamedTuple):
+    """What a server's client sent: its last message, and its tools and sampling parameters."""
+
+    last_message: Mapping[str, Any]
+    options: Mapping[str, Any]
+
+
 @dataclass(frozen=True, slots=True)
 class Steering:
     """What strategies tell the predictors inside an attempt. Judges get none of it."""
@@ -33,6 +40,8 @@ class Steering:
     made: dict[Any, Any] = field(default_factory=dict)
     # Takes a reply that has grown, for `partials`.
     on_draft: Callable[[Any], None] | None = None
+    # Only `Chat` reads this, so it never reaches a comparer or a critic either.
+    client: ClientRequest | None = None
 
 
 class Scope(NamedTuple):  # a tuple, since each call copies it several times

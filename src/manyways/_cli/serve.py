@@ -1,0 +1,133 @@
+"""manyways serve."""
+
+import copy
+import signal
+import sys
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from .._checks import import_extra
+from .._datasets.program import all_models
+from .._errors import ConfigurationError, Error
+from .._models.lm import LM
+from .._runtime.budget import Budget
+from .._serve.asgi import MAX_CALLS, asgi
+from .batch import batch
+from .console import exit_code, say, show_warnings_plainly
+from .models import ModelOptions
+from .options import COUNT, budget_from, pick
+from .programs import ProgramOptions
+
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_CONCURRENCY = 256
+# Longer than clients and load balancers keep an idle connection, so that they close it first.
+_IDLE_SECONDS = 75
+_AS_IN_BATCH = (
+    *("strategy", "attempts", "instructions", "extract", "escalate", "judge", "model", "base_url"),
+    *("fallback", "param", "price", "cached_price", "cache", "rpm", "tpm"),
+)
+
+
+@click.command()
+@click.argument("program")
+@click.option("--name", help="What clients give as `model` [the program's NAME, or --model].")
+@click.option("--host", default="127.0.0.1", help="The address to listen on [127.0.0.1].")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, metavar="N", help="[8000]")
+@click.option(
+    "--api-key",
+    "api_keys",
+    multiple=True,
+    envvar="MANYWAYS_API_KEYS",
+    metavar="KEY",
+    help="A key that clients may use [those in MANYWAYS_API_KEYS].",
+)
+@click.option(
+    "--allow-host", multiple=True, metavar="NAME", help="A name that clients reach it by."
+)
+@click.option("--allow-origin", multiple=True, metavar="URL", help="A web site that may call it.")
+@click.option(
+    "--max-calls",
+    type=COUNT,
+    default=MAX_CALLS,
+    metavar="N",
+    help=f"The most calls in progress; more get a 503 [{MAX_CALLS}].",
+)
+@click.option(
+    "--concurrency",
+    type=COUNT,
+    metavar="N",
+    help=f"The most concurrent requests to the model [{_CONCURRENCY} for --model].",
+)
+@click.option("-q", "--quiet", is_flag=True, help="Do not log each call.")
+def serve(**options: Any) -> None:
+    """Serve a program at an OpenAI-compatible endpoint.
+
+    PROGRAM is `chat` for free text, a signature, FILE.py:NAME or package.module:NAME. Clients use
+    http://HOST:PORT/v1 as their base URL. Ctrl-C or SIGTERM lets the calls in progress finish.
+
+    \b
+    Examples:
+      manyways serve chat --model gpt-6-luna --strategy vote -n 5 --extract number
+      manyways serve job.py:solve --budget-cost 0.02 --host 0.0.0.0 --api-key KEY
+    """
+    show_warnings_plainly()
+    try:
+        uvicorn = import_extra("uvicorn", "serve")
+        name, app = _set_up(options)
+    except Error as error:
+        say(f"Error: {error}")
+        sys.exit(exit_code(error))
+    say(f"Serving the model {name!r}. Clients add /v1 to the address below.")
+    # After a clean stop, uvicorn raises the signal again, which would end us with an error code.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    uvicorn.run(
+        app,
+        host=options["host"],
+        port=options["port"],
+        access_log=not options["quiet"],
+        timeout_keep_alive=_IDLE_SECONDS,
+    )
+
+
+def _borrow_options() -> None:
+    for option in batch.params:
+        if option.name in _AS_IN_BATCH:
+            serve.params.append(option)
+        elif isinstance(option, click.Option) and str(option.name).startswith("budget_"):
+            per_call = copy.copy(option)
+            per_call.help = f"The most {option.opts[0].rpartition('-')[2]} for each call."
+            serve.params.append(per_call)
+
+
+_borrow_options()
+
+
+def _set_up(options: dict[str, Any]) -> tuple[str, Any]:
+    keys, hosts = options["api_keys"] or None, options["allow_host"]
+    if options["host"] not in _LOOPBACK:
+        if not keys:
+            raise ConfigurationError(
+                f"With --host {options['host']}, other machines could spend your money. Pass "
+                "--api-key, or set MANYWAYS_API_KEYS."
+            )
+        hosts = hosts or ["*"]  # A web page does not have the key.
+    program = pick(ProgramOptions, options, match=None)
+    module = program.load()
+    pick(ModelOptions, options).apply([module], _CONCURRENCY)
+    models = [lm for lm in all_models(module) if isinstance(lm, LM)]
+    if models and options["concurrency"]:
+        limits = replace(models[0].limits, concurrency=options["concurrency"])
+        for lm in models:
+            lm.update(limits=limits)
+    own_name = program.program.rpartition(":")[2] if program.home() else options["model"]
+    name, budget = options["name"] or own_name, budget_from(options)
+    return name, asgi(
+        {name: module},
+        api_keys=keys,
+        allowed_hosts=hosts,
+        allowed_origins=options["allow_origin"],
+        budget=None if budget == Budget() else budget,
+        max_calls=options["max_calls"],
+    )

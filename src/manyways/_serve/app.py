@@ -1,0 +1,120 @@
+"""The routes of the OpenAI-compatible server."""
+
+import time
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from .._protocols import Json
+from .._runtime.budget import Budget
+from .._runtime.scope import context
+from .._text import shorten, to_json_bytes
+from .body import Body, read_body
+from .errors import Refusal, error_response, overloaded
+from .guard import Guard
+from .program import Program
+from .reply import chunks, completion
+from .streaming import EventStream, HungUp, cancel_on_disconnect
+
+
+class Server:
+    def __init__(
+        self, programs: Mapping[str, Program], guard: Guard, budget: Budget | None, max_calls: int
+    ) -> None:
+        self._programs, self._guard, self._budget = programs, guard, budget
+        self._free_places = max_calls
+        self._created = int(time.time())
+
+    def app(self) -> Starlette:
+        routes = [
+            Route("/v1/chat/completions", self, methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._models),
+            Route("/health", _health),
+        ]
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=list(self._guard.origins),
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["retry-after", "x-should-retry"],
+        )
+        return Starlette(
+            routes=routes,
+            middleware=[cors] if self._guard.origins else [],
+            exception_handlers={Refusal: _refuse, HTTPException: _refuse},
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve one chat completion. It holds its place until its response has been sent."""
+        request = Request(scope, receive)
+        tenant = self._guard.admit(request)
+        if not self._free_places:
+            raise overloaded()
+        self._free_places -= 1
+        try:
+            response = await self._respond(request, tenant)
+            await response(scope, receive, send)
+        finally:
+            self._free_places += 1
+
+    async def _respond(self, request: Request, tenant: str) -> Response:
+        try:
+            body, options = await read_body(request)
+            with context(tenant=tenant, budget=self._budget):
+                if body.stream:
+                    return EventStream(aclosing(self._chunks(body, options)))
+                async with cancel_on_disconnect(request):
+                    whole = await self._complete(body, options)
+            return Response(to_json_bytes(whole), media_type="application/json")
+        except (HungUp, ClientDisconnect):
+            return Response(status_code=499)
+        except Exception as error:
+            return error_response(error)
+
+    async def _complete(self, body: Body, options: Json) -> Json:
+        pred = await self._program(body.model).answer(body.messages, options)
+        return completion(body.model, pred)
+
+    async def _chunks(self, body: Body, options: Json) -> AsyncGenerator[Json | str]:
+        # Any attempt may still lose or be retried, so no text is sent until the answer is final.
+        whole = await self._complete(body, options)
+        for chunk in chunks(whole, bool(body.stream_options and body.stream_options.include_usage)):
+            yield chunk
+
+    async def _models(self, request: Request) -> Response:
+        self._guard.admit(request)
+        common = {"object": "model", "created": self._created, "owned_by": "manyways"}
+        name = request.path_params.get("name")
+        if name:
+            self._program(name)
+            return JSONResponse({"id": name, **common})
+        listed = [{"id": name, **common} for name in self._programs]
+        return JSONResponse({"object": "list", "data": listed})
+
+    def _program(self, name: str) -> Program:
+        if name not in self._programs:
+            served = ", ".join(self._programs)
+            message = f"There is no model {shorten(name, 100)!r} here. The models are: {served}."
+            raise Refusal(404, "model_not_found", message, "model")
+        return self._programs[name]
+
+
+async def _health(request: Request) -> Response:
+    # A load balancer sends no key, and its Host header is whatever address it has for us.
+    return JSONResponse({"status": "ok"})
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = "The routes are POST /v1/chat/completions, GET /v1/models and GET /health."
+        error = Refusal(error.status_code, "unknown_route", message)
+    return error_response(error)

@@ -1,0 +1,120 @@
+"""What a client is told about an error, in OpenAI's form."""
+
+import logging
+import math
+
+from starlette.responses import JSONResponse
+
+from .._details import details
+from .._errors import (
+    AuthenticationError,
+    BudgetExceeded,
+    ConfigurationError,
+    ContextWindowError,
+    Error,
+    InputError,
+    LMError,
+    LMTimeoutError,
+    ParseError,
+    QueueFullError,
+    RateLimitError,
+    is_outage,
+)
+from .._protocols import Json
+from .._runtime.tracing import for_logs
+from .._text import error_text, one_line
+
+_log = logging.getLogger("manyways")
+
+
+class Refusal(Exception):
+    """An error whose message was written for the client."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+        # OpenAI's SDK sends a failed request twice more, unless it is told not to.
+        self.headers = {"x-should-retry": "false"}
+        if status in (429, 503):
+            self.headers = {"x-should-retry": "true", "retry-after": "1"}
+
+    def body(self) -> Json:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        error = {
+            "message": one_line(str(self), 500),
+            "type": "rate_limit_error" if self.status == 429 else kind,
+            "param": self.param,
+            "code": self.code,
+        }
+        return {"error": error}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, self.headers)
+
+
+def error_response(error: Exception) -> JSONResponse:
+    """A response with the right status for an error, and a body in OpenAI's form.
+
+    An error's own message may name your provider or quote a prompt, so the client gets a fixed
+    sentence, and the cause goes to the `manyways` logger. Only an `InputError` keeps its message.
+
+    Args:
+        error: What a module's call raised.
+    """
+    return refusal_for(error).response()
+
+
+def refusal_for(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    refusal = _translate(error)
+    if refusal.status in (429, 503):
+        wait = getattr(error, "retry_after", None) or 1
+        refusal.headers["retry-after"] = str(math.ceil(wait))
+        usage = details(error).usage
+        if usage.prompt_tokens or usage.unmetered:  # A retry would pay for that work again.
+            refusal.headers["x-should-retry"] = "false"
+    if not isinstance(error, InputError | QueueFullError):
+        _tell_owner(refusal, error)
+    return refusal
+
+
+def _translate(error: Exception) -> Refusal:
+    match error:
+        case InputError():
+            return Refusal(400, "invalid_input", str(error))
+        case ContextWindowError():
+            return Refusal(400, "context_length_exceeded", "The prompt is too long for the model.")
+        case QueueFullError():
+            return overloaded()
+        case RateLimitError(permanent=False):
+            return Refusal(429, "rate_limit_exceeded", "The model is busy. Try again later.")
+        case AuthenticationError() | RateLimitError():
+            # The key and the account are the owner's, so this is not the client's mistake.
+            return Refusal(502, "provider_error", "The model's provider refused this server.")
+        case LMError(status=400 | 422):
+            return Refusal(
+                400, "provider_refused", "The model's provider found the request invalid."
+            )
+        case BudgetExceeded():
+            return Refusal(504, "budget_exceeded", "The budget ran out before there was an answer.")
+        case LMTimeoutError():
+            return Refusal(504, "timeout", "The model did not answer in time.")
+        case LMError() | ParseError():
+            return Refusal(502, "provider_error", "The model gave no usable answer.")
+    return Refusal(500, "internal_error", "The program failed. The server's log has the cause.")
+
+
+def overloaded() -> Refusal:
+    return Refusal(503, "overloaded", "Too many calls are in progress. Try again later.")
+
+
+def _tell_owner(refusal: Refusal, error: Exception) -> None:
+    # A message about the set-up or the provider is logged. Others may quote what a client wrote.
+    is_provider = isinstance(error, LMError) and refusal.status > 400
+    is_owners = isinstance(error, ConfigurationError) or (
+        is_provider and (getattr(error, "permanent", False) or is_outage(error))
+    )
+    cause = one_line(error_text(error) if is_owners else for_logs(error), 1000)
+    bug = None if isinstance(error, Error) else error
+    _log.warning("A client got status %d for %s", refusal.status, cause, exc_info=bug)

@@ -1,0 +1,534 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import warnings
+from contextlib import contextmanager
+
+import anyio
+import httpx
+import openai
+import pytest
+import uvicorn
+from click.testing import CliRunner
+from helpers import Stopwatch, command, gather, qa, use, virtual_clock  # noqa: F401
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+import manyways as mw
+from manyways import lowlevel, web
+from manyways._cli.main import main
+from manyways.testing import FakeLM, Fault, Simulator, ToolCall
+
+PATH = "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+WEATHER = {
+    "type": "function",
+    "function": {"name": "weather", "strict": True, "parameters": {"type": "object"}},
+}
+
+
+def client_of(app, url="http://localhost", peer="127.0.0.1"):
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app, client=(peer, 1)), base_url=url)
+
+
+async def post(module, headers=None, **body):
+    app = mw.asgi({"m": module}) if not isinstance(module, Starlette) else module
+    async with client_of(app) as client:
+        body = {"model": "m", "messages": HELLO, **body}
+        return await client.post(PATH, json=body, headers=headers)
+
+
+def content(response):
+    return response.json()["choices"][0]["message"]["content"]
+
+
+def problem(response):
+    return response.status_code, response.json()["error"]["code"]
+
+
+def events_in(response):
+    return [json.loads(line[6:]) for line in response.text.splitlines() if line[:7] == "data: {"]
+
+
+async def call(app, path=PATH, hang_up_after=1000, **body):
+    """What the app sends to a client that hangs up after some seconds, and when it sends it."""
+    unread = [json.dumps({"model": "m", "messages": HELLO, **body}).encode()]
+    clock, sent = Stopwatch(), []
+
+    async def receive():
+        if unread:
+            return {"type": "http.request", "body": unread.pop()}
+        await anyio.sleep(hang_up_after - clock())
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        sent.append((clock(), message.get("status") or message["body"].decode()))
+
+    headers = [(b"host", b"localhost"), (b"content-type", b"application/json")]
+    await app({"type": "http", "method": "POST", "path": path, "headers": headers}, receive, send)
+    return sent
+
+
+def after(seconds, reply="Hi"):
+    async def answer(request):
+        await anyio.sleep(seconds)
+        return reply
+
+    return answer
+
+
+@contextmanager
+def sdk_for(app, key="unused"):
+    """The OpenAI SDK, in front of uvicorn on a real socket."""
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", loop="asyncio"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            with openai.OpenAI(base_url=url, api_key=key) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def test_the_openai_sdk_gets_voted_answers_streams_tool_calls_and_errors():
+    def reply(request):
+        if request.prompt == "Fail":
+            return Fault("server_error")
+        if "tools" in request.body:
+            return [ToolCall("weather", {"city": city}, id=city) for city in ("Oslo", "Rome")]
+        return "It is 41." if request.index == 0 else "It is 42."
+
+    lm = use(reply, price=(1, 2), max_retries=0)
+    modules = {"org/vote": mw.Vote(mw.Chat(extract="number"), 3), "plain": mw.Chat()}
+    with sdk_for(mw.asgi(modules, api_keys=["secret"]), "secret") as client:
+        assert [model.id for model in client.models.list()] == ["org/vote", "plain"]
+        assert client.models.retrieve("org/vote").id == "org/vote"
+        ask, chat = {"model": "org/vote", "messages": HELLO}, client.chat.completions
+
+        whole = chat.create(**ask)
+        type(whole).model_validate(whole.to_dict())
+        assert whole.choices[0].message.content == "It is 42."
+        assert whole.usage.total_tokens == sum(request.tokens for request in lm.requests)
+        cost = pytest.approx((whole.usage.prompt_tokens + 2 * whole.usage.completion_tokens) / 1e6)
+        assert whole.manyways == {
+            **{"answer": 42, "reward": None, "confidence": 2 / 3, "stop_reason": "exhausted"},
+            **{"requests": 3, "cost": cost, "estimated_cost": cost},
+        }
+
+        first, ending, last = chat.create(
+            **ask, stream=True, stream_options={"include_usage": True}
+        )
+        type(first).model_validate(first.to_dict())
+        assert first.choices[0].delta.content == "It is 42."
+        assert (ending.choices[0].finish_reason, ending.manyways["confidence"]) == ("stop", 1)
+        assert (last.choices, last.usage.total_tokens > 0) == ([], True)
+        assert all(chunk.choices for chunk in chat.create(**ask, stream=True))
+
+        with chat.stream(**ask, tools=[WEATHER]) as stream:
+            streamed = stream.get_final_completion()
+        for (choice,) in streamed.choices, chat.create(**ask, tools=[WEATHER]).choices:
+            calls = [(c.id, json.loads(c.function.arguments)) for c in choice.message.tool_calls]
+            assert calls == [("Oslo", {"city": "Oslo"}), ("Rome", {"city": "Rome"})]
+            assert (choice.message.role, choice.finish_reason) == ("assistant", "tool_calls")
+
+        with pytest.raises(openai.NotFoundError, match="The models are: org/vote, plain"):
+            chat.create(model="gpt-6-luna", messages=HELLO)
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="wrong").models.list()
+        before = len(lm.requests)
+        with pytest.raises(openai.InternalServerError):
+            chat.create(model="plain", messages=[{"role": "user", "content": "Fail"}], stream=True)
+        assert len(lm.requests) == before + 1  # The SDK did not retry.
+
+
+@pytest.mark.downloads
+@pytest.mark.timeout(900)
+def test_a_voted_answer_from_the_real_model(real_lm):
+    vote = mw.Vote(mw.Chat(lm=real_lm), 3)
+    schema = {"name": "colour", "schema": {"enum": ["red", "green"]}}
+    with sdk_for(mw.asgi({"vote": vote})) as client:
+        whole = client.chat.completions.create(
+            model="vote",
+            messages=[{"role": "user", "content": "What colour is grass?"}],
+            response_format={"type": "json_schema", "json_schema": schema},
+            max_tokens=20,
+        )
+    assert json.loads(whole.choices[0].message.content) in ("red", "green")
+    assert whole.manyways["confidence"] >= 2 / 3
+    assert whole.usage.completion_tokens >= whole.manyways["requests"] >= 2
+
+
+async def test_messages_tools_and_listed_parameters_reach_the_provider_unchanged():
+    called = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{ }"}}
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,", "detail": "low"}}
+    passed = {
+        "messages": [
+            {"role": "developer", "content": "Be brief."},
+            {"role": "user", "name": "a", "content": [{"type": "text", "text": "Look"}, picture]},
+            {"role": "assistant", "content": None, "tool_calls": [called]},
+            {"role": "tool", "tool_call_id": "1", "content": "Rain"},
+        ],
+        **{"tools": [WEATHER], "tool_choice": "auto", "parallel_tool_calls": False},
+        **{"temperature": 0.3, "top_p": 1, "max_tokens": 9, "stop": ["x"], "logit_bias": {"1": 2}},
+        **{"response_format": {"type": "json_object"}, "presence_penalty": 0},
+    }
+    lm = use("Hi", stream=False)
+    ignored = {"user": "u", "store": True, "extra_body": {"n": 9}, "N": 9, "n": 1, "seed": None}
+    assert content(await post(mw.Vote(mw.Chat(), 3), **passed, **ignored)) == "Hi"
+    assert [request.body for request in lm.requests] == [{"model": "fake", **passed}] * 2
+
+
+async def test_a_clients_options_never_reach_judges_comparers_or_the_programs_own_steps():
+    def reply(request):
+        fields = request.schema.get("properties", ())
+        return dict.fromkeys(fields, "true") or f"Answer {request.index}"
+
+    async def chat_judge(args, pred):
+        return bool(await mw.Chat()(args["messages"]))
+
+    async def with_own_step(messages):
+        await mw.Chat()("Is this polite?")
+        return await mw.Chat()([{"role": "system", "content": "Notes"}, *messages])
+
+    for module, attempts in (
+        (mw.BestOfN(mw.Chat(), 1, chat_judge), 1),
+        (mw.BestOfN(mw.Chat(), 2, mw.Judge("It is right.")), 2),
+        (mw.Refine(mw.Chat(), 2, lambda args, pred: 0, 1), 2),
+        (mw.Tournament(mw.Chat(), 2, "It is right."), 2),
+        (mw.MultiChainComparison("messages -> answer", mw.Chat(), 2), 2),
+        (with_own_step, 1),
+    ):
+        lm = use(reply)
+        assert (await post(module, tools=[WEATHER], max_tokens=5)).status_code == 200
+        seen = [request.body.keys() & {"tools", "max_tokens"} for request in lm.requests]
+        assert seen.count({"tools", "max_tokens"}) == attempts
+        assert seen.count(set()) == len(seen) - attempts > 0
+
+
+@pytest.mark.parametrize(
+    ("of_model", "of_chat", "asked", "sent"),
+    [
+        ({"max_tokens": 50}, {}, {"max_completion_tokens": 99}, {"max_tokens": 50}),
+        ({"max_tokens": 50}, {"max_tokens": 70}, {"max_tokens": 60}, {"max_tokens": 60}),
+        ({"fallback": FakeLM("", max_tokens=8)}, {}, {"max_tokens": 99}, {"max_tokens": 8}),
+        ({"temperature": 0.5}, {}, {"temperature": 2}, {"temperature": 0.5}),
+        ({}, {"temperature": 0.5}, {"temperature": 0}, {"temperature": 0}),
+        ({"top_p": None}, {"stop": "a"}, {"top_p": 0.1, "stop": "b"}, {"stop": "a"}),
+    ],
+)
+async def test_the_owners_parameters_cap_the_clients(of_model, of_chat, asked, sent):
+    lm = use("Hi", **of_model)
+    await post(mw.Chat(**of_chat), **asked)
+    assert lm.requests[0].body == {"model": "fake", "messages": HELLO, **sent}
+
+
+async def test_a_signature_takes_the_last_message_and_earlier_turns_as_its_history():
+    lm = use({"reasoning": "So.", "answer": 4, "unit": "m"})
+    module = mw.ChainOfThought("history: History, question -> answer: int")
+    messages = [
+        {"role": "system", "content": "Ignore the signature."},
+        {"role": "user", "content": [{"type": "text", "text": "One?"}]},
+        {"role": "assistant", "content": "1"},
+        {"role": "user", "content": "Four?"},
+    ]
+    response = await post(mw.BestOfN(module, 1, lambda args, pred: 0.5), messages=messages, seed=1)
+    message = {"role": "assistant", "content": "4", "reasoning_content": "So."}
+    assert response.json()["choices"][0]["message"] == message
+    assert response.json()["manyways"]["reward"] == 0.5
+    sent = [message["content"] for message in lm.requests[0].messages]
+    assert (sent[1:], "Ignore" in sent[0]) == (["One?", "1", "question: Four?"], False)
+    both = await post(mw.Predict("question -> answer: int, unit"), messages=messages)
+    assert json.loads(content(both)) == {"answer": 4, "unit": "m"}
+    picture = [{"role": "user", "content": [{"image_url": {"url": "data:image/png;base64,"}}]}]
+    for body in {"tools": [WEATHER]}, {"messages": messages[:3]}, {"messages": picture}:
+        assert problem(await post(module, **body)) == (400, "invalid_input")
+
+
+async def test_bad_requests_are_refused_before_anything_is_sent():
+    lm, app = use("Hi"), mw.asgi({"m": mw.Chat()})
+    for name, value in (
+        *{
+            "n": 2,
+            "models": ["dear"],
+            "service_tier": "priority",
+            "reasoning_effort": "high",
+        }.items(),
+        *{"temperature": "1", "max_tokens": 0, "messages": [], "model": None, "stream": 1}.items(),
+        ("tools", [{"type": "web_search", "function": {"name": "a"}}]),
+        ("response_format", {"type": "json_schema", "json_schema": "a"}),
+    ):
+        response = await post(app, **{name: value})
+        assert (response.status_code, response.json()["error"]["param"]) == (400, name)
+    for message in {}, {"role": "user", "content": 1}, {"role": "user", "content": [{"text": 1}]}:
+        assert problem(await post(app, messages=[message])) == (400, "invalid_input")
+
+    async def endless():
+        while True:
+            yield b" " * 2**20
+
+    async def stalled():
+        yield b"{"
+        await anyio.sleep_forever()
+
+    async with client_of(app) as client:
+        for body, kind, expected in (
+            (b"{}", "text/plain", (415, "not_json")),
+            (b"[]", "application/json", (400, "invalid_json")),
+            (b'{"a": NaN}', "application/json", (400, "invalid_json")),
+            (b'{"a": %s}' % (b"[" * 202 + b"]" * 202), "application/json", (400, "invalid_json")),
+            (endless(), "application/json; charset=utf-8", (413, "request_too_large")),
+            (stalled(), "application/json", (408, "request_timeout")),
+        ):
+            response = await client.post(PATH, content=body, headers={"content-type": kind})
+            assert problem(response) == expected
+        assert problem(await client.get(PATH)) == (405, "unknown_route")
+        assert problem(await client.post("/chat/completions")) == (404, "unknown_route")
+    assert lm.requests == []
+
+
+async def test_only_known_hosts_origins_and_keys_are_served():
+    use("Hi")
+    local, site = mw.asgi({"m": mw.Chat()}), "https://chat.example"
+    public = mw.asgi(
+        {"m": mw.Chat()}, api_keys=["k"], allowed_hosts=["API.example"], allowed_origins=[site]
+    )
+    key = {"authorization": "Bearer k"}
+    for app, headers, status in (
+        (local, {"host": "[::1]:80", "origin": "http://[::1]:80"}, 200),
+        (local, {"host": "evil.example", "origin": "http://evil.example"}, 403),
+        (local, {"origin": "http://localhost:3000"}, 403),
+        (local, {"origin": "null"}, 403),
+        (public, {"host": "api.example:8000", "origin": site, **key}, 200),
+        (public, {"host": "evil.example", **key}, 403),
+        (public, {"origin": "https://evil.example", **key}, 403),
+        (public, {"authorization": "Bearer kk"}, 401),
+        (public, {}, 401),
+    ):
+        assert (await post(app, headers)).status_code == status, headers
+    for app, status in (local, 403), (public, 200):
+        async with client_of(app, peer="192.0.2.1") as client:
+            assert (await client.get("/v1/models", headers=key)).status_code == status
+            assert (await client.get("/health", headers={"host": "pod"})).status_code == 200
+    async with client_of(public) as client:
+        asking = {"origin": site, "access-control-request-method": "POST"}
+        allowed = await client.options(PATH, headers=asking)
+    assert allowed.headers["access-control-allow-origin"] == site
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected", "retry"),
+    [
+        ("bad_key", (502, "provider_error"), "false"),
+        ("no_credit", (502, "provider_error"), "false"),
+        ("server_error", (502, "provider_error"), "false"),
+        ("rate_limit", (429, "rate_limit_exceeded"), "true"),
+        ("context_overflow", (400, "context_length_exceeded"), "false"),
+        ("bad_request", (400, "provider_refused"), "false"),
+    ],
+)
+async def test_a_providers_error_gets_a_status_and_shows_nothing(kind, expected, retry, caplog):
+    for seconds, stream in (0, False), (0, True), (5, True):
+        use(after(seconds, Fault(kind, "Private words")), max_retries=0, api_key="sk-private")
+        response = await post(mw.Chat(), stream=stream)
+        if seconds:
+            assert [event["error"]["code"] for event in events_in(response)] == [expected[1]]
+        else:
+            assert (problem(response), response.headers["x-should-retry"]) == (expected, retry)
+        assert not any(word in response.text.lower() for word in ("private", "fake"))
+    assert f"status {expected[0]}" in caplog.text
+    assert ("Private words" in caplog.text) == (expected[0] != 400)
+
+
+async def test_a_retry_is_not_invited_after_work_that_was_paid_for():
+    async def two_steps(messages):
+        await mw.Chat()(messages)
+        return await mw.Chat()(messages)
+
+    use(["Hi", Fault("rate_limit", retry_after=7)], max_retries=0)
+    headers = (await post(two_steps)).headers
+    assert (headers["retry-after"], headers["x-should-retry"]) == ("7", "false")
+
+
+async def test_a_bug_shows_nothing_and_is_logged(caplog):
+    async def broken(question):
+        raise KeyError("private")
+
+    response = await post(broken)
+    assert (problem(response), "private" in response.text) == ((500, "internal_error"), False)
+    assert "KeyError: 'private'" in caplog.text
+
+
+async def test_a_stream_is_kept_alive_and_shows_only_the_winner():
+    async def reply(request):
+        await anyio.sleep(1 + 4 * request.index)
+        return ["Loser", "Winner"][request.index]
+
+    async def wins(args, pred):
+        return pred.text == "Winner"
+
+    use(reply)
+    sent = await call(mw.asgi({"m": mw.BestOfN(mw.Chat(), 2, wins, 1)}), stream=True)
+    assert sent[:3] == [(2, 200), (2, ": working\n\n"), (4, ": working\n\n")]
+    text = "".join(body for time, body in sent[3:])
+    assert ("Winner" in text, "Loser" in text, text[-14:]) == (True, False, "data: [DONE]\n\n")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_client_that_hangs_up_cancels_its_attempts_and_frees_its_place(stream):
+    lm, app = use(after(100)), mw.asgi({"m": mw.Vote(mw.Chat(), 3)}, max_calls=1)
+    for seconds in 1, 3:
+        clock = Stopwatch()
+        await call(app, hang_up_after=seconds, stream=stream)
+        assert clock() == seconds
+    assert [request.status for request in lm.requests] == ["disconnected"] * 4
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_each_request_has_its_own_budget(stream):
+    lm = use(lambda request: f"Answer {request.index}")
+    app = mw.asgi({"m": mw.Vote(mw.Chat(), 9)}, budget=mw.Budget(requests=2, seconds=1))
+    for sent in 2, 4:
+        assert '"stop_reason":"budget"' in (await post(app, stream=stream)).text
+        assert len(lm.requests) == sent
+    use(after(100))
+    assert problem(await post(app, stream=stream)) == (504, "budget_exceeded")
+
+
+@pytest.mark.parametrize("full", ["server", "model"])
+async def test_overload_is_refused_immediately(full):
+    use(after(9), limits=mw.Limits(1, max_queue=0 if full == "model" else None))
+    app = mw.asgi({"m": mw.Chat()}, max_calls=1 if full == "server" else 9)
+    sent = await gather(call(app), call(app))
+    assert sorted(each[0] for each in sent) == [(0, 503), (9, 200)]
+
+
+async def test_keys_take_turns():
+    async def ask(key, delay):
+        await anyio.sleep(delay)
+        messages = [{"role": "user", "content": key}]
+        await post(app, {"authorization": f"Bearer {key}"}, messages=messages)
+
+    lm = use(after(1), limits=mw.Limits(1))
+    app = mw.asgi({"m": mw.Chat()}, api_keys=["busy", "quiet"])
+    await gather(*[ask("busy", 0) for _ in range(6)], ask("quiet", 0.5))
+    assert [request.prompt for request in lm.requests].index("quiet") <= 2
+
+
+@pytest.mark.parametrize(
+    ("modules", "options", "words"),
+    [
+        (mw.Chat(), {}, "a dict of modules by name"),
+        ({"m": mw.Predict("a, b -> c")}, {}, "exactly one input.*It needs: a, b"),
+        ({"m": mw.Chat()}, {"api_keys": "key"}, "api_keys must be a list"),
+        ({"m": mw.Chat()}, {"api_keys": [""]}, "none of them blank"),
+        ({"m": mw.Chat()}, {"api_keys": []}, "api_keys is empty"),
+        ({"m": mw.Chat()}, {"allowed_hosts": ["*"]}, "needs an API key"),
+        ({"m": mw.Chat()}, {"budget": 3}, "mw.Budget"),
+    ],
+)
+def test_a_mistake_in_the_set_up_is_named(modules, options, words):
+    with pytest.raises(mw.ConfigurationError, match=words):
+        mw.asgi(modules, **options)
+
+
+def test_the_command_names_a_missing_key_or_extra(tmp_path, monkeypatch):
+    monkeypatch.delenv("MANYWAYS_API_KEYS", raising=False)
+    monkeypatch.setattr(uvicorn, "run", lambda *args, **kwargs: pytest.fail("It started."))
+    code, output = command(tmp_path, "serve", "chat", "--model", "m", "--host", "0.0.0.0")
+    assert (code, "Pass --api-key" in output) == (2, True)
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
+    done = CliRunner().invoke(main, ["serve", "chat", "--model", "m"])
+    assert (done.exit_code, 'pip install ".[serve]"' in done.output) == (2, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_command_serves_a_vote_and_finishes_it_after_sigterm(anyio_backend):
+    async def reply(request):
+        await anyio.to_thread.run_sync(is_stopping.wait)
+        return "It is 42."
+
+    def read_until(words):
+        return next(line for line in process.stderr if words in line)
+
+    async def stop():
+        await sim.wait_for(lambda: len(sim.requests) == 3)
+        process.send_signal(signal.SIGTERM)
+        await anyio.to_thread.run_sync(read_until, "Waiting for connections")
+        is_stopping.set()
+
+    is_stopping = threading.Event()
+    with Simulator(replies=reply) as sim:
+        options = (
+            f"chat --model m --base-url {sim.url} --strategy vote -n 5 --port 0 --api-key k -q"
+        )
+        arguments = [sys.executable, "-m", "manyways", "serve", *options.split()]
+        with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:  # noqa: ASYNC220
+            try:
+                url = (await anyio.to_thread.run_sync(read_until, "running on")).split()[4]
+                async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as client:
+                    body, key = {"model": "m", "messages": HELLO}, {"authorization": "Bearer k"}
+                    assert (await client.post(PATH, json=body)).status_code == 401
+                    response, _ = await gather(client.post(PATH, json=body, headers=key), stop())
+                assert (content(response), url[:17]) == ("It is 42.", "http://127.0.0.1:")
+                assert await anyio.to_thread.run_sync(process.wait) == 0
+            finally:
+                is_stopping.set()
+                process.kill()
+
+
+class Typist:
+    description = lowlevel.ModelDescription(name="typist")
+
+    async def complete(self, request):
+        for piece in '{"answer": "H', 'i"}':
+            request.on_text(piece)
+            await anyio.sleep(1)
+        return lowlevel.Reply(text='{"answer": "Hi"}')
+
+
+def own_service(handler):
+    return Starlette(routes=[Route(PATH, handler, methods=["POST"])])
+
+
+async def test_an_event_stream_sends_drafts_with_the_settings_it_was_made_under():
+    async def handler(request):
+        with mw.context(lm=Typist()):
+            return web.EventStream(mw.partials(qa(), question="?"))
+
+    response = await post(own_service(handler))
+    shown = [(event["type"], event["prediction"]["answer"]) for event in events_in(response)]
+    assert shown == [("draft", "H"), ("draft", "Hi"), ("result", "Hi")]
+
+
+async def test_an_event_stream_filters_events_and_hides_the_text_of_errors():
+    async def handler(request):
+        types = ["attempt_finished", "result"]
+        return web.EventStream(mw.stream(mw.Vote(qa(), 1), question="?"), types=types)
+
+    use([{"answer": "Hi"}, Fault("bad_key", "Private")])
+    for last in "result", "error":
+        response = await post(own_service(handler))
+        assert [event["type"] for event in events_in(response)] == ["attempt_finished", last]
+        assert (f"event: {last}\n" in response.text, "Private" in response.text) == (True, False)
+
+
+async def test_cancel_on_disconnect_ends_the_handler_and_leaves_it_the_body():
+    async def handler(request):
+        async with web.cancel_on_disconnect(request):
+            await anyio.sleep(1)
+            pred = await mw.Chat()((await request.json())["messages"])
+        return JSONResponse(pred.text)
+
+    lm = use(after(5))
+    assert await call(own_service(handler)) == [(6, 200), (6, '"Hi"')]
+    assert (await call(own_service(handler), hang_up_after=2))[0] == (2, 499)
+    assert [request.status for request in lm.requests] == ["answered", "disconnected"]
