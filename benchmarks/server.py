@@ -22,15 +22,19 @@ import aiohttp
 import uvloop
 from harness import served, table
 
-LATENCY = 0.02
+# The size of the vote, and the model's seconds. With so fast a model, the CPU is the limit.
+CASES = (1, 0.02), (5, 0.02), (5, 0.2)
 ANSWER = "The answer is 42."
-# Its default allows only 32 requests at a time, so that limit is lifted.
+# Its default allows only 32 requests at a time, so that limit is lifted. It also gets the
+# settings that `manyways serve` gives to the garbage collector and to uvicorn.
 ITS_HUB = """
-import sys, uvicorn
+import gc, sys, uvicorn
 from its_hub.core.gateway import ITSGateway
 from its_hub.core.orchestrator import LMOrchestrator
 from its_hub.integration.iaas.app import _state, app
 _state.gateway = ITSGateway(orchestrator=LMOrchestrator(max_concurrency=-1))
+gc.freeze()
+gc.set_threshold(50_000)
 uvicorn.run(app, port=int(sys.argv[1]), access_log=False, timeout_keep_alive=75)
 """
 numbers = itertools.count()
@@ -80,7 +84,7 @@ def peak_megabytes(pid: int) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
 
-async def measure(who: str, n: int, clients: int, seconds: float) -> list[float]:
+async def measure(who: str, n: int, latency: float, clients: int, seconds: float) -> list[float]:
     async def client() -> int:
         calls = 0
         while time.perf_counter() < start + seconds:
@@ -88,33 +92,37 @@ async def measure(who: str, n: int, clients: int, seconds: float) -> list[float]
             calls += 1
         return calls
 
+    async def list_models() -> None:
+        async with session.get(f"{url}/models") as response:
+            await response.read()
+
     session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), raise_for_status=True)
-    with served(keep=False, latency=LATENCY, sigma=0, replies=ANSWER) as upstream:
+    with served(keep=False, latency=latency, sigma=0, replies=ANSWER) as upstream:
         async with session, running(who, n, upstream.url, session) as (url, pid):
             await ask(session, url)
-            added = [await ask(session, url) - await ask(session, upstream.url) for _ in range(25)]
-            await asyncio.gather(*(ask(session, url) for _ in range(clients)))
+            pairs = range(round(1 / latency))
+            added = [await ask(session, url) - await ask(session, upstream.url) for _ in pairs]
+            # Connections are opened before the clock starts.
+            await asyncio.gather(*(ask(session, url) for _ in range(clients // 5)))
+            await asyncio.gather(*(list_models() for _ in range(clients)))
             start, cpu = time.perf_counter(), cpu_seconds(pid)
             calls = sum(await asyncio.gather(*(client() for _ in range(clients))))
             rate, cpu = calls / (time.perf_counter() - start), cpu_seconds(pid) - cpu
             return [1000 * median(added), rate, 1000 * cpu / calls, peak_megabytes(pid)]
 
 
-async def main(clients: int, seconds: float, rounds: int) -> None:
-    cases = list(itertools.product((1, 5), ("manyways", "its_hub")))
-    figures: dict[tuple[int, str], list[list[float]]] = {case: [] for case in cases}
-    for _, (n, who) in itertools.product(range(rounds), cases):
-        figures[n, who].append(await measure(who, n, clients, seconds))
+async def main(clients: int, seconds: float) -> None:
     rows = []
-    for (n, who), each in figures.items():
-        added, rate, cpu, memory = map(median, zip(*each, strict=True))
-        rows.append([n, who, f"{added:.1f}", round(rate), f"{cpu:.2f}", round(memory)])
-    table(["Vote of", "Server", "Idle: ms added", "Calls a second", "CPU ms a call", "MB"], rows)
+    for (n, latency), who in itertools.product(CASES, ("manyways", "its_hub")):
+        added, rate, cpu, memory = await measure(who, n, latency, clients, seconds)
+        figures = f"{added:.1f}", round(rate), f"{cpu:.1f}", round(memory)
+        rows.append([n, round(1000 * latency), who, *figures])
+    head = "Idle: ms added", "Calls a second", "CPU ms a call", "Peak MB"
+    table(["Vote of", "Model's ms", "Server", *head], rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=500)
-    parser.add_argument("--seconds", type=float, default=2, help="of load in each round")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=4, help="of load, for each row")
     uvloop.run(main(**vars(parser.parse_args())))

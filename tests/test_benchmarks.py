@@ -35,7 +35,7 @@ def run(command):
         ("drafts.py --size 1000", 1),
         pytest.param("votes.py --calls 1 --latency 0.01", 1, marks=PEERS),
         pytest.param("trees.py --calls 4 --runs 2", 1, marks=PEERS),
-        pytest.param("server.py --clients 4 --seconds 0.2 --rounds 1", 1, marks=PEERS),
+        pytest.param("server.py --clients 4 --seconds 0.2", 1, marks=PEERS),
         ("racing.py --calls 1", 2),
         ("batch_api.py --rows 20", 1),
         pytest.param("dollars.py --calls 2 --latency 0.01", 2, marks=PEERS),

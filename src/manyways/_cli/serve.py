@@ -1,6 +1,7 @@
 """manyways serve."""
 
 import copy
+import gc
 import signal
 import sys
 from dataclasses import replace
@@ -80,6 +81,10 @@ def serve(**options: Any) -> None:
         say(f"Error: {error}")
         sys.exit(exit_code(error))
     say(f"Serving the model {name!r}. Clients add /v1 to the address below.")
+    # With Python's default threshold, a third of a busy server's CPU goes to the collector, which
+    # keeps looking through the calls in progress.
+    gc.freeze()
+    gc.set_threshold(50_000)
     # After a clean stop, uvicorn raises the signal again, which would end us with an error code.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     uvicorn.run(
