@@ -1,26 +1,30 @@
-"""A strategy behind FastAPI and uvicorn, with a model and a budget for each tenant.
+"""A FastAPI service with a strategy, an agent that waits for approval, and two tenants.
 
 curl -H 'x-tenant: free' --json '{"text": "..."}' http://127.0.0.1:8000/summarize
 curl -H 'x-tenant: pro' --json '{"text": "..."}' -N http://127.0.0.1:8000/summarize/events
+curl -H 'x-tenant: pro' --json '{"text": "Refund $20 for A17."}' http://127.0.0.1:8000/support
+curl -H 'x-tenant: pro' --json '{"CALL_ID": true}' http://127.0.0.1:8000/approvals/APPROVAL_ID
 """
 
 import argparse
 import contextlib
 import json
-import math
-from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
+import secrets
+import sqlite3
+from collections.abc import AsyncIterator, Awaitable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import anyio
 import pydantic
 import uvicorn
 from fastapi import Depends, FastAPI, Header, HTTPException, Request
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi.responses import JSONResponse, Response
 from pick_model import add_model_options, chosen_model
-from starlette.types import Send
 
 import manyways as mw
+from manyways.web import EventStream, cancel_on_disconnect, error_response
 
 
 def is_short(args: dict[str, Any], pred: mw.Prediction) -> float:
@@ -29,26 +33,16 @@ def is_short(args: dict[str, Any], pred: mw.Prediction) -> float:
 
 summarize = mw.BestOfN(mw.Predict("text -> summary"), N=4, reward_fn=is_short, threshold=1.0)
 
-# A bad key or an empty account is our fault and not the client's, so neither is a 4xx.
-STATUSES = {
-    mw.InputError: 422,
-    mw.ContextWindowError: 413,
-    mw.RateLimitError: 503,
-    mw.BudgetExceeded: 504,
-    mw.LMTimeoutError: 504,
-    mw.LMError: 502,
-    mw.ParseError: 502,
-    mw.Error: 500,
-}
-
 
 @dataclass(frozen=True)
 class Tenant:
+    name: str
     lm: mw.LM
     budget: mw.Budget
 
-    def settings(self, seconds: float) -> contextlib.AbstractContextManager[None]:
-        return mw.context(lm=self.lm, budget=replace(self.budget, seconds=seconds))
+    def settings(self, seconds: float = 60) -> contextlib.AbstractContextManager[None]:
+        budget = replace(self.budget, seconds=seconds)
+        return mw.context(lm=self.lm, budget=budget, tenant=self.name)
 
 
 class Job(pydantic.BaseModel):
@@ -56,104 +50,139 @@ class Job(pydantic.BaseModel):
     seconds: float = pydantic.Field(default=30, gt=0, le=60)
 
 
-def problem(error: mw.Error) -> dict[str, Any]:
-    # The message names our provider and may quote a reply, so the client gets only the kind.
-    status = next(code for kind, code in STATUSES.items() if isinstance(error, kind))
-    return {"type": "error", "error": type(error).__name__, "status": status}
+@dataclass(frozen=True)
+class Database:
+    """A SQLite file that all of the service's processes share."""
+
+    path: Path
+
+    async def run(self, statement: str, *values: Any) -> list[Any]:
+        def in_transaction() -> list[Any]:
+            with contextlib.closing(sqlite3.connect(self.path)) as connection, connection:
+                return connection.execute(statement, values).fetchall()
+
+        return await anyio.to_thread.run_sync(in_transaction)
+
+    async def create(self) -> None:
+        await self.run("CREATE TABLE IF NOT EXISTS paused (id PRIMARY KEY, tenant, state)")
+        await self.run("CREATE TABLE IF NOT EXISTS refunds (id PRIMARY KEY, order_id, dollars)")
+
+    async def save(self, approval: str, tenant: Tenant, state: dict[str, Any]) -> None:
+        row = approval, tenant.name, json.dumps(state)
+        await self.run("INSERT INTO paused VALUES (?, ?, ?)", *row)
+
+    async def take(self, approval: str, tenant: Tenant) -> dict[str, Any]:
+        # One statement reads and deletes the state, so two requests can never both resume it.
+        statement = "DELETE FROM paused WHERE id = ? AND tenant = ? RETURNING state"
+        rows = await self.run(statement, approval, tenant.name)
+        if not rows:
+            raise HTTPException(404, "No such approval is waiting.")
+        return json.loads(rows[0][0])
 
 
-class EventResponse(StreamingResponse):
-    """Server-sent events. Not a generator, which must not hold a task group across a `yield`."""
+def support_agent(database: Database) -> mw.ReAct:
+    async def refund(order: str, dollars: float) -> str:
+        """Pay a customer back."""
+        # This stands in for a payment service, which takes the call's id as an idempotency key.
+        row = mw.Tool.call_id(), order, dollars
+        await database.run("INSERT OR IGNORE INTO refunds VALUES (?, ?, ?)", *row)
+        return "Refunded."
 
-    def __init__(self, tenant: Tenant, job: Job) -> None:
-        super().__init__((), media_type="text/event-stream", headers={"cache-control": "no-store"})
-        self.tenant, self.job = tenant, job
-
-    async def __call__(self, scope: Any, receive: Any, send: Send) -> None:
-        async def send_event(data: dict[str, Any]) -> None:
-            text = f"event: {data['type']}\ndata: {json.dumps(data)}\n\n"
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
-
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        async with until_disconnected(Request(scope, receive)):
-            try:
-                with self.tenant.settings(self.job.seconds):
-                    async with mw.stream(summarize, text=self.job.text) as events:
-                        async for event in events:
-                            failed = getattr(event, "error", None) is not None
-                            await send_event(event.as_dict(content=not failed))
-            except mw.Error as error:
-                await send_event(problem(error))
-        await send({"type": "http.response.body", "body": b""})
+    return mw.ReAct("text -> reply", tools=[mw.Tool(refund, approval=True)])
 
 
-@contextlib.asynccontextmanager
-async def until_disconnected(request: Request) -> AsyncIterator[None]:
-    """A server does not cancel a handler whose client hangs up; this does."""
-
-    async def watch() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        group.cancel_scope.cancel()
-
-    try:
-        async with anyio.create_task_group() as group:
-            group.start_soon(watch)
-            yield
-            group.cancel_scope.cancel()
-    except ExceptionGroup as errors:  # as itself, so that exception handlers recognise it
-        raise errors.exceptions[0] from None
-
-
-def create_app(tenants: dict[str, Tenant]) -> FastAPI:
+def create_app(tenants: list[Tenant], database: Database) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        await database.create()
         yield
-        for tenant in tenants.values():
+        for tenant in tenants:
             await tenant.lm.aclose()
 
     async def find_tenant(x_tenant: Annotated[str, Header()] = "") -> Tenant:
-        # This stands in for your own authentication.
-        if x_tenant not in tenants:
-            raise HTTPException(401, "Unknown tenant")
-        return tenants[x_tenant]
+        # This stands in for your own authentication. Let only staff reach /approvals.
+        for tenant in tenants:
+            if tenant.name == x_tenant:
+                return tenant
+        raise HTTPException(401, "Unknown tenant")
 
     app, Caller = FastAPI(lifespan=lifespan), Annotated[Tenant, Depends(find_tenant)]
+    support = support_agent(database)
+
+    @app.exception_handler(mw.Error)
+    async def on_error(request: Request, error: mw.Error) -> Response:
+        return error_response(error)
 
     @app.post("/summarize")
-    async def as_json(job: Job, tenant: Caller, request: Request) -> Response:
-        async with until_disconnected(request):
-            try:
-                with tenant.settings(job.seconds):
-                    pred = await summarize(text=job.text)
-            except mw.Error as error:
-                body, wait = problem(error), getattr(error, "retry_after", None) or 1
-                headers = {"retry-after": str(math.ceil(wait))} if body["status"] == 503 else {}
-                return JSONResponse(body, body["status"], headers)
-            details = mw.details(pred)
-            outcome = {"reward": details.reward, "stop_reason": details.stop_reason}
-            return JSONResponse(mw.as_dict(pred, mode="json") | outcome)
-        return Response(status_code=499)  # nobody is left to read it
+    async def as_json(job: Job, tenant: Caller, request: Request) -> dict[str, Any]:
+        async with cancel_on_disconnect(request):
+            with tenant.settings(job.seconds):
+                pred = await summarize(text=job.text)
+        details = mw.details(pred)
+        outcome = {"reward": details.reward, "stop_reason": details.stop_reason}
+        return mw.as_dict(pred, mode="json") | outcome
 
     @app.post("/summarize/events")
     async def as_events(job: Job, tenant: Caller) -> Response:
-        return EventResponse(tenant, job)
+        with tenant.settings(job.seconds):
+            return EventStream(mw.stream(summarize, text=job.text))
+
+    async def reply_or_pause(work: Awaitable[mw.Prediction], tenant: Tenant) -> Response:
+        try:
+            return JSONResponse({"reply": (await work).reply})
+        except mw.Paused as paused:
+            # Whoever can edit a state chooses the tool's arguments, so the client gets only an id.
+            approval = secrets.token_urlsafe()
+            await database.save(approval, tenant, paused.state)
+            calls = [asdict(call) for call in paused.calls]
+            return JSONResponse({"approval": approval, "calls": calls}, 202)
+
+    @app.post("/support")
+    async def ask(job: Job, tenant: Caller, request: Request) -> Response:
+        async with cancel_on_disconnect(request):
+            with tenant.settings(job.seconds):
+                return await reply_or_pause(support(text=job.text), tenant)
+
+    @app.post("/approvals/{approval}")
+    async def decide(
+        approval: str, decisions: dict[str, pydantic.StrictBool | str], tenant: Caller
+    ) -> Response:
+        # This goes on if the client hangs up, since a cancelled run would leave no state.
+        state = await database.take(approval, tenant)
+        try:
+            with tenant.settings():
+                return await reply_or_pause(support.resume(state, decisions), tenant)
+        except mw.Error as error:
+            # The error's state knows which tools have run, so the client may safely try again.
+            await database.save(approval, tenant, mw.details(error).state or state)
+            raise
 
     return app
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--database", type=Path, default="service.sqlite", help="for approvals")
     options = add_model_options(parser).parse_args()
     with chosen_model(parser, options.model, options.base_url) as lm:
         # Each tenant has its own quota here; give both one Limits object to make them share it.
         def model(**limits: Any) -> mw.LM:
             name = f"llamacpp/{lm.model}" if options.model is None else options.model
-            return mw.LM(name, base_url=lm.base_url, max_tokens=300, limits=mw.Limits(**limits))
+            # The small local model has no native tool calls.
+            tools = "text" if options.model is None else "native"
+            return mw.LM(
+                name,
+                base_url=lm.base_url,
+                max_tokens=300,
+                tool_calling=tools,
+                limits=mw.Limits(**limits),
+            )
 
-        free = Tenant(model(concurrency=1, max_queue=2), mw.Budget(requests=2))
-        pro = Tenant(model(concurrency=4, max_queue=100), mw.Budget(requests=8))
+        free = Tenant("free", model(concurrency=1, max_queue=2), mw.Budget(requests=2))
+        pro = Tenant("pro", model(concurrency=4, max_queue=100), mw.Budget(requests=8))
         # On SIGTERM, calls in progress get 10 s to finish, and are then cancelled.
-        app = create_app({"free": free, "pro": pro})
+        app = create_app([free, pro], Database(options.database))
         uvicorn.run(app, port=options.port, timeout_graceful_shutdown=10)

@@ -365,6 +365,22 @@ async def test_a_bug_shows_nothing_and_is_logged(caplog):
     assert "KeyError: 'private'" in caplog.text
 
 
+async def test_a_state_never_leaves_the_server():
+    async def refund(order: str):
+        pytest.fail("It was not approved.")
+
+    async def hiding(request):
+        return await agent(request)
+
+    agent = mw.ReAct("request -> reply", tools=[mw.Tool(refund, approval=True)])
+    with pytest.raises(mw.ConfigurationError, match="'refund' needs approval"):
+        mw.asgi({"m": mw.ReAct("request -> reply", tools=[agent])})
+    for seconds, stream in (0, False), (5, True):
+        use(after(seconds, ToolCall("refund", {"order": "A17"})))
+        text = (await post(hiding, stream=stream)).text
+        assert ("internal_error" in text, "A17" in text or "refund" in text) == (True, False)
+
+
 async def test_a_stream_is_kept_alive_and_shows_only_the_winner():
     async def reply(request):
         await anyio.sleep(1 + 4 * request.index)

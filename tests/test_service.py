@@ -1,6 +1,8 @@
+import contextlib
 import json
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +12,7 @@ import httpx
 import pytest
 from helpers import gather
 
-from manyways.testing import Fault, Simulator
+from manyways.testing import Fault, Simulator, ToolCall
 
 pytestmark = pytest.mark.slow
 
@@ -24,8 +26,27 @@ def anyio_backend():
 
 
 class Service:
-    def __init__(self):
-        self.sim = Simulator(replies=self.reply)
+    def __init__(self, database):
+        self.sim, self.database = Simulator(replies=self.reply), database
+
+    def start(self):
+        self.processes.enter_context(self._running())
+
+    @contextlib.contextmanager
+    def _running(self):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        options = ["--port", str(port), "--model", "vllm/m", "--base-url", self.sim.url]
+        options += ["--database", self.database]
+        pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, SCRIPT, *options], **pipes) as process:
+            try:
+                assert any("Uvicorn running" in line for line in process.stderr)
+                self.process, self.url = process, f"http://127.0.0.1:{port}"
+                yield
+            finally:
+                process.kill()
+            assert "Traceback" not in process.stderr.read()
 
     async def reply(self, request):
         text = request.prompt.removeprefix("text: ")
@@ -33,6 +54,10 @@ class Service:
             return {"summary": LONG}
         if text in ("slow", "/summarize", "/summarize/events", "crowd"):
             await anyio.sleep_forever()
+        if text == "refund":
+            refund = ToolCall("refund", {"order": "A17", "dollars": 20})
+            steps = refund, Fault("bad_key"), ToolCall("finish", {"reply": "Done."})
+            return steps[len(self.sent(text)) - 1]
         if text == "last":
             await self.sim.wait_for(lambda: self.sent("go on"))
         if text in ("bad_key", "no_credit", "context_overflow"):
@@ -44,27 +69,19 @@ class Service:
         return [request for request in found if status in (None, request.status)]
 
     async def post(self, text, path="/summarize", tenant="pro", **job):
+        return await self.send(path, {"text": text, **job}, tenant)
+
+    async def send(self, path, body, tenant):
         async with httpx.AsyncClient(timeout=None, trust_env=False) as client:
-            body, headers = {"text": text, **job}, {"x-tenant": tenant}
-            return await client.post(self.url + path, json=body, headers=headers)
+            return await client.post(self.url + path, json=body, headers={"x-tenant": tenant})
 
 
 @pytest.fixture
-def service():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    service = Service()
-    with service.sim:
-        options = ["--port", str(port), "--model", "vllm/m", "--base-url", service.sim.url]
-        pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, SCRIPT, *options], **pipes) as service.process:
-            try:
-                assert any("Uvicorn running" in line for line in service.process.stderr)
-                service.url = f"http://127.0.0.1:{port}"
-                yield service
-            finally:
-                service.process.kill()
-            assert "Traceback" not in service.process.stderr.read()
+def service(tmp_path):
+    service = Service(tmp_path / "service.sqlite")
+    with service.sim, contextlib.ExitStack() as service.processes:
+        service.start()
+        yield service
 
 
 async def test_answers_budgets_deadlines_and_statuses(service):
@@ -80,7 +97,7 @@ async def test_answers_budgets_deadlines_and_statuses(service):
     assert (best_so_far["summary"], best_so_far["stop_reason"]) == (LONG, "budget")
     assert (await service.post("slow", seconds=0.01)).status_code == 504
     assert (await service.post("hi", tenant="stranger")).status_code == 401
-    for text, status in ("", 422), ("bad_key", 502), ("no_credit", 503), ("context_overflow", 413):
+    for text, status in ("", 422), ("bad_key", 502), ("no_credit", 502), ("context_overflow", 400):
         assert (await service.post(text)).status_code == status
 
 
@@ -133,3 +150,30 @@ async def test_a_shutdown_lets_calls_in_progress_finish(service):
     assert "Application shutdown complete" in await anyio.to_thread.run_sync(
         service.process.stderr.read
     )
+
+
+async def test_a_refund_is_approved_once_in_another_process(service):
+    async def decide(decision, tenant="pro"):
+        path = f"/approvals/{paused['approval']}"
+        return await service.send(path, {paused["calls"][0]["id"]: decision}, tenant)
+
+    def refunds():
+        with contextlib.closing(sqlite3.connect(service.database)) as connection:
+            return connection.execute("SELECT * FROM refunds").fetchall()
+
+    response = await service.post("refund", "/support")
+    paused = response.json()
+    assert (response.status_code, paused.keys()) == (202, {"approval", "calls"})
+    assert paused["calls"][0]["args"] == {"order": "A17", "dollars": 20}
+    service.process.kill()
+    await anyio.to_thread.run_sync(service.start)
+
+    assert (await decide(True, tenant="free")).status_code == 404
+    assert (await decide(1)).status_code == 422
+    assert await anyio.to_thread.run_sync(refunds) == []
+    # The provider fails just after the refund. The retry goes on from there, and only one does.
+    assert (await decide(True)).status_code == 502
+    responses = sorted(await gather(decide(True), decide(True)), key=lambda r: r.status_code)
+    assert (responses[0].json(), responses[1].status_code) == ({"reply": "Done."}, 404)
+    assert await anyio.to_thread.run_sync(refunds) == [(paused["calls"][0]["id"], "A17", 20)]
+    assert len(service.sent("refund")) == 3

@@ -35,7 +35,9 @@ _AS_IN_BATCH = (
 @click.argument("program")
 @click.option("--name", help="What clients give as `model` [the program's NAME, or --model].")
 @click.option("--host", default="127.0.0.1", help="The address to listen on [127.0.0.1].")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, metavar="N", help="[8000]")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8000, metavar="N", help="The port [8000]."
+)
 @click.option(
     "--api-key",
     "api_keys",
@@ -92,6 +94,7 @@ def serve(**options: Any) -> None:
         host=options["host"],
         port=options["port"],
         access_log=not options["quiet"],
+        lifespan="off",
         timeout_keep_alive=_IDLE_SECONDS,
     )
 
@@ -102,7 +105,7 @@ def _borrow_options() -> None:
             serve.params.append(option)
         elif isinstance(option, click.Option) and str(option.name).startswith("budget_"):
             per_call = copy.copy(option)
-            per_call.help = f"The most {option.opts[0].rpartition('-')[2]} for each call."
+            per_call.help = f"A limit on each call's {option.opts[0].rpartition('-')[2]}."
             serve.params.append(per_call)
 
 
