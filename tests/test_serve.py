@@ -266,7 +266,8 @@ async def test_bad_requests_are_refused_before_anything_is_sent():
     ):
         response = await post(app, **{name: value})
         assert (response.status_code, response.json()["error"]["param"]) == (400, name)
-    for message in {}, {"role": "user", "content": 1}, {"role": "user", "content": [{"text": 1}]}:
+    contents = 1, [{"text": 1}], [{"image_url": {"url": 1}}]
+    for message in {}, *({"role": "user", "content": each} for each in contents):
         assert problem(await post(app, messages=[message])) == (400, "invalid_input")
 
     async def endless():

@@ -165,6 +165,8 @@ def read_message(number: int, given: Any) -> Message:
         parts: list[Json] = [{"text": content}] if isinstance(content, str) else content or []
         urls = [part["image_url"]["url"] for part in parts if "image_url" in part]
         urls += [p["file"]["file_data"] for p in parts if "file_data" in p.get("file", ())]
+        if not all(isinstance(url, str) for url in urls):
+            raise TypeError
         return Message(
             given["role"],
             "\n".join(part["text"] for part in parts if "text" in part),
