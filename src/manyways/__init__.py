@@ -65,9 +65,19 @@ if typing.TYPE_CHECKING:
     from ._observe.stream import stream
     from ._observe.waterfall import waterfall
     from ._serve.asgi import asgi
+    from ._tune.pool import Pool
+    from ._tune.report import Report
+    from ._tune.results import Setting
+    from ._tune.sampling import sample
+    from ._tune.tuning import tune
 else:
     # These load on first use, so that a program that only calls a model starts sooner.
     _ON_USE = {
+        "Setting": "._tune.results",
+        "Report": "._tune.report",
+        "Pool": "._tune.pool",
+        "tune": "._tune.tuning",
+        "sample": "._tune.sampling",
         "partials": "._observe.partials",
         "Comparison": "._compare.comparison",
         "compare": "._compare.run",
@@ -129,15 +139,18 @@ __all__ = [
     "OutputField",
     "ParseError",
     "Paused",
+    "Pool",
     "Predict",
     "Prediction",
     "QueueFullError",
     "RateLimitError",
     "ReAct",
     "Refine",
+    "Report",
     "Result",
     "Retrieve",
     "Score",
+    "Setting",
     "Signature",
     "Step",
     "Strategy",
@@ -163,6 +176,8 @@ __all__ = [
     "mcp_tools",
     "partials",
     "read_rows",
+    "sample",
     "stream",
+    "tune",
     "waterfall",
 ]

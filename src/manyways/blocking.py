@@ -38,11 +38,14 @@ from manyways import (
     OutputField,
     ParseError,
     Paused,
+    Pool,
     Prediction,
     QueueFullError,
     RateLimitError,
+    Report,
     Result,
     Score,
+    Setting,
     Signature,
     Step,
     Tool,
@@ -101,15 +104,18 @@ __all__ = [
     "OutputField",
     "ParseError",
     "Paused",
+    "Pool",
     "Predict",
     "Prediction",
     "QueueFullError",
     "RateLimitError",
     "ReAct",
     "Refine",
+    "Report",
     "Result",
     "Retrieve",
     "Score",
+    "Setting",
     "Signature",
     "Step",
     "Strategy",
@@ -134,7 +140,9 @@ __all__ = [
     "mcp_tools",
     "partials",
     "read_rows",
+    "sample",
     "stream",
+    "tune",
     "waterfall",
 ]
 
@@ -283,6 +291,28 @@ def compare(
 ) -> Comparison:
     """`manyways.compare`, blocking."""
     return block(partial(_mw.compare, **locals()))
+
+
+def sample(
+    modules: Mapping[str, ModuleLike] | ModuleLike,
+    rows: Any,
+    N: int = 16,
+    *,
+    reward_fn: RewardFn | None = None,
+    temperature: float | None = None,
+    concurrency: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+    max_errors: int | None = None,
+    patience: float = 600,
+) -> Pool:
+    """`manyways.sample`, which blocks until it has the pool."""
+    return block(partial(_mw.sample, **locals()))
+
+
+def tune(pool: Pool, metric: RewardFn, *, key: Callable[[Any], Any] | None = None) -> Report:
+    """`manyways.tune`, which blocks until it has the report."""
+    return block(partial(_mw.tune, **locals()))
 
 
 def as_completed(

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._checks import whole_number
-from .._datasets.inputs import inputs_from, required_inputs
+from .._datasets.inputs import inputs_from
 from .._datasets.program import has_answering_model, program_name
 from .._datasets.progress import Progress
 from .._datasets.row_call import is_unreachable
-from .._datasets.source import Source
+from .._datasets.usable import usable_rows
 from .._details import Call
 from .._engine.reward import RewardFn, check_function
-from .._errors import InputError
 from .._modules.description import describe
 from .._modules.module import Module
 from .._result import Result
@@ -25,7 +24,7 @@ from .._runtime.row import Row
 from .._runtime.scope import context, current, enter
 from .._usage import add_up
 from .comparison import Comparison, caveats
-from .figures import Sample, summarize
+from .figures import Sample, score_name, summarize
 from .measure import Trial
 from .notice import worst_case
 from .variants import Paced
@@ -78,37 +77,18 @@ class Bench:
 
     async def prepare(self, rows: Any) -> str:
         """Read the rows, and say what the run will be. No request is sent."""
-        inputs = await self._read(rows)
+        usable, notes = await usable_rows(rows, list(self.variants.values()))
+        self._rows = list(usable.items())
+        self.notes += notes
+        inputs = {}
+        for module in self.variants.values():
+            fields = describe(module).inputs
+            inputs[module] = [inputs_from(row, fields) for row in usable.values()]
         spend, asked = await worst_case(inputs, self.repeats, self.judged)
         # A function may call a model that cannot be seen from outside.
         self.simulated = self.simulated and asked <= {_SIMULATOR}
         each = f"{self.repeats * len(self._rows):,} calls each of {', '.join(self.variants)}."
         return "\n".join([each, *self.notes, SIMULATED if self.simulated else spend])
-
-    async def _read(self, rows: Any) -> dict[Module, list[dict[str, Any]]]:
-        """Keep the rows that every variant can take, and return each one's inputs from them."""
-        modules = list(self.variants.values())
-        fields = [describe(module).inputs for module in modules]
-        skipped: list[InputError] = []
-        inputs: dict[Module, list[dict[str, Any]]] = {}
-        async with contextlib.aclosing(Source(rows, required_inputs(*modules))) as source:
-            await source.check_columns()
-            while (row := await source.next()) is not None:
-                try:
-                    if isinstance(row, InputError):
-                        raise row
-                    taken = [inputs_from(row, each) for each in fields]
-                except InputError as error:
-                    skipped.append(error)
-                    continue
-                self._rows.append((len(self._rows) + len(skipped), row))
-                for module, given in zip(modules, taken, strict=True):
-                    inputs.setdefault(module, []).append(given)
-        if not self._rows:
-            raise skipped[0] if skipped else InputError("There are no rows to compare on.")
-        if skipped:
-            self.notes.append(f"Rows left out as unusable: {len(skipped):,}. First: {skipped[0]}")
-        return inputs
 
     async def run(self, shown: bool | None) -> None:
         calls = self._rows * self.repeats
@@ -162,12 +142,14 @@ class Bench:
         notes = [*([SIMULATED] if simulated else []), *self.notes, *caveats(variants)]
         if self.calls < (planned := self.repeats * len(self._rows)):
             notes.insert(0, f"It stopped early, after {self.calls:,} of {planned:,} calls each.")
-        for name, wall in self._wall.items():
-            if wall and (busy := self._cpu[name] / wall) > _BUSY:
-                notes.append(
-                    f"{name}: this process was computing for {min(1, busy):.0%} of the time, which "
-                    "adds to latency. Lower concurrency to see less of that."
-                )
+        shares = {name: self._cpu[name] / wall for name, wall in self._wall.items() if wall}
+        busy = [name for name, share in shares.items() if share > _BUSY]
+        if busy:
+            notes.append(
+                f"This process was computing for up to {min(1, max(shares.values())):.0%} of the "
+                f"time, which adds to the latency of {', '.join(busy)}. Lower concurrency to see "
+                "less of that."
+            )
         if self._judges:
             notes.append(f"The metric's own {len(self._judges):,} requests are not in the table.")
         return Comparison(
@@ -176,6 +158,7 @@ class Bench:
             concurrency=min(self.concurrency, self.calls),
             models=list(self._models),
             simulated=simulated,
+            score_name="Reward" if self.metric is None else score_name(self.metric),
             notes=notes,
         )
 

@@ -35,7 +35,11 @@ class Comparison(Figures):
         return {"format": FORMAT, **data}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a `.json` file, or a `.html` report with plots, which loads nothing."""
+        """Write a `.json` file, or a `.html` report with plots, which loads nothing.
+
+        Args:
+            path: The file to write.
+        """
         as_json = check_suffix(Path(path)) == ".json"
         text = json.dumps(self.as_dict()) + "\n" if as_json else page.document(self)
         Path(path).write_text(text, "utf-8", "replace")
@@ -46,7 +50,7 @@ class Comparison(Figures):
 
 def check_suffix(path: Path) -> str:
     if path.suffix.lower() not in (".json", ".html"):
-        raise ConfigurationError(f"A comparison is saved as .html or .json; got {path.name!r}.")
+        raise ConfigurationError(f"A report is saved as .html or .json; got {path.name!r}.")
     return path.suffix.lower()
 
 

@@ -30,6 +30,7 @@ class Variant:
     """One variant's figures. Latencies are in seconds, over the calls that did not fail.
 
     `speedup` is the first variant's mean latency over this one's, on the calls that both answered.
+    `reward` is its mean score, and `gain` is that less the first variant's, on the same rows.
     Intervals are 95% confidence intervals. A figure that cannot be given is None.
     """
 
@@ -47,6 +48,8 @@ class Variant:
     reward: float | None
     reward_interval: tuple[float, float] | None
     reward_by_n: list[float]
+    gain: float | None = None
+    gain_interval: tuple[float, float] | None = None
     samples: list[Sample] = field(repr=False)
 
 
@@ -59,6 +62,8 @@ class Figures:
     concurrency: int
     models: list[str]
     simulated: bool
+    # What the scores are called: after the metric, or "Reward" if there is none.
+    score_name: str = "Reward"
     notes: list[str] = field(default_factory=list)
 
 
@@ -68,8 +73,10 @@ def summarize(
     """`floor` is the reward of a call that has none."""
     seconds = [sample.seconds for sample in samples if not sample.error]
     speedup, speedup_interval = _speedup(baseline, samples)
-    rewards = _by_row((s.row, floor if s.reward is None else s.reward) for s in samples)
-    judged = any(sample.reward is not None for sample in samples)
+    rewards, before = _rewards(samples, floor), _rewards(baseline, floor)
+    # Paired by row, since hard rows are hard for both: two intervals may overlap and hide a gain.
+    paired = rewards and before and samples is not baseline
+    gains = [a - b for a, b in zip(rewards, before, strict=True)] if paired else []
     curves = [sample.reward_by_n or [None] * (N or 0) for sample in samples]
     replayed = any(s.reward_by_n for s in samples) and all(
         s.reward_by_n or s.error for s in samples
@@ -86,14 +93,21 @@ def summarize(
         speedup=speedup,
         speedup_interval=None if samples is baseline else speedup_interval,
         usage=add_up(sample.usage for sample in samples),
-        reward=statistics.fmean(rewards) if judged else None,
-        reward_interval=score_interval(rewards) if judged and len(rewards) > 1 else None,
+        reward=statistics.fmean(rewards) if rewards else None,
+        reward_interval=score_interval(rewards) if len(rewards) > 1 else None,
+        gain=statistics.fmean(gains) if gains else None,
+        gain_interval=t_interval(gains) if len(gains) > 1 else None,
         reward_by_n=[
             statistics.fmean(floor if reward is None else reward for reward in at_n)
             for at_n in (zip(*curves, strict=True) if replayed else ())
         ],
         samples=samples,
     )
+
+
+def score_name(metric: object) -> str:
+    name = getattr(metric, "__name__", "")
+    return f"Score ({name})" if name.isidentifier() else "Score"
 
 
 def calls_needed(percentile: int) -> int:
@@ -104,6 +118,13 @@ def calls_needed(percentile: int) -> int:
 def if_all_billed(usage: Usage) -> float:
     """The factor on tokens and cost if each request that reported none cost what the rest did."""
     return usage.requests / max(1, usage.requests - usage.unmetered)
+
+
+def _rewards(samples: Sequence[Sample], floor: float) -> list[float]:
+    """Each row's mean, or nothing if no call was scored."""
+    if all(sample.reward is None for sample in samples):
+        return []
+    return _by_row((s.row, floor if s.reward is None else s.reward) for s in samples)
 
 
 def _speedup(

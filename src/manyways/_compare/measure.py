@@ -1,10 +1,10 @@
 """Time one call, and score it afterwards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from .._datasets.row_call import call_row, details_of, fails_every_row, score_row
-from .._details import Attempt, Span, details
+from .._details import Attempt, details
 from .._engine.outcomes import highest
 from .._engine.reward import RewardFn
 from .._errors import BudgetExceeded
@@ -13,6 +13,7 @@ from .._modules.module import Module
 from .._prediction import Prediction
 from .._result import Result
 from .._runtime.budget import spent
+from .._runtime.records import queue_times
 from .._runtime.row import Row
 from .._runtime.scope import current
 from .._text import error_text
@@ -41,7 +42,7 @@ class Trial:
             row=self.index,
             seconds=result.seconds,
             usage=result.usage,
-            queued=next(_queued(found.span), 0.0) if found.span else 0.0,
+            queued=next(queue_times(found.span), 0.0) if found.span else 0.0,
             error=None if result.error is None else error_text(result.error),
         )
 
@@ -69,13 +70,6 @@ class Trial:
 def _raise_if_fatal(error: Exception) -> None:
     if fails_every_row(error) or (isinstance(error, BudgetExceeded) and spent(current().accounts)):
         raise error
-
-
-def _queued(span: Span) -> Iterator[float]:
-    if span.kind == "request" and span.subject:
-        yield max(0.0, span.subject.started - span.started)
-    for child in span.children:
-        yield from _queued(child)
 
 
 def _leaders(module: Module, pred: Prediction) -> Sequence[Attempt | None]:

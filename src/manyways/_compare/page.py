@@ -5,55 +5,45 @@ from html import escape
 from .._observe.markup import in_frame, whole_page
 from . import table
 from .figures import Figures
-from .plot import Mark, Point, colour, plot
+from .plot import STYLE, VIEWPORT, Mark, Point, key, plot
 
 _STYLE = """
-:root { color-scheme: light dark; --soft: color-mix(in srgb, currentColor 14%, transparent) }
-body { font: 14px/1.4 system-ui, sans-serif; margin: 16px auto; padding: 0 16px; max-width: 1140px }
 h1 { font-size: 17px; margin: 0 0 12px } h2 { font-size: 14px; margin: 0 }
 .top { display: flex; flex-wrap: wrap; gap: 12px 32px } .top > div { overflow-x: auto }
-ul { flex: 1 1 260px; margin: 0; padding-left: 18px; overflow-wrap: anywhere } li { margin: 4px 0 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+ul { flex: 1 1 260px; margin: 0; padding-left: 18px } li { margin: 4px 0 }
 th, td { padding: 2px 0 2px 24px; text-align: right; white-space: pre }
 tbody th { padding-left: 0; text-align: left; font-weight: normal }
 tr.first > * { border-top: 1px solid var(--soft) }
-i { display: inline-block; width: 10px; height: 10px; border-radius: 5px; margin-right: 6px }
 .plots { display: grid; gap: 16px; margin: 20px 0 }
 .plots { grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)) }
-p { margin: 2px 0; opacity: .75; font-size: 13px; overflow-wrap: anywhere }
-svg { width: 100% } text { fill: currentColor; font-size: 11px; text-anchor: middle }
-text.y { text-anchor: end } .grid { stroke: var(--soft) }
-g path { fill: none; stroke: currentColor; stroke-width: 2 } circle { fill: currentColor }
+p { margin: 2px 0; opacity: .75; font-size: 13px }
 """
+_UNSCORED = "No variant has a reward. Give a metric to score them."
 
 
 def document(result: Figures) -> str:
     notes = "".join(f"<li>{escape(note)}</li>" for note in result.notes)
     programs = "".join(
-        f"<p>{_key(i, name)}: {escape(variant.program)}</p>"
+        f"<p>{key(i, name)}: {escape(variant.program)}</p>"
         for i, (name, variant) in enumerate(result.variants.items())
     )
+    plots = "".join(draw(result) for draw in (_value, _latency, _spend, _quality))
     body = (
         f'<div class="top"><div>{_table(result)}</div><ul>{notes}</ul></div>'
-        f'<div class="plots">{_latency(result)}{_spend(result)}{_quality(result)}</div>{programs}'
+        f'<div class="plots">{plots}</div>{programs}'
     )
-    viewport = '<meta name="viewport" content="width=device-width">'
-    return whole_page(table.heading(result), _STYLE, body, head=viewport)
+    return whole_page(table.heading(result), STYLE + _STYLE, body, head=VIEWPORT)
 
 
 def frame(result: Figures) -> str:
     return in_frame("Comparison", document(result), 760)
 
 
-def _key(series: int, name: str) -> str:
-    return f'<i style="background: {colour(series)}"></i>{escape(name)}'
-
-
 def _table(result: Figures) -> str:
     (_, *names), *lines = table.cells(result)
-    head = "".join(f"<th>{_key(i, name)}</th>" for i, name in enumerate(names))
+    head = "".join(f"<th>{key(i, name)}</th>" for i, name in enumerate(names))
     body = "".join(
-        f'<tr class="{"" if label[0] == " " else "first"}"><th>{label}</th>'
+        f'<tr class="{"" if label[0] == " " else "first"}"><th>{escape(label)}</th>'
         f"{''.join(f'<td>{value}</td>' for value in values)}</tr>"
         for label, *values in lines
     )
@@ -78,24 +68,43 @@ def _latency(result: Figures) -> str:
     )
 
 
-def _spend(result: Figures) -> str:
-    usages = [variant.usage for variant in result.variants.values()]
-    priced = all(usage.cost is not None for usage in usages) and any(u.cost for u in usages)
+def _bills(result: Figures) -> tuple[str, list[list[float]]]:
+    """An axis of spend, and each variant's place on it: the estimate, then what was reported."""
+    usages = [(variant.usage, variant.calls) for variant in result.variants.values()]
+    if any(usage.cost is None for usage, _ in usages) or not any(u.cost for u, _ in usages):
+        return "Requests a call", [[usage.requests / calls] for usage, calls in usages]
+    return "Dollars for 1,000 calls", [
+        [1000 * (cost or 0) / calls for cost in (usage.estimated_cost, usage.cost)]
+        for usage, calls in usages
+    ]
+
+
+def _value(result: Figures) -> str:
+    axis, bills = _bills(result)
     marks = []
     for i, (name, variant) in enumerate(result.variants.items()):
-        usage, y = variant.usage, variant.latency_mean
-        bills = 1000 * (usage.estimated_cost or 0), 1000 * (usage.cost or 0)
-        ends = bills if priced else (usage.requests,)
-        points = [] if y is None else [(end / variant.calls, y) for end in ends]
-        marks.append(Mark("dot", i, name, points))
-    whiskers = (
-        " A dot is the estimated bill, and its bar reaches down to what was reported." * priced
-    )
+        if variant.reward is not None:
+            ends = variant.reward, *(variant.reward_interval or ())
+            marks.append(Mark("dot", i, name, [(bills[i][0], y) for y in ends]))
     return _section(
-        "Latency against spend",
-        plot(marks, "Dollars for 1,000 calls" if priced else "Requests a call", "Mean seconds"),
-        f"Lower left is better.{whiskers}",
-        "No call was answered.",
+        "Score against spend",
+        plot(marks, axis, result.score_name, y_from_zero=False),
+        "Upper left is better. Bars are 95% intervals.",
+        _UNSCORED,
+    )
+
+
+def _spend(result: Figures) -> str:
+    axis, bills = _bills(result)
+    marks = []
+    for i, (name, variant) in enumerate(result.variants.items()):
+        if variant.latency_mean is not None:
+            marks.append(Mark("dot", i, name, [(x, variant.latency_mean) for x in bills[i]]))
+    caption = "Lower left is better."
+    if len(bills[0]) > 1:
+        caption += " A dot is the estimated bill, and its bar reaches down to what was reported."
+    return _section(
+        "Latency against spend", plot(marks, axis, "Mean seconds"), caption, "No call was answered."
     )
 
 
@@ -114,8 +123,8 @@ def _quality(result: Figures) -> str:
     lines = any(variant.reward_by_n for variant in result.variants.values())
     return _section(
         "Quality against N",
-        plot(marks, "N, the most attempts", "Mean reward", whole_x=True),
+        plot(marks, "N, the most attempts", result.score_name, x_scale="whole"),
         "Bars are 95% intervals."
         + " A line is what the same calls would have got with a smaller N." * lines,
-        "No variant has a reward. Give a metric to score them.",
+        _UNSCORED,
     )

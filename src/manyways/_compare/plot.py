@@ -1,74 +1,177 @@
-"""A small plot as inline SVG."""
+"""A small plot as inline SVG, for the pages of `compare` and `tune`.
+
+It is drawn by hand so that its text takes the page's colour, in a light or a dark theme.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Literal, TypeAlias
 
+from .._text import shorten
+
 Point: TypeAlias = tuple[float, float]
+_Box: TypeAlias = tuple[float, float, float, float]
+
+STYLE = """
+:root { color-scheme: light dark; --soft: color-mix(in srgb, currentColor 14%, transparent) }
+body { font: 14px/1.4 system-ui, sans-serif; margin: 16px auto; padding: 0 16px; max-width: 1140px }
+body { background: Canvas; overflow-wrap: anywhere }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
+i { display: inline-block; width: 10px; height: 10px; border-radius: 5px; margin-right: 6px }
+svg { width: 100% } text { fill: currentColor; font-size: 11px; text-anchor: middle }
+text.y { text-anchor: end } .grid { stroke: var(--soft) }
+text.name { text-anchor: start; stroke: Canvas; stroke-width: 3; paint-order: stroke }
+g path { fill: none; stroke: currentColor; stroke-width: 2 } circle { fill: currentColor }
+.dot path { stroke-width: 1.5; opacity: .5 } .speck { opacity: .45 }
+.dashed path { stroke-dasharray: 5 4; stroke-width: 1.5 }
+"""
+VIEWPORT = '<meta name="viewport" content="width=device-width">'
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 346, 10, 220
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_LEFT, _TOP, _RIGHT_MARGIN, _BOTTOM_MARGIN = 56, 10, 20, 44
+_LETTER, _LINE = 5.9, 13
 
 
 @dataclass(frozen=True)
 class Mark:
-    """A "dot" is drawn at the first point, with a whisker through the others."""
+    """A "dot" is drawn at the first point, with a whisker through the others, and is labelled.
 
-    kind: Literal["line", "dot"]
-    series: int
+    A "speck" is a faint point whose label shows only under the pointer. A "dashed" line is
+    labelled at its end. Where labels do not all fit, those of earlier marks are placed first.
+    """
+
+    kind: Literal["line", "dashed", "dot", "speck"]
+    series: int | None
     label: str
     points: Sequence[Point]
 
 
-def colour(series: int) -> str:
-    return COLOURS[series % len(COLOURS)]
+def colour(series: int | None) -> str:
+    if series is None:
+        return "gray"
+    if series < len(_COLOURS):
+        return _COLOURS[series]
+    # Steps of the golden angle never come back to the same hue.
+    return f"hsl({(275 + 137.5 * (series - len(_COLOURS))) % 360:g} 55% 52%)"
 
 
-def plot(marks: Sequence[Mark], x_label: str, y_label: str, *, whole_x: bool = False) -> str:
+def key(series: int | None, name: str) -> str:
+    return f'<i style="background: {colour(series)}"></i>{escape(name)}'
+
+
+def plot(
+    marks: Sequence[Mark],
+    x_label: str,
+    y_label: str,
+    *,
+    x_scale: Literal["plain", "whole", "log"] = "plain",
+    y_from_zero: bool = True,
+    size: tuple[int, int] = (366, 264),
+) -> str:
     marks = [m for m in marks if m.points and all(math.isfinite(x + y) for x, y in m.points)]
     if not marks:
         return ""
     xs, ys = zip(*(point for mark in marks for point in mark.points), strict=True)
-    x_ticks, y_ticks = _ticks(xs, least_step=whole_x), _ticks(ys)
-
-    def place(x: float, y: float) -> Point:
-        across = (x - x_ticks[0]) / (x_ticks[-1] - x_ticks[0])
-        up = (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
-        left, top = _LEFT + across * (_RIGHT - _LEFT), _BOTTOM - up * (_BOTTOM - _TOP)
-        return round(left, 1), round(top, 1)
+    right, bottom = size[0] - _RIGHT_MARGIN, size[1] - _BOTTOM_MARGIN
+    is_log = x_scale == "log" and min(xs) > 0
+    x_ticks = _log_ticks(xs, size[0] // 70) if is_log else _ticks([0, *xs], x_scale == "whole")
+    y_ticks = _ticks([0, *ys] if y_from_zero else ys)
+    across = _scale(x_ticks, _LEFT, right, math.log if is_log else float)
+    up = _scale(y_ticks, bottom, _TOP, float)
 
     parts = [
-        f'<text x="{(_LEFT + _RIGHT) / 2}" y="256">{x_label}</text>',
-        f'<text transform="translate(12 {(_TOP + _BOTTOM) / 2}) rotate(-90)">{y_label}</text>',
+        f'<text x="{(_LEFT + right) / 2}" y="{size[1] - 8}">{escape(x_label)}</text>',
+        f'<text transform="translate(12 {(_TOP + bottom) / 2}) rotate(-90)">'
+        f"{escape(y_label)}</text>",
     ]
     for tick in x_ticks:
-        x, _ = place(tick, 0)
-        parts.append(f'<path class="grid" d="M{x} {_TOP}V{_BOTTOM}"/>')
-        parts.append(f'<text x="{x}" y="{_BOTTOM + 16}">{tick:,g}</text>')
+        parts.append(f'<path class="grid" d="M{across(tick)} {_TOP}V{bottom}"/>')
+        parts.append(f'<text x="{across(tick)}" y="{bottom + 16}">{tick:,.10g}</text>')
     for tick in y_ticks:
-        _, y = place(0, tick)
-        parts.append(f'<path class="grid" d="M{_LEFT} {y}H{_RIGHT}"/>')
-        parts.append(f'<text class="y" x="{_LEFT - 6}" y="{y + 4}">{tick:,g}</text>')
-    for mark in marks:
-        placed = list(dict.fromkeys(place(*point) for point in mark.points))
-        path = "L".join(f"{x} {y}" for x, y in placed)
-        dot = '<circle cx="{}" cy="{}" r="4.5"/>'.format(*placed[0]) if mark.kind == "dot" else ""
-        parts.append(
-            f'<g color="{colour(mark.series)}"><title>{escape(mark.label)}</title>'
-            f'<path d="M{path}"/>{dot}</g>'
-        )
-    label = f"{y_label} against {x_label}"
-    return f'<svg viewBox="0 0 366 264" role="img" aria-label="{label}">{"".join(parts)}</svg>'
+        parts.append(f'<path class="grid" d="M{_LEFT} {up(tick)}H{right}"/>')
+        parts.append(f'<text class="y" x="{_LEFT - 6}" y="{up(tick) + 4}">{tick:,.10g}</text>')
+    placed = [(mark, [(across(x), up(y)) for x, y in mark.points]) for mark in marks]
+    # The first marks matter most, so they are drawn last, on top.
+    parts += [_shape(mark, points) for mark, points in reversed(placed)]
+    parts += _labels(placed, (_LEFT, 0, size[0], bottom))
+    label = escape(f"{y_label} against {x_label}")
+    opening = f'<svg viewBox="0 0 {size[0]} {size[1]}" role="img" aria-label="{label}">'
+    return f"{opening}{''.join(parts)}</svg>"
+
+
+def _shape(mark: Mark, points: list[Point]) -> str:
+    path = "L".join(f"{x} {y}" for x, y in dict.fromkeys(points))
+    radius = {"dot": 4.5, "speck": 2.5}.get(mark.kind)
+    dot = f'<circle cx="{points[0][0]}" cy="{points[0][1]}" r="{radius}"/>' if radius else ""
+    return (
+        f'<g class="{mark.kind}" color="{colour(mark.series)}"><title>{escape(mark.label)}</title>'
+        f'<path d="M{path}"/>{dot}</g>'
+    )
+
+
+def _labels(placed: list[tuple[Mark, list[Point]]], frame: _Box) -> Iterator[str]:
+    """Each label goes in the nearest free place. If that is not beside its point, a line leads."""
+    named = [
+        (shorten(mark.label, 46), points[0 if mark.kind == "dot" else -1])
+        for mark, points in placed
+        if mark.kind in ("dot", "dashed")
+    ]
+    taken: list[_Box] = [(x - 5, y - 5, x + 5, y + 5) for _, (x, y) in named]
+    for text, (x, y) in named:
+        width = _LETTER * len(text)
+        lefts = x + 7, x - 7 - width, max(frame[0], min(x - width / 2, frame[2] - width))
+        boxes = [
+            (left, y + (step - 0.5) * _LINE, left + width, y + (step + 0.5) * _LINE)
+            for step in sorted(range(-9, 10), key=abs)
+            for left in lefts
+        ]
+        free = (box for box in boxes if _within(box, frame) and not _hits(box, taken))
+        box = next(free, None)
+        if box is None:
+            continue
+        taken.append(box)
+        near = max(box[0], min(x, box[2])), max(box[1], min(y, box[3]))
+        if math.dist(near, (x, y)) > 8:
+            yield f'<path stroke="gray" stroke-width=".6" d="M{x} {y}L{near[0]:.1f} {near[1]:.1f}"/>'
+        yield f'<text class="name" x="{box[0]:.1f}" y="{box[3] - 3:.1f}">{escape(text)}</text>'
+
+
+def _within(box: _Box, frame: _Box) -> bool:
+    return box[0] >= frame[0] and box[1] >= frame[1] and box[2] <= frame[2] and box[3] <= frame[3]
+
+
+def _hits(box: _Box, others: list[_Box]) -> bool:
+    return any(box[0] < b[2] and b[0] < box[2] and box[1] < b[3] and b[1] < box[3] for b in others)
+
+
+def _scale(
+    ticks: list[float], start: float, end: float, warp: Callable[[float], float]
+) -> Callable[[float], float]:
+    low, high = warp(ticks[0]), warp(ticks[-1])
+    return lambda value: round(start + (end - start) * (warp(value) - low) / (high - low), 1)
 
 
 def _ticks(values: Sequence[float], least_step: float = 0) -> list[float]:
-    """Round numbers that span the values and zero."""
-    low, high = min(0, *values), max(0, *values)
-    high = high if high > low else 1
+    """Round numbers that span the values."""
+    low, high = min(values), max(values)
+    high = high if high - low > 1e-9 * abs(high) else low + 1
     power = 10 ** math.floor(math.log10((high - low) / 5))
     step = max(least_step, next(power * k for k in (1, 2, 5, 10) if 6 * power * k >= high - low))
     first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
     return [step * index for index in range(first, last + 1)]
+
+
+def _log_ticks(values: Sequence[float], most: int) -> list[float]:
+    low, high = min(values) / 1.05, max(values) * 1.05
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    for steps in (1, 2, 5), (1, 3), (1,):
+        ticks = [step * 10.0**power for power in powers for step in steps]
+        first = max(tick for tick in ticks if tick <= low)
+        last = min(tick for tick in ticks if tick >= high)
+        ticks = [tick for tick in ticks if first <= tick <= last]
+        if len(ticks) <= most + 1:
+            break
+    return ticks

@@ -23,13 +23,17 @@ async def compare(
 ) -> Comparison:
     """Run each named variant on every row, and set latency, spend and reward side by side.
 
-    One program in place of a dict is run as sequential, concurrent and hedged. The first variant
-    is the baseline. They take turns on `concurrency` rows at a time, with the cache off.
-    `metric(row, pred)` scores the results; without it, a strategy's own reward does.
+    The variants take turns, with the cache off. With no model configured, the simulator answers.
+    An error that ends the run early has the figures so far, or None, as its `comparison`.
 
-    It first prints the most that it may cost, unless `progress` is false. With no model
-    configured it uses the simulator. An error that ends it early has the figures so far, or None,
-    as its `comparison`.
+    Args:
+        variants: A dict from names to modules, of which the first is the baseline. One module in
+            place of the dict is run as sequential, concurrent and hedged.
+        rows: As for `batch`. They are held in memory.
+        metric: `metric(row, pred)` scores the results. Without it, a strategy's own reward does.
+        concurrency: How many rows a variant runs concurrently.
+        repeats: The calls to make for each row.
+        progress: False prints nothing. Otherwise it first prints the most that it may cost.
     """
     one_of("progress", progress, (None, True, False))
     bench = Bench(named_variants(variants), metric, concurrency, repeats)

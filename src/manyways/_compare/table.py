@@ -16,20 +16,26 @@ def heading(result: Figures) -> str:
 
 def cells(result: Figures) -> list[list[str]]:
     """A column for each variant, and a line for each measure that any of them has."""
-    columns = [_column(variant) for variant in result.variants.values()]
+    columns = [_column(variant, result.score_name) for variant in result.variants.values()]
     lines = [[label, *(column[label] for column in columns)] for label in columns[0]]
     return [["", *result.variants], *(line for line in lines if any(line[1:]))]
 
 
 def text(result: Figures) -> str:
-    lines = cells(result)
+    lines = [heading(result), "", *aligned(cells(result)), "", *bullets(result.notes)]
+    return "\n".join(lines).rstrip()
+
+
+def aligned(lines: list[list[str]]) -> list[str]:
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    rows = [
+    return [
         "   ".join([label.ljust(first), *map(str.rjust, values, widths)]).rstrip()
         for label, *values in lines
     ]
-    notes = [textwrap.fill(f"- {note}", 96, subsequent_indent="  ") for note in result.notes]
-    return "\n".join([heading(result), "", *rows, "", *notes]).rstrip()
+
+
+def bullets(notes: list[str]) -> list[str]:
+    return [textwrap.fill(f"- {note}", 96, subsequent_indent="  ") for note in notes]
 
 
 def figure(value: float) -> str:
@@ -39,7 +45,7 @@ def figure(value: float) -> str:
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(float(f'{value:.3g}')))))}f}"
 
 
-def _column(variant: Variant) -> dict[str, str]:
+def _column(variant: Variant, score_name: str) -> dict[str, str]:
     usage, calls = variant.usage, variant.calls
     tokens = (usage.prompt_tokens + usage.completion_tokens) / calls
 
@@ -55,7 +61,12 @@ def _column(variant: Variant) -> dict[str, str]:
     if usage.estimated_cost is not None:
         mark = "about " if usage.estimated_cost != usage.cost else ""
         cost = f"{mark}${figure(1000 * usage.estimated_cost / calls)}"
+    # The spaces at the ends keep the labels of the intervals apart.
     return {
+        score_name: "" if variant.reward is None else f"{variant.reward:,.3f}",
+        "  95% interval ": " to ".join(f"{end:,.3f}" for end in variant.reward_interval or ()),
+        "Gain over the first": "" if variant.gain is None else f"{variant.gain:+,.3f}",
+        "  95% interval  ": " to ".join(f"{end:+,.3f}" for end in variant.gain_interval or ()),
         "Latency, mean": seconds(variant.latency_mean),
         "  p50": seconds(variant.latency_p50, 50),
         "  p95": seconds(variant.latency_p95, 95),
@@ -65,7 +76,5 @@ def _column(variant: Variant) -> dict[str, str]:
         "Requests a call": figure(usage.requests / calls),
         "Tokens a call": spent(tokens),
         "Cost of 1,000 calls": cost,
-        "Reward": "" if variant.reward is None else f"{variant.reward:,.3f}",
-        "  95% interval ": " to ".join(f"{end:,.3f}" for end in variant.reward_interval or ()),
         "Failed calls": f"{variant.failures:,}",
     }

@@ -30,8 +30,6 @@ class Checkpoint:
         self._inputs = describe(module).inputs
         self._warned_of: set[str] = set()
         self._warned_of_a_change = False
-        self._written = self._synced = 0
-        self._syncing = anyio.Lock(fast_acquire=True)
         same = {self._program}
         if any(map(is_v1, journal.programs)):
             same.add(fingerprint_v1(module))
@@ -80,13 +78,7 @@ class Checkpoint:
     async def save(self, result: Result, recorded: Json) -> None:
         # The write does not wait, so no cancellation can lose a finished row.
         self._journal.append(result.index, to_line(result, recorded, self._program))
-        self._written = mine = self._written + 1
-        with anyio.CancelScope(shield=True):  # a row that is in the file is also reported
-            async with self._syncing:  # one sync serves all the rows written before it began
-                if self._synced < mine:
-                    written = self._written
-                    await anyio.to_thread.run_sync(self._journal.sync)
-                    self._synced = written
+        await self._journal.commit()
 
 
 @asynccontextmanager

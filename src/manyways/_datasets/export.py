@@ -84,10 +84,14 @@ def lines_for(
 
 def _cells(lines: Iterable[Json]) -> Iterator[_Cells]:
     for line in lines:
-        line["result"] = {name: line[name] for name in ("index", "reward", "stop_reason", "error")}
-        line["result"]["cost"] = line["usage"]["cost"]
-        line["result"] |= {name: line[name] for name in ("confidence", "votes") if name in line}
+        line["result"] = line.get("result") or _result_columns(line)
         yield {(part, name): value for part in _PARTS for name, value in (line[part] or {}).items()}
+
+
+def _result_columns(line: Json) -> Json:
+    columns = {name: line[name] for name in ("index", "reward", "stop_reason", "error")}
+    columns["cost"] = line["usage"]["cost"]
+    return columns | {name: line[name] for name in ("confidence", "votes") if name in line}
 
 
 def _write_csv(rows: Iterator[_Cells], names: dict[_Column, str], path: Path) -> None:

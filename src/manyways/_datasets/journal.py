@@ -7,6 +7,8 @@ from array import array
 from pathlib import Path
 from typing import Self
 
+import anyio
+import anyio.to_thread
 import filelock
 
 from .._errors import ConfigurationError, Error
@@ -31,7 +33,10 @@ _MAX_INDEX = 10**9
 class Journal:
     """It keeps 8 bytes a row in memory: where that row's latest line starts."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], version: int | str = FORMAT_VERSION) -> None:
+        self._version = version
+        self._written = self._synced = 0
+        self._syncing = anyio.Lock(fast_acquire=True)
         self.path = Path(path).expanduser().resolve()
         self.replaced_path = self._beside("replaced")
         # The programs that have finished rows here, and the outputs that each gave.
@@ -70,7 +75,7 @@ class Journal:
         text = self._file.read(_USUAL_LINE)
         while b"\n" not in text and (more := self._file.read(len(text))):
             text += more
-        return _parse(text.partition(b"\n")[0])
+        return parse_line(text.partition(b"\n")[0])
 
     def append(self, index: int, line: bytes) -> None:
         try:
@@ -82,8 +87,19 @@ class Journal:
                 self._file.truncate(self._size)
             raise self._cannot_write(error) from None
         self._note(index, len(line))
+        self._written += 1
 
-    def sync(self) -> None:
+    async def commit(self) -> None:
+        """Wait until every line appended so far is on the disk."""
+        mine = self._written
+        with anyio.CancelScope(shield=True):  # a row that is in the file is also reported
+            async with self._syncing:  # one sync serves all the rows written before it began
+                if self._synced < mine:
+                    written = self._written
+                    await anyio.to_thread.run_sync(self._sync)
+                    self._synced = written
+
+    def _sync(self) -> None:
         try:
             os.fsync(self._file.fileno())
         except OSError as error:
@@ -101,7 +117,7 @@ class Journal:
             with contextlib.ExitStack() as stack:
                 new, old = stack.enter_context(temporary.open("wb")), None
                 for text in stack.enter_context(self.path.open("rb")):
-                    line = _parse(text)
+                    line = parse_line(text)
                     if (
                         line
                         and line["index"] < len(self)
@@ -130,18 +146,16 @@ class Journal:
         self._starts, self._lines, self._size = array("q"), 0, 0
         with self.path.open("rb") as file:
             for text in file:
-                line = _parse(text)
+                line = parse_line(text)
                 torn = not line and not text.endswith(b"\n")
                 ours = line or OPENING.startswith(text[: len(OPENING)].rstrip(b"\0"))
                 if not self._size and not (ours and (line or torn)):
                     raise ConfigurationError(
-                        f"{self.path} is not a manyways results file. Name another file."
+                        f"{self.path} is not a manyways {_kind(self._version)} file. "
+                        "Name another file."
                     )
-                if line and line["format"] != FORMAT_VERSION:
-                    raise ConfigurationError(
-                        f"{self.path} has format {line['format']}, and this release reads format "
-                        f"{FORMAT_VERSION}. Upgrade manyways, or name another file."
-                    )
+                if line:
+                    check_format(self.path, line["format"], self._version)
                 if torn:  # the run was killed while writing it
                     self._file.truncate(self._size)
                     return
@@ -151,7 +165,7 @@ class Journal:
                     self._note(line["index"] if line else None, len(text))
                     return
                 self._note(line["index"] if line else None, len(text))
-                if line and is_done(line):
+                if line and self._version == FORMAT_VERSION and is_done(line):
                     self.programs.setdefault(line["program"], set()).update(line["outputs"])
 
     def _note(self, index: int | None, length: int) -> None:
@@ -172,7 +186,23 @@ class Journal:
         )
 
 
-def _parse(text: bytes) -> Json | None:
+def check_format(path: Path, found: object, wanted: int | str) -> None:
+    if _kind(found) != _kind(wanted):
+        raise ConfigurationError(
+            f"{path} is a {_kind(found)} file, not a {_kind(wanted)} file. Name another file."
+        )
+    if found != wanted:
+        raise ConfigurationError(
+            f"{path} has format {found}, and this release reads format {wanted}. Upgrade "
+            "manyways, or name another file."
+        )
+
+
+def _kind(version: object) -> str:
+    return "pool" if str(version).startswith("pool-") else "results"
+
+
+def parse_line(text: bytes) -> Json | None:
     try:
         line = json.loads(text)
     except (ValueError, RecursionError):

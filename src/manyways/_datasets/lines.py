@@ -44,6 +44,10 @@ def to_line(result: Result, recorded: Json, program: str) -> bytes:
     elif isinstance(result.error, Paused):
         calls = [asdict(call) for call in result.error.calls]
         line["paused"] = {"calls": calls, "state": result.error.state}
+    return encode_line(line)
+
+
+def encode_line(line: Json) -> bytes:
     # str.splitlines() and some editors would break the line at these.
     text = to_json(line).translate({0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"})
     return f"{text}\n".encode()
@@ -71,9 +75,8 @@ def is_done(line: Json) -> bool:
 
 
 def from_line(line: Json, row: dict[str, Any], rebuilder: Rebuilder) -> Result:
-    types, pred = line.get("types", {}), None
-    if line["outputs"] is not None:
-        outputs = {k: _typed(rebuilder, k, v, types.get(k)) for k, v in line["outputs"].items()}
+    pred = outputs_from(line, rebuilder)
+    if pred is not None:
         found = Details(
             reward=None if line["reward"] is None else float(line["reward"]),
             passed=line["passed"],
@@ -81,14 +84,13 @@ def from_line(line: Json, row: dict[str, Any], rebuilder: Rebuilder) -> Result:
             stop_reason=line["stop_reason"],
             history=History(line["history"]) if "history" in line else None,
         )
-        pred = Prediction(**outputs)
         setattr(pred, DETAILS, found)
     return Result(
         index=line["index"],
         inputs=row,
         prediction=pred,
         error=_paused(line) if "paused" in line else None,
-        usage=Usage(**{name: line["usage"].get(name) for name in _USAGE}),
+        usage=usage_from(line["usage"]),
         seconds=line["seconds"],
         restored=True,
     )
@@ -100,6 +102,24 @@ def _paused(line: Json) -> Paused:
     paused = Paused(message, calls=calls, state=line["paused"]["state"])
     add_details(paused, state=paused.state)
     return paused
+
+
+def output_types(pred: Prediction) -> Json:
+    """The part of a line that says what JSON forgets about its outputs."""
+    kinds = {name: _try_type(value) for name, value in pred}
+    types = {name: kind for name, kind in kinds.items() if kind}
+    return {"types": types} if types else {}
+
+
+def outputs_from(line: Json, rebuilder: Rebuilder) -> Prediction | None:
+    if line["outputs"] is None:
+        return None
+    types, outputs = line.get("types", {}), line["outputs"].items()
+    return Prediction(**{k: _typed(rebuilder, k, v, types.get(k)) for k, v in outputs})
+
+
+def usage_from(stored: Json) -> Usage:
+    return Usage(**{name: stored.get(name) for name in _USAGE})  # type: ignore[arg-type]
 
 
 def _try_type(value: Any) -> Any:

@@ -19,8 +19,10 @@ _LIVE_SECONDS, _LOG_SECONDS = 0.25, 10.0
 
 
 class Progress:
-    def __init__(self, total: int | None, waiting: Callable[[], Iterable[str]] = tuple) -> None:
-        self.total = total
+    def __init__(
+        self, total: int | None, waiting: Callable[[], Iterable[str]] = tuple, unit: str = "rows"
+    ) -> None:
+        self.total, self._unit = total, unit
         self._waiting = waiting
         self._counts: Counter[str] = Counter()
         self._usage = Usage()
@@ -76,7 +78,8 @@ class Progress:
                 print(line, file=sys.stderr, flush=True)
 
     def _rows(self) -> str:
-        return f"{self._counts['rows']:,}{'' if self.total is None else f' of {self.total:,}'} rows"
+        total = "" if self.total is None else f" of {self.total:,}"
+        return f"{self._counts['rows']:,}{total} {self._unit}"
 
     def _left(self) -> str:
         fresh = self._counts["rows"] - self._counts["restored"]

@@ -53,6 +53,7 @@ class Job:
     patience: float = PATIENCE
     # For callers that know more than the rows do, or have more to do for each row.
     total: int | None = None
+    unit: str = "rows"
     then: Callable[[Result], Awaitable[Result]] | None = None
     # In place of `call_row`, for rows that run somewhere else.
     call: Callable[[int, Row], Awaitable[Result]] | None = None
@@ -80,7 +81,7 @@ class _Runner:
         self._backlog, self._rank = job.backlog, Rank(current().rank, on_unpark=lambda: None)
         self._rank.promote()
         total = self._source.total if job.total is None else job.total
-        self._progress = Progress(total, waiting=self._waiting)
+        self._progress = Progress(total, self._waiting, job.unit)
         self._checkpoint: Any = None
         self._stopped_by: Exception | None = None
         self._errors = self._unreachable = self._misfits = self._successes = self._timeouts = 0

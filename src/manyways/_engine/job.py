@@ -13,7 +13,7 @@ from .._runtime.loops import now
 from .._runtime.scope import ambient_lm, current
 from .._runtime.tracing import emit, span
 from .._text import error_text
-from .reward import RewardFn, score
+from .reward import RewardFn, reaches, score
 
 Hint: TypeAlias = str | Callable[[Module], str | None] | None
 """Advice for every predictor in an attempt, or a function that gives each its own."""
@@ -79,7 +79,7 @@ async def make(
             if job.reward_fn is not None:
                 scored = await score(job.reward_fn, job.inputs, attempt.prediction)
                 attempt.reward, attempt.feedback = scored.value, scored.feedback
-                attempt.passed = job.threshold is not None and scored.value >= job.threshold
+                attempt.passed = job.threshold is not None and reaches(scored.value, job.threshold)
                 emit(events.Reward, index=index, reward=scored.value, passed=attempt.passed)
                 on_reward(attempt)
         attempt.status = "completed"

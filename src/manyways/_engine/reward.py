@@ -61,6 +61,11 @@ def check_threshold(reward_fn: object, threshold: object) -> float | None:
     return None if threshold is None else number("threshold", threshold)
 
 
+def reaches(reward: Any, threshold: float) -> Any:
+    """Whether a reward ends the search. `tune` asks this of whole arrays of rewards."""
+    return reward >= threshold
+
+
 @contextmanager
 def judging(inputs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """A block for judging answers. It yields the `args` that a reward function would get.

@@ -50,6 +50,8 @@ async def ask(
         reply = await complete(model, request)
     else:
         reply = await through_outages(model, request, scope.backlog, complete)
+    if scope.steering.on_reply:
+        scope.steering.on_reply(model, request, reply)
     if reply.refusal:
         message = f"{model.description} refused to answer: {one_line(reply.refusal, 300)}"
         raise (ReasoningRefused if refuses_reasoning(reply) else LMError)(message)

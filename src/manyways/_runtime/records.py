@@ -99,3 +99,11 @@ def usage_of(model: ModelDescription, tokens: Tokens) -> Usage:
         reasoning_tokens=tokens.reasoning,
         cost=model.cost(tokens),
     )
+
+
+def queue_times(span: Span) -> Iterator[float]:
+    """How long each request below this span waited to be sent."""
+    if span.kind == "request" and span.subject:
+        yield max(0.0, span.subject.started - span.started)
+    for child in span.children:
+        yield from queue_times(child)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from .._checks import one_of
 from .._details import Call, Produced, Span
 from .._errors import ConfigurationError
-from .._protocols import Model, is_model
+from .._protocols import Model, Reply, Request, is_model
 from .budget import Account, Budget
 from .rank import Backlog, Rank
 from .tape import Tape
@@ -42,6 +42,8 @@ class Steering:
     on_draft: Callable[[Any], None] | None = None
     # Only `Chat` reads this, so it never reaches a comparer or a critic either.
     client: ClientRequest | None = None
+    # Takes each request with its model and its reply, for `sample`.
+    on_reply: Callable[[Model, Request, Reply], None] | None = None
 
 
 class Scope(NamedTuple):  # a tuple, since each call copies it several times

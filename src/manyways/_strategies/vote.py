@@ -1,6 +1,7 @@
 """Vote: the most common answer, from no more samples than it takes to be sure of it."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable, Hashable, Mapping
@@ -106,7 +107,7 @@ class Vote(Repeating[Out]):
                     best, "budget" if run.out_of_budget else "exhausted", confidence=0.0
                 )
         early = not run.needed and ended < self.N
-        agreed = early or self._is_safe(*_top_two(votes), left=self.N)
+        agreed = early or not self._votes_to_go(votes, self.N)
         weights = await self._weigh(run, votes, inputs)
         ranking = sorted(votes, key=lambda each: (-weights.get(each, 0), -len(votes[each])))
         self._warn_if_all_differ(votes)
@@ -152,18 +153,33 @@ class Vote(Repeating[Out]):
             )
 
     def _votes_to_go(self, votes: _Votes, left: int) -> int:
-        """The fewest further votes that could end it: all of them going to the leader."""
-        leader, second = _top_two(votes)
-        enough = (k for k in range(left) if self._is_safe(leader + k, second, left - k))
-        return next(enough, left)
+        return votes_to_go(*_top_two(votes), left, self._confidence, self._reward_fn is not None)
 
-    def _is_safe(self, leader: int, second: int, left: int) -> bool:
-        if self._confidence is None:  # one more vote could outweigh all the others
-            return leader > second + left and self._reward_fn is None
-        # P(p > 1/2) for p ~ Beta(leader + 1, second + 1), in closed form.
-        draws = leader + second + 1
-        doubt: float = sum(math.comb(draws, k) for k in range(second + 1)) / 2**draws
-        return leader > second + left or 1 - doubt >= self._confidence
+
+def votes_to_go(
+    leader: int, second: int, left: int, confidence: float | None, weighted: bool
+) -> int:
+    """The stopping rule: the fewest further votes that could end it, if all go to the leader.
+
+    `leader` and `second` are the two highest counts, and `left` attempts may still be made.
+    `tune` replays this same rule over recorded samples.
+    """
+    for more in range(left):
+        if confidence is None and weighted:  # the last vote could outweigh all the others
+            break
+        if leader + more > second + left - more:  # the leader could not be caught
+            return more
+        if confidence is not None and _chance_of_leading(leader + more, second) >= confidence:
+            return more
+    return left
+
+
+@functools.lru_cache(maxsize=4096)
+def _chance_of_leading(leader: int, second: int) -> float:
+    """P(p > 1/2) for p ~ Beta(leader + 1, second + 1), in closed form."""
+    draws = leader + second + 1
+    doubt: float = sum(math.comb(draws, k) for k in range(second + 1)) / 2**draws
+    return 1 - doubt
 
 
 def _top_two(votes: _Votes) -> tuple[int, int]:

@@ -1,0 +1,156 @@
+"""A pool as arrays: each sample's score by the metric, its answer, its cost and its time."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .._datasets.cells import readable
+from .._datasets.row_call import fails_every_row, score_row
+from .._datasets.runner import Job, run
+from .._engine.answers import answer_of
+from .._engine.reward import RewardFn
+from .._errors import BudgetExceeded, Error, InputError
+from .._prediction import Prediction
+from .._text import error_text, to_json
+from .._usage import Usage
+from .pool import Pool
+from .records import Sample
+from .replay import FAILED, NO_VOTE, Array, Columns
+
+
+@dataclass
+class Graded:
+    """The rows that have enough samples from every model. Each model has a line for each row."""
+
+    rows: list[int]
+    samples: dict[str, list[list[Sample]]]
+    columns: dict[str, Columns] = field(default_factory=dict)
+    unit: str = "dollars"
+    notes: list[str] = field(default_factory=list)
+
+
+async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) -> Graded:
+    graded = _even_part(pool)
+    shapes = {name: (len(lines), len(lines[0])) for name, lines in graded.samples.items()}
+    scores = {name: np.zeros(shape) for name, shape in shapes.items()}
+    answers = {name: np.full(shape, FAILED) for name, shape in shapes.items()}
+    errors: list[Exception] = []
+    scored = 0
+
+    async def grade_row(line: int) -> Prediction:
+        nonlocal scored
+        # The metric may be a model, so it is asked about equal predictions only once.
+        known: dict[str, tuple[float, int]] = {}
+        numbers: dict[Hashable, int] = {}
+        for name, lines in graded.samples.items():
+            for column, each in enumerate(lines[line]):
+                if each.prediction is None:
+                    continue
+                text = to_json(readable(vars(each.prediction)))
+                if text not in known:
+                    value, number = 0.0, FAILED
+                    try:
+                        vote = await answer_of(each.prediction, key)
+                        number = NO_VOTE if vote is None else numbers.setdefault(vote, len(numbers))
+                        value = await score_row(metric, pool.rows[each.row], each.prediction)
+                        scored += 1
+                    except Exception as error:
+                        if fails_every_row(error) or isinstance(error, BudgetExceeded):
+                            raise
+                        errors.append(error)
+                    known[text] = value, number
+                scores[name][line, column], answers[name][line, column] = known[text]
+        return Prediction()
+
+    lines = [{"line": line} for line in range(len(graded.rows))]
+    async with run(Job(grade_row, lines, None, progress=False)) as results:
+        async for result in results:
+            if result.error is not None:
+                raise result.error
+    if errors and not scored:
+        raise Error(f"No sample could be scored: {error_text(errors[0], 300)}") from errors[0]
+    if not scored:
+        raise Error(f"Every sample failed. The first: {pool.samples[0].error}")
+    if not all(np.isfinite(each).all() for each in scores.values()):
+        raise InputError("The metric returned an infinite score, so there is no mean to compare.")
+    if errors:
+        graded.notes.append(
+            f"The metric or key raised on {len(errors):,} different predictions, which score 0. "
+            f"The first error: {error_text(errors[0], 200)}"
+        )
+    graded.unit = _unit(graded.samples)
+    for name, samples in graded.samples.items():
+        graded.columns[name] = _columns(samples, scores[name], answers[name], graded.unit)
+    return graded
+
+
+def _even_part(pool: Pool) -> Graded:
+    """An interrupted pool is ragged. Each model's N is the one that keeps most of its samples."""
+    found = defaultdict[str, dict[int, list[Sample]]](lambda: defaultdict(list))
+    for each in pool.samples:
+        awaits_reward = pool.programs[each.model].judge and each.reward is None and not each.error
+        if not awaits_reward:
+            found[each.model][each.row].append(each)
+    drawn, rows = {}, set(pool.rows)
+    for name, by_row in found.items():
+        counts = sorted(map(len, by_row.values()), reverse=True)
+        drawn[name] = max(enumerate(counts, 1), key=lambda pair: pair[0] * pair[1])[1]
+        rows &= {row for row, samples in by_row.items() if len(samples) >= drawn[name]}
+    if not (found and rows):
+        raise InputError("The pool has no row with samples from every model. Draw more of it.")
+    kept = sorted(rows)
+    samples = {name: [found[name][row][:n] for row in kept] for name, n in drawn.items()}
+    graded = Graded(kept, samples, notes=list(pool.notes))
+    if len(kept) < len(pool.rows):
+        graded.notes.append(
+            f"Only {len(kept):,} of the {len(pool.rows):,} rows have all of their samples, so the "
+            "others are left out. Run it again to draw the rest."
+        )
+    return graded
+
+
+def _unit(samples: Mapping[str, list[list[Sample]]]) -> str:
+    """Dollars, unless some model or judge has no price or all of them are free."""
+    every = [each for lines in samples.values() for line in lines for each in line]
+    usages = [usage for each in every for usage in (each.usage, each.judge_usage)]
+    priced = all(usage.estimated_cost is not None for usage in usages if _tokens(usage))
+    if priced and any(usage.estimated_cost for usage in usages):
+        return "dollars"
+    return "tokens" if any(map(_tokens, usages)) else "samples"
+
+
+def _tokens(usage: Usage) -> int:
+    return usage.prompt_tokens + usage.completion_tokens
+
+
+def _columns(samples: list[list[Sample]], score: Array, answer: Array, unit: str) -> Columns:
+    def each(value: Callable[[Sample], float | None]) -> Array:
+        return np.array([[value(sample) for sample in line] for line in samples], float)
+
+    def spent(usage: Usage) -> float:
+        return (usage.estimated_cost or 0.0) if unit == "dollars" else _tokens(usage)
+
+    billed = each(lambda sample: 1 if unit == "samples" else spent(sample.usage))
+    saving = each(lambda sample: sample.cache_saving) * (unit == "dollars")
+    fee = each(lambda sample: sample.cache_fee) * (unit == "dollars")
+    # In the pool, as in a real call, one sample of a row filled the provider's prompt cache and
+    # the others read it. In another order, another sample would have been the one to fill it.
+    discount, size = saving - fee, billed.shape[1]
+    first = discount.argmin(1)[:, None]
+    cold = np.take_along_axis(discount, first, 1)
+    warm = (discount.sum(1, keepdims=True) - cold) / (size - 1) if size > 1 else cold
+    return Columns(
+        score=score,
+        answer=answer,
+        reward=each(lambda sample: sample.reward),
+        cost=billed + discount - warm,
+        # A single call does not pay to store its input.
+        cost_alone=billed + discount - np.take_along_axis(saving, first, 1),
+        cost_of_first=np.broadcast_to(warm - cold, billed.shape),
+        seconds=each(lambda sample: sample.seconds),
+        judge_cost=each(lambda sample: spent(sample.judge_usage)),
+        judge_seconds=each(lambda sample: sample.judge_seconds),
+    )

@@ -1,0 +1,146 @@
+"""The settings to try, and each of them as a module, as a line of Python and in words."""
+
+import keyword
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import ROUND_FLOOR, Context
+from typing import Any, Literal
+
+from .._errors import ConfigurationError
+from .._modules.module import Module
+from .._strategies.best_of_n import BestOfN
+from .._strategies.cascade import Cascade
+from .._strategies.vote import Vote
+from .records import Program
+
+Strategy = Literal["once", "best-of-n", "vote", "weighted-vote", "cascade"]
+
+# The strategies' own defaults.
+CONFIDENCE, _CONCURRENCY = 0.95, 8
+_EVERY_N_UP_TO = 16
+# Where the thresholds lie among the different rewards that were given.
+_QUANTILES = (0.5, 0.7, 0.85, 0.95)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One strategy on one model. With `then`, it is the first stage of a cascade to that model."""
+
+    model: str
+    strategy: Strategy = "once"
+    N: int = 1
+    threshold: float | None = None
+    sequential: bool = False
+    confidence: float | None = CONFIDENCE
+    then: str | None = None
+
+
+def plans_for(model: str, drawn: int, rewards: Sequence[float]) -> Iterator[Plan]:
+    """`rewards` are the different ones in the pool, in rising order."""
+    yield Plan(model)
+    for n in sizes(drawn)[1:]:
+        yield Plan(model, "vote", n)
+        if rewards:
+            yield Plan(model, "best-of-n", n)
+        if rewards and rewards[0] >= 0:
+            yield Plan(model, "weighted-vote", n, confidence=None)
+            yield Plan(model, "weighted-vote", n)
+        for threshold in _thresholds(rewards):
+            # These two give the same answers. The first costs less, and the second is faster.
+            yield Plan(model, "best-of-n", n, threshold, sequential=True)
+            yield Plan(model, "best-of-n", n, threshold)
+
+
+def cascades(model: str, then: str, drawn: int, rewards: Sequence[float]) -> Iterator[Plan]:
+    # A vote of 2k is unanimous after k + 1 answers at most, so an odd N would add nothing.
+    for n in 2, 4, 6:
+        if n <= drawn:
+            yield Plan(model, "vote", n, then=then)
+    for n in 1, 2, 4, 8:
+        for threshold in _thresholds(rewards) if n <= drawn else ():
+            yield Plan(model, "best-of-n", n, threshold, sequential=True, then=then)
+
+
+def sizes(drawn: int) -> list[int]:
+    return [n for n in range(1, drawn + 1) if n <= _EVERY_N_UP_TO or n % 8 == 0 or n == drawn]
+
+
+def _thresholds(rewards: Sequence[float]) -> list[float]:
+    chosen = [rewards[round(share * (len(rewards) - 1))] for share in _QUANTILES if rewards]
+    # Rounded down, so that each is short to write and its own reward still reaches it.
+    short = Context(prec=3, rounding=ROUND_FLOOR)
+    rounded = {float(short.create_decimal(repr(reward))) for reward in chosen}
+    return sorted((value for value in rounded if value > rewards[0]), reverse=True)
+
+
+def label(plan: Plan, several_models: bool) -> str:
+    words = {
+        "once": "one call",
+        "best-of-n": f"best of {plan.N}",
+        "vote": f"vote of {plan.N}",
+        "weighted-vote": f"weighted vote of {'up to ' if plan.confidence else ''}{plan.N}",
+    }[plan.strategy]
+    if plan.threshold is not None:
+        words += (
+            f" until {plan.threshold:g}"
+            if plan.sequential
+            else f" until {plan.threshold:g}, parallel"
+        )
+    if several_models:
+        words = f"{plan.model}: {words}"
+    return f"{words}, then {plan.then}" if plan.then else words
+
+
+def module_for(plan: Plan, programs: Mapping[str, Program], key: Any) -> Module:
+    program = programs[plan.model]
+    if program.module is None:
+        raise ConfigurationError(
+            "A pool that was loaded from a file has no modules. Use the setting's `code`, or call "
+            "mw.sample with the same checkpoint, which draws nothing again."
+        )
+    if plan.strategy == "once" and not program.options:
+        first = program.module
+    else:
+        kind = BestOfN if plan.strategy == "best-of-n" else Vote
+        first = kind(program.module, plan.N, **_options(plan, program, program.reward_fn, key))
+    return Cascade([first, module_for(Plan(plan.then), programs, key)]) if plan.then else first
+
+
+def code_for(plan: Plan, programs: Mapping[str, Program], key: Any) -> str:
+    program = programs[plan.model]
+    if plan.strategy == "once" and not (program.options or program.lm_code):
+        first = program.code
+    else:
+        key_code = key and name_in_code(getattr(key, "__name__", ""), "key")
+        options = _options(plan, program, program.reward_code, key_code)
+        options |= {"lm": program.lm_code} if program.lm_code else {}
+        arguments = [program.code, f"N={plan.N}", *(f"{k}={v}" for k, v in options.items())]
+        first = (
+            f"mw.{'BestOfN' if plan.strategy == 'best-of-n' else 'Vote'}({', '.join(arguments)})"
+        )
+    if plan.then:
+        return f"mw.Cascade([{first}, {code_for(Plan(plan.then), programs, key)}])"
+    return first
+
+
+def _options(plan: Plan, program: Program, reward_fn: Any, key: Any) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if plan.strategy in ("best-of-n", "weighted-vote"):
+        options["reward_fn"] = reward_fn
+    if key and plan.strategy in ("vote", "weighted-vote"):
+        options["key"] = key
+    if plan.confidence != CONFIDENCE:
+        options["confidence"] = plan.confidence
+    if plan.threshold is not None:
+        options["threshold"] = plan.threshold
+    if plan.sequential and plan.N > 1:
+        options["concurrency"] = 1
+    elif plan.N > _CONCURRENCY:
+        options["concurrency"] = plan.N
+    if plan.threshold is not None and not plan.sequential:
+        options["ordered"] = True
+    return options | program.options
+
+
+def name_in_code(name: str, otherwise: str) -> str:
+    return name if name.isidentifier() and not keyword.iskeyword(name) else otherwise

@@ -1,0 +1,171 @@
+"""tune: every setting's score, cost and time, from one pool."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from itertools import combinations
+from typing import Any
+
+import anyio.to_thread
+import numpy as np
+
+from .._compare.figures import score_name
+from .._engine.reward import RewardFn, check_function
+from .._errors import ConfigurationError
+from .._prompting.messages import as_text, show
+from .._runtime.row import find_column
+from .grading import Graded, grade
+from .plans import Plan, cascades, plans_for, sizes
+from .pool import Pool
+from .records import Sample
+from .replay import Array, Columns, Replay, cascade
+from .report import Report
+from .results import Miss, Results
+
+# How many orders each row's samples are tried in, and the most values in one array at a time.
+_ORDERS, _AT_A_TIME = 128, 100_000
+
+
+async def tune(pool: Pool, metric: RewardFn, *, key: Callable[[Any], Any] | None = None) -> Report:
+    """Find what each strategy, N and model would score and cost, by replaying a pool's samples.
+
+    It makes no request, unless the metric does.
+
+    Args:
+        pool: What `sample` or `Pool.load` returned.
+        metric: `metric(row, pred)` says how right a prediction is, such as True or False.
+        key: `key(pred)` says what counts as the same answer, as in `Vote`.
+    """
+    if not isinstance(pool, Pool):
+        raise ConfigurationError("tune takes a pool: await mw.sample(...), or mw.Pool.load(path).")
+    check_function("metric", metric, "row, pred")
+    if key is not None:
+        check_function("key", key, "pred")
+    graded = await grade(pool, metric, key)
+    # In a thread, since it computes for seconds.
+    return await anyio.to_thread.run_sync(_report, pool, graded, key, score_name(metric))
+
+
+def _report(pool: Pool, graded: Graded, key: Any, scored_by: str) -> Report:
+    plans = list(_plans(graded.columns))
+    scores, means = _replay(plans, graded.columns)
+    return Report(
+        Results(
+            plans=plans,
+            scores=scores,
+            means=means,
+            unit=graded.unit,
+            score_name=scored_by,
+            ceilings={name: _ceiling(columns) for name, columns in graded.columns.items()},
+            misses=list(_misses(pool, graded)),
+            notes=[*graded.notes, *_caveats(pool, graded)],
+            programs=pool.programs,
+            key=key,
+        )
+    )
+
+
+def _plans(models: Mapping[str, Columns]) -> Iterator[Plan]:
+    rewards, drawn = {}, {}
+    for name, columns in models.items():
+        rewards[name] = np.unique(columns.reward[~np.isnan(columns.reward)]).tolist()
+        drawn[name] = columns.score.shape[1]
+        yield from plans_for(name, drawn[name], rewards[name])
+    by_cost = sorted(models, key=lambda name: models[name].cost_alone.mean())
+    for first, then in combinations(by_cost, 2):
+        yield from cascades(first, then, drawn[first], rewards[first])
+
+
+def _replay(plans: list[Plan], models: Mapping[str, Columns]) -> tuple[Array, Array]:
+    """Each plan's score on each row, and its mean cost, seconds and samples."""
+    rows = len(next(iter(models.values())).score)
+    widest = max(columns.score.shape[1] for columns in models.values())
+    orders = widest * math.ceil(_ORDERS / widest)
+    step, random = max(1, _AT_A_TIME // (orders * widest)), np.random.default_rng(0)
+    scores, totals = np.zeros((len(plans), rows)), np.zeros((len(plans), 3))
+    for start in range(0, rows, step):
+        part = slice(start, start + step)
+        # Every plan gets the same orders, so that differences between plans are not luck.
+        replays = {
+            name: Replay(_shuffled(Columns(*(each[part] for each in columns)), orders, random))
+            for name, columns in models.items()
+        }
+        for number, plan in enumerate(plans):
+            outcome = replays[plan.model].outcome(plan)
+            if plan.then:
+                outcome = cascade(outcome, replays[plan.then].outcome(Plan(plan.then)))
+            scores[number, part] = outcome.score.reshape(-1, orders).mean(1)
+            totals[number] += outcome.cost.sum(), outcome.seconds.sum(), outcome.samples.sum()
+    return scores, totals / (rows * orders)
+
+
+def _shuffled(columns: Columns, orders: int, random: np.random.Generator) -> Columns:
+    """Each shuffle is used in all its rotations, so every sample is equally often in each place."""
+    rows, size = columns.score.shape
+    shuffles = random.random((rows, math.ceil(orders / size), size)).argsort(2)
+    rotations = (np.arange(size)[:, None] + np.arange(size)) % size
+    order = shuffles[:, :, rotations].reshape(rows, -1, size)[:, :orders]
+    lines = np.arange(rows)[:, None, None]
+    return Columns(*(np.asfortranarray(each[lines, order].reshape(-1, size)) for each in columns))
+
+
+def _ceiling(columns: Columns) -> dict[int, tuple[float, float]]:
+    """For each k, the cost of k samples and the mean of the highest score among them: pass@k."""
+    size, rising = columns.score.shape[1], np.sort(columns.score, 1).mean(0)
+    ceiling = {}
+    for k in sizes(size):
+        # The sample with i others below it is the highest of k if the other k - 1 are among those.
+        chances = [math.comb(i, k - 1) / math.comb(size, k) for i in range(size)]
+        cost = k * columns.cost.mean() + columns.cost_of_first.mean()
+        ceiling[k] = float(cost if k > 1 else columns.cost_alone.mean()), float(rising @ chances)
+    return ceiling
+
+
+def _misses(pool: Pool, graded: Graded) -> Iterator[Miss]:
+    """The rows on which a sample with the highest reward scored less than some other sample."""
+    for name, columns in graded.columns.items():
+        for line, samples in enumerate(graded.samples[name]):
+            scores, rewards = columns.score[line], columns.reward[line]
+            if np.isnan(rewards).all():
+                continue
+            picked = int(np.nanargmax(rewards))
+            right = int(np.lexsort((np.nan_to_num(rewards, nan=-np.inf), scores))[-1])
+            if scores[picked] < scores[right] and samples[right].prediction is not None:
+                row, inputs = pool.rows[graded.rows[line]], pool.programs[name].inputs
+                shown = [find_column(each, row) for each in inputs or row]
+                question = "; ".join(show(row[column]) for column in shown if column)
+                answers = _answer(samples[picked]), _answer(samples[right])
+                yield Miss(graded.rows[line], name, question, *answers)
+
+
+def _answer(sample: Sample) -> tuple[str, float | None]:
+    outputs = vars(sample.prediction)
+    return show(outputs["answer"]) if "answer" in outputs else as_text(
+        sample.prediction
+    ), sample.reward
+
+
+def _caveats(pool: Pool, graded: Graded) -> Iterator[str]:
+    for name, lines in graded.samples.items():
+        errors = [each.error for line in lines for each in line if each.error]
+        if errors:
+            yield (
+                f"{len(errors):,} of the {len(lines) * len(lines[0]):,} samples of {name} failed, "
+                f"and count as failed attempts that were paid for. The first: {errors[0][:200]}"
+            )
+    rewards = np.concatenate([columns.reward.ravel() for columns in graded.columns.values()])
+    if np.isnan(rewards).all():
+        yield "The pool has no rewards, so best-of-n and weighted votes were not tried."
+    elif (rewards < 0).any():
+        yield "Some rewards are negative, and a vote cannot be weighted by those."
+    if graded.unit != "dollars":
+        yield f"Costs are in {graded.unit}, since a model has no price or all are free."
+    if any(pool.programs[name].batched for name in graded.samples):
+        yield (
+            "The samples came through a Batch API, and so do the costs and times shown. Live calls "
+            "would cost twice as much, and be far quicker."
+        )
+    yield (
+        "Costs include judges, failures and the provider's prompt cache. They take the rate limit "
+        "as idle, so every parallel attempt is sent and billed in full. When it is full, as in a "
+        "batch, a setting marked 'parallel' costs what the same setting without that mark does."
+    )
