@@ -7,7 +7,7 @@ import os
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import manyways as _mw
 from manyways import (
@@ -38,14 +38,11 @@ from manyways import (
     OutputField,
     ParseError,
     Paused,
-    Pool,
     Prediction,
     QueueFullError,
     RateLimitError,
-    Report,
     Result,
     Score,
-    Setting,
     Signature,
     Step,
     Tool,
@@ -68,6 +65,17 @@ from ._prediction import Out
 from ._protocols import Model
 from ._runtime.bridge import block, blocking_context, blocking_iterator, would_deadlock
 from ._runtime.invoke import async_on_loop
+
+if TYPE_CHECKING:
+    from manyways import Pool, Report, Setting
+else:
+
+    def __getattr__(name: str) -> object:
+        """These load on first use, since they bring numpy or Starlette with them."""
+        if name not in __all__:
+            raise AttributeError(f"module 'manyways.blocking' has no attribute {name!r}")
+        return getattr(_mw, name)
+
 
 __all__ = [
     "BM25",
@@ -305,12 +313,12 @@ def sample(
     progress: bool | None = None,
     max_errors: int | None = None,
     patience: float = 600,
-) -> Pool:
+) -> "Pool":
     """`manyways.sample`, which blocks until it has the pool."""
     return block(partial(_mw.sample, **locals()))
 
 
-def tune(pool: Pool, metric: RewardFn, *, key: Callable[[Any], Any] | None = None) -> Report:
+def tune(pool: "Pool", metric: RewardFn, *, key: Callable[[Any], Any] | None = None) -> "Report":
     """`manyways.tune`, which blocks until it has the report."""
     return block(partial(_mw.tune, **locals()))
 

@@ -1,14 +1,14 @@
 """manyways batch: its options and its help."""
 
 import re
-import sys
 from typing import Any
 
 import click
 
-from .._errors import Error
 from .batch_job import BatchJob
-from .console import INTERRUPTED, exit_code, interrupt_on_signals, say, show_warnings_plainly
+from .console import (
+    run_command,
+)
 from .options import COUNT, FILE, RATE, pick
 from .programs import STRATEGIES
 
@@ -76,7 +76,9 @@ class _InSections(click.Command):
 @click.option("--cached-price", type=float, metavar="IN", help="The same for cached input.")
 @click.option("--cache", type=FILE, help="Keep replies in this file, and reuse them.")
 @click.option("--batch-api", is_flag=True, help="Use the provider's Batch API: slow, half price.")
-@click.option("--concurrency", type=COUNT, metavar="N", help="Rows at once (default 64).")
+@click.option(
+    "--concurrency", type=COUNT, metavar="N", help="How many run concurrently (default 64)."
+)
 @click.option("--rpm", type=RATE, metavar="N", help="At most N requests a minute.")
 @click.option("--tpm", type=RATE, metavar="N", help="At most N tokens a minute.")
 @click.option("--ray", is_flag=True, help="Run the rows on Ray: at RAY_ADDRESS, or here.")
@@ -111,14 +113,4 @@ def batch(**options: Any) -> None:
       1 some rows failed         4 the budget ran out
       2 a mistake in the set-up  130 interrupted
     """
-    show_warnings_plainly()
-    interrupt_on_signals()
-    try:
-        code = pick(BatchJob, options, options=options).run()
-    except Error as error:
-        say(f"Error: {error}")
-        code = exit_code(error)
-    except KeyboardInterrupt:
-        say("Interrupted. Run the same command to resume.")
-        code = INTERRUPTED
-    sys.exit(code)
+    run_command(lambda: pick(BatchJob, options, options=options).run())

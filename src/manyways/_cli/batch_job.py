@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from .._datasets.checkpoint import report_set_aside
 from .._datasets.inputs import inputs_from
 from .._datasets.journal import Journal
 from .._datasets.lines import is_done
-from .._datasets.runner import ROWS_AT_ONCE, Job, rows_at_once, run
+from .._datasets.runner import ROWS_AT_ONCE, Job, run
 from .._details import details
 from .._errors import BudgetExceeded, ConfigurationError, Error, InputError
 from .._modules.description import describe
@@ -22,10 +22,11 @@ from .._runtime.budget import Budget, spent
 from .._runtime.scope import context, current
 from .._text import error_text
 from . import dry_run
-from .console import OUT_OF_BUDGET, ROWS_FAILED, interrupt_on_signals, say, stop_gently
+from .console import OUT_OF_BUDGET, ROWS_FAILED, say, stop_gently
 from .input_file import InputFile, refuse_to_overwrite
 from .models import ModelOptions
 from .options import budget_from, pick
+from .placement import Placement
 from .programs import ProgramOptions
 
 _ERRORS_SHOWN = 3
@@ -45,21 +46,14 @@ class BatchJob:
     max_errors: int | None
     patience: float
     quiet: bool
-    ray: bool
-    actors: int | None
 
     def run(self) -> int:
         self._check_files()
         module = pick(ProgramOptions, self.options).load()
         pick(ModelOptions, self.options).apply([module], self.concurrency or ROWS_AT_ONCE)
         budget = budget_from(self.options)
-        if self.actors and not self.ray:
-            raise ConfigurationError("--actors goes with --ray.")
-        if self.ray and budget != Budget():
-            raise ConfigurationError(
-                "A budget is counted in one process, so it cannot go with --ray. Bound the job "
-                "with --limit and --param max_tokens=N, and see its highest cost with --dry-run."
-            )
+        self._placement = pick(Placement, self.options)
+        self._placement.check(budget)
         self._fields = describe(module).inputs
         self._file = pick(InputFile, self.options, modules=[module])
         # Read it through once, so that a broken file costs nothing.
@@ -79,16 +73,9 @@ class BatchJob:
         return self._run_and_export(module, self.output, total, budget)
 
     def _run_and_export(self, module: Module, output: Path, total: int, budget: Budget) -> int:
-        if self.ray:
-            from ..ray import connect
-
-            connect()
-            interrupt_on_signals()  # Ray has put in its own
+        self._placement.connect()
         if self.restart:
-            with Journal(output) as journal:
-                journal.forget_from(0)
-                if journal.compact():
-                    say(f"The earlier results were moved to {journal.replaced_path.name}.")
+            start_over(Journal(output))
         try:
             code = asyncio.run(self._run_rows(module, total, budget))
         except Error as error:
@@ -145,20 +132,6 @@ class BatchJob:
                 with contextlib.suppress(InputError):
                     yield inputs_from(row, self._fields)
 
-    @contextlib.asynccontextmanager
-    async def _placed(self, job: Job, module: Module) -> AsyncIterator[None]:
-        if not self.ray:
-            yield
-            return
-        from ..ray._pool import open_pool
-
-        home = pick(ProgramOptions, self.options).home()
-        async with open_pool(
-            module, home, self.actors, rows_at_once(self.concurrency, module)
-        ) as pool:
-            job.call = pool.call
-            yield
-
     async def _run_rows(self, module: Module, total: int, budget: Budget) -> int:
         job = Job(
             module,
@@ -170,9 +143,9 @@ class BatchJob:
             patience=self.patience,
             total=total,
         )
-        failed, out_of_budget = 0, False
+        failed, out_of_budget, home = 0, False, pick(ProgramOptions, self.options).home()
         with context(budget=budget), stop_gently(job.backlog.stop):
-            async with self._placed(job, module), run(job) as results:
+            async with self._placement.of(job, home), run(job) as results:
                 async for result in results:
                     pred = result.prediction
                     cut_short = pred is not None and details(pred).stop_reason == "budget"
@@ -189,3 +162,10 @@ class BatchJob:
         elif failed:
             say(f"The errors are in {self.output}. Run the same command to retry those rows.")
         return OUT_OF_BUDGET if out_of_budget else ROWS_FAILED if failed else 0
+
+
+def start_over(journal: Journal) -> None:
+    with journal:
+        journal.forget_from(0)
+        if journal.compact():
+            say(f"The earlier results were moved to {journal.replaced_path.name}.")

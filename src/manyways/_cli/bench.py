@@ -1,7 +1,6 @@
 """manyways bench."""
 
 import asyncio
-import os
 import sys
 from itertools import product
 from pathlib import Path
@@ -10,13 +9,12 @@ from typing import Any
 import click
 
 from .._compare.bench import Bench
-from .._compare.comparison import check_suffix
 from .._compare.variants import named_variants
 from .._datasets.program import all_models
 from .._engine.reward import RewardFn
 from .._errors import BudgetExceeded, ConfigurationError, Error
 from .._modules.description import describe
-from .._modules.module import Module, ModuleLike, forward_of
+from .._modules.module import Module, forward_of
 from .._modules.predict import Predict
 from .._runtime.scope import context
 from .._strategies.best_of_n import BestOfN
@@ -33,14 +31,14 @@ from .console import (
 )
 from .input_file import InputFile, refuse_to_overwrite
 from .loading import load_named
-from .models import ModelOptions
-from .options import COUNT, FILE, budget_from, pick
+from .models import OnModel, several_models
+from .options import COUNT, FILE, budget_from, check_report_paths, for_each_model, pick
 from .programs import REWARDED, SINGLE, STRATEGIES, ProgramOptions, reward_for
 
 _DEMO_ROWS = 60
+_MODEL_OPTIONS = ("model", "base_url", "param", "price", "cached_price", "rpm", "tpm")
 _AS_IN_BATCH = (
-    *("limit", "maps", "instructions", "match", "judge", "base_url", "param", "price", "rpm"),
-    *("cached_price", "extract", "escalate"),
+    *("limit", "maps", "instructions", "match", "judge", "param", "rpm", "extract", "escalate"),
     *("tpm", "budget_requests", "budget_tokens", "budget_cost", "budget_seconds", "separator"),
     *("encoding", "header_line", "sheet", "quiet"),
 )
@@ -52,17 +50,17 @@ _AS_IN_BATCH = (
 @click.option("--dry-run", is_flag=True, help="Only say the most it can cost.")
 @click.option("-y", "--yes", is_flag=True, help="Start without asking.")
 @click.option("--repeats", type=COUNT, default=1, metavar="N", help="Calls for each row [1].")
-@click.option("--concurrency", type=COUNT, default=4, metavar="N", help="Rows at once [4].")
+@click.option("--concurrency", type=COUNT, default=4, metavar="N", help="Concurrent rows [4].")
 @click.option("--strategy", type=click.Choice(STRATEGIES), multiple=True, help="For a signature.")
 @click.option("-n", "attempts", type=COUNT, multiple=True, metavar="N", help="Its attempts [5].")
 @click.option("--metric", metavar="FILE.py:NAME", help="Score with this function (row, pred).")
-@click.option("--model", help="Such as gpt-6-luna [the program's, or else the simulator].")
+@for_each_model
 def bench(**options: Any) -> None:
     """Set latency, spend and reward side by side, on the rows of a file.
 
     One program is run as sequential, concurrent and hedged. Several programs, or several of
-    --strategy and -n, are run against the first. PROGRAM and INPUT are as for `manyways batch`.
-    With neither, it runs a best of 8 on the simulator.
+    --model, --strategy and -n, are run against the first. PROGRAM and INPUT are as for `manyways
+    batch`. With neither, it runs a best of 8 on the simulator.
 
     \b
     Examples:
@@ -115,11 +113,14 @@ def _set_up(options: dict[str, Any]) -> tuple[Bench, list[Any]]:
     if len(options["arguments"]) == 1:
         raise ConfigurationError("Give a program, then a file of rows: job.py:solve rows.csv.")
     *programs, source = options["arguments"] or [None]
-    _check_outputs(options["output"], source)
+    check_report_paths(options["output"])
+    for path in options["output"] if source else ():
+        refuse_to_overwrite(Path(source), path)
     modules = _programs(programs, options) if programs else _demo(options)
-    variants = named_variants(modules if len(modules) > 1 else next(iter(modules.values())))
+    several = len(modules) > 1 or len(options["model"]) > 1
+    variants = modules if several else named_variants(next(iter(modules.values())))
     metric = _metric(variants, options)  # first, since its file may configure a model
-    _apply_model(variants, options)
+    variants = _on_models(variants, options)
     run = Bench(variants, metric, options["concurrency"], options["repeats"])
     run.judged = bool(options["judge"])
     if options["judge"] and not (options["match"] or options["metric"]):
@@ -140,17 +141,7 @@ def _set_up(options: dict[str, Any]) -> tuple[Bench, list[Any]]:
     return run, rows
 
 
-def _check_outputs(paths: list[Path], source: str | None) -> None:
-    """Before anything is spent."""
-    for path in paths:
-        check_suffix(path)
-        if not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
-            raise ConfigurationError(f"Cannot write {path}: its folder is missing or read-only.")
-        if source:
-            refuse_to_overwrite(Path(source), path)
-
-
-def _demo(options: dict[str, Any]) -> dict[str, ModuleLike]:
+def _demo(options: dict[str, Any]) -> dict[str, Module]:
     for name in "model", "strategy", "attempts", "instructions", "match", "judge", "maps":
         if options[name]:
             raise ConfigurationError("Those options need a program and a file of rows.")
@@ -161,13 +152,13 @@ def _demo(options: dict[str, Any]) -> dict[str, ModuleLike]:
     return {"demo": BestOfN(Predict("question -> answer"), 8, passes, 1)}
 
 
-def _programs(programs: list[str], options: dict[str, Any]) -> dict[str, ModuleLike]:
+def _programs(programs: list[str], options: dict[str, Any]) -> dict[str, Module]:
     """Each program with each strategy and N, named by what sets it apart."""
     choices = programs, options["strategy"] or [None], options["attempts"] or [None]
     if any(len(set(among)) < len(among) for among in choices):
         raise ConfigurationError("A program, a --strategy or an -n is given twice.")
     short = [name if "->" in name else name.rpartition(":")[2] for name in programs]
-    modules: dict[str, ModuleLike] = {}
+    modules: dict[str, Module] = {}
     for program, strategy, n in product(*choices):
         if strategy in SINGLE and len(choices[1]) > 1:
             n = None
@@ -181,18 +172,27 @@ def _programs(programs: list[str], options: dict[str, Any]) -> dict[str, ModuleL
             attempts=n,
             instructions=options["instructions"],
             match=options["match"] if rewarded and not options["judge"] else None,
-            **{name: options[name] for name in ("extract", "escalate", "param", "base_url")},
+            **{name: options[name] for name in ("extract", "escalate", "param")},
+            base_url=next(iter(options["base_url"]), None),
             judge=options["judge"] if rewarded else None,
         ).load()
     return modules
 
 
-def _apply_model(variants: dict[str, Module], options: dict[str, Any]) -> None:
-    modules, given = list(variants.values()), pick(ModelOptions, options)
-    if any(vars(given).values()):
-        if not (given.model or all_models(*modules)):
-            raise ConfigurationError("--base-url, --param, --price, --rpm and --tpm need --model.")
-        given.apply(modules, 8 * options["concurrency"])
+def _on_models(variants: dict[str, Module], options: dict[str, Any]) -> dict[str, Module]:
+    modules = list(variants.values())
+    if not any(options[name] for name in _MODEL_OPTIONS):
+        return variants
+    if not (options["model"] or all_models(*modules)):
+        raise ConfigurationError("--base-url, --param, --price, --rpm and --tpm need --model.")
+    models = several_models(options, modules, 8 * options["concurrency"])
+    if len(models) < 2:
+        return variants
+    return {
+        f"{name} {model}".strip(): OnModel(module, lm)
+        for model, lm in models.items()
+        for name, module in variants.items()
+    }
 
 
 def _metric(variants: dict[str, Module], options: dict[str, Any]) -> RewardFn | None:

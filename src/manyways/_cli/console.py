@@ -17,6 +17,21 @@ def exit_code(error: Error) -> int:
     return MISTAKE if isinstance(error, ConfigurationError | InputError) else STOPPED
 
 
+def run_command(job: Callable[[], int]) -> None:
+    """Run a job that can be resumed, and exit with its code."""
+    show_warnings_plainly()
+    interrupt_on_signals()
+    try:
+        code = job()
+    except Error as error:
+        say(f"Error: {error}")
+        code = exit_code(error)
+    except KeyboardInterrupt:
+        say("Interrupted. Run the same command to resume.")
+        code = INTERRUPTED
+    sys.exit(code)
+
+
 def say(text: str) -> None:
     # Not click.echo, which goes past the progress bar's hold on stderr and garbles it.
     print(printable(text), file=sys.stderr, flush=True)

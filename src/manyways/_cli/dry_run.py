@@ -14,14 +14,18 @@ from .._text import printable
 
 
 async def report(
-    module: Module, rows: Iterable[Mapping[str, Any]], budget: Budget, judged: bool
+    module: Module,
+    rows: Iterable[Mapping[str, Any]],
+    budget: Budget,
+    judges: int,
+    title: str = "Rows to run",
 ) -> None:
     count = size = 0
     first: Mapping[str, Any] | None = None
     for inputs in rows:
         first = inputs if first is None else first
         count, size = count + 1, size + size_of(inputs)
-    click.echo(f"Rows to run: {count:,}")
+    click.echo(f"{title}: {count:,}")
     if first is None:
         return
     if (request := await first_request(module, first)) is None:
@@ -31,7 +35,7 @@ async def report(
     click.echo(f"\nFirst prompt, for {body['model']}:")
     for message in messages:
         click.echo(f"--- {message['role']}\n{printable(show_sent(message))}")
-    most = most_spent(module, body, first, count, size, judged)
+    most = most_spent(module, body, first, count, size, judges)
     cost = "an unknown cost (give --price)" if most.cost is None else f"${most.cost:,.2f}"
     tokens, length = most.prompt_tokens + most.completion_tokens, output_cap(body)
     caps = [f"--budget-{name} {cap:.12g}" for name, cap in vars(budget).items() if cap is not None]

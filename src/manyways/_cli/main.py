@@ -5,6 +5,7 @@ import click
 from .batch import batch
 from .bench import bench
 from .serve import serve
+from .tune import tune
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -15,4 +16,5 @@ def main() -> None:
 
 main.add_command(batch)
 main.add_command(bench)
+main.add_command(tune)
 main.add_command(serve)

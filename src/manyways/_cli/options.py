@@ -1,12 +1,14 @@
 """The values that click has read, as objects."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from .._compare.comparison import check_suffix
 from .._errors import ConfigurationError
 from .._runtime.budget import Budget
 
@@ -31,3 +33,24 @@ def pairs(option: str, items: Sequence[str]) -> dict[str, str]:
         if not all(item.partition("=")):
             raise ConfigurationError(f"{option} takes NAME=VALUE; got {item!r}.")
     return dict(item.split("=", 1) for item in items)
+
+
+def for_each_model(command: Callable[..., None]) -> Callable[..., None]:
+    """The options of a command that takes --model more than once."""
+    each = "once for all models, or once for each."
+    for flag, kind, metavar, words in (
+        ("--cached-price", float, "IN", "The same for cached input."),
+        ("--price", (float, float), "IN OUT", f"Dollars a million tokens: {each}"),
+        ("--base-url", str, "URL", f"The server's address: {each}"),
+        ("--model", str, "NAME", "Such as gpt-6-luna. Give it again for another model."),
+    ):
+        command = click.option(flag, type=kind, multiple=True, metavar=metavar, help=words)(command)
+    return command
+
+
+def check_report_paths(paths: Sequence[Path]) -> None:
+    """Before anything is spent."""
+    for path in paths:
+        check_suffix(path)
+        if not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
+            raise ConfigurationError(f"Cannot write {path}: its folder is missing or read-only.")

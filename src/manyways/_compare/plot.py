@@ -135,7 +135,8 @@ def _labels(placed: list[tuple[Mark, list[Point]]], frame: _Box) -> Iterator[str
         taken.append(box)
         near = max(box[0], min(x, box[2])), max(box[1], min(y, box[3]))
         if math.dist(near, (x, y)) > 8:
-            yield f'<path stroke="gray" stroke-width=".6" d="M{x} {y}L{near[0]:.1f} {near[1]:.1f}"/>'
+            leader = f"M{x} {y}L{near[0]:.1f} {near[1]:.1f}"
+            yield f'<path stroke="gray" stroke-width=".6" d="{leader}"/>'
         yield f'<text class="name" x="{box[0]:.1f}" y="{box[3] - 3:.1f}">{escape(text)}</text>'
 
 

@@ -35,14 +35,15 @@ def size_of(value: Any) -> int:
 
 
 def most_spent(
-    module: Module, body: Json, inputs: Mapping[str, Any], count: int, size: int, judged: bool
+    module: Module, body: Json, inputs: Mapping[str, Any], count: int, size: int, judges: int
 ) -> Usage:
     """For `count` rows whose inputs have `size` in all, given one's inputs and first request."""
     cap, about = output_cap(body) or ASSUMED_CAP, describe(module)
     each, replies, characters, _ = workload(about)
     each = each or 2  # a function's modules cannot be seen
-    if judged:  # a judge reads each attempt, and may be asked twice
-        each, replies = each + 2 * (about.attempts or 0), replies + 3 * (about.attempts or 0)
+    # Each judge reads each attempt, and may be asked twice.
+    verdicts = judges * (about.attempts or 0)
+    each, replies = each + 2 * verdicts, replies + 3 * verdicts
     frame, requests = max(0, size_of(body) - size_of(inputs)), count * each
     prompt = math.ceil((each * (count * frame + size) + count * characters) / _BYTES_A_TOKEN)
     prompt += count * replies * cap

@@ -124,7 +124,7 @@ class Journal:
                         and self._starts[line["index"]] == position
                     ):
                         new.write(text)
-                    elif text.strip() and (line is None or is_done(line)):  # paid for, so kept
+                    elif text.strip() and (line is None or self._is_paid_for(line)):
                         old = old or stack.enter_context(self.replaced_path.open("ab"))
                         old.write(text)
                         set_aside += 1
@@ -141,6 +141,9 @@ class Journal:
             raise self._cannot_write(error) from None
         self._scan()
         return set_aside
+
+    def _is_paid_for(self, line: Json) -> bool:
+        return self._version != FORMAT_VERSION or is_done(line)
 
     def _scan(self) -> None:
         self._starts, self._lines, self._size = array("q"), 0, 0

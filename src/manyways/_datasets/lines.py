@@ -62,9 +62,7 @@ def _optional_parts(pred: Prediction) -> Json:
     if found.confidence is not None:
         parts["confidence"] = found.confidence
         parts["votes"] = [[readable(answer), votes] for answer, votes in found.tally.items()]
-    types = {name: _try_type(value) for name, value in pred}
-    if any(types.values()):
-        parts["types"] = {name: kind for name, kind in types.items() if kind}
+    parts |= output_types(pred)
     if found.history is not None:
         parts["history"] = found.history
     return parts

@@ -33,7 +33,7 @@ class Report:
         notes: What to bear in mind, such as that there are too few rows.
     """
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: Results, **limits: float | None) -> None:
         self._results, self.unit = results, results.unit
         self.settings = [results.setting(i, scores) for i, scores in enumerate(results.scores)]
         self.pass_at_k = {
@@ -47,7 +47,8 @@ class Report:
         for each in (self.settings[index] for index in self._by_cost):
             if not self.frontier or each.score > self.frontier[-1].score + 1e-9:
                 self.frontier.append(each)
-        self.recommend()
+        self._summary = self._choose(**limits)
+        self.notes = self._summary.notes()
 
     def best(
         self,
@@ -68,23 +69,6 @@ class Report:
         """
         return self._choose(max_cost, min_score, max_seconds).choice
 
-    def recommend(
-        self,
-        *,
-        max_cost: float | None = None,
-        min_score: float | None = None,
-        max_seconds: float | None = None,
-    ) -> None:
-        """Make the printed and saved report lead with what `best` returns for these limits.
-
-        Args:
-            max_cost: As for `best`.
-            min_score: As for `best`.
-            max_seconds: As for `best`.
-        """
-        self._summary = self._choose(max_cost, min_score, max_seconds)
-        self.notes = self._summary.notes()
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one page that loads nothing, or its figures as JSON.
 
@@ -102,7 +86,10 @@ class Report:
         return in_frame("Settings", page.document(self._summary), 900)
 
     def _choose(
-        self, max_cost: float | None, min_score: float | None, max_seconds: float | None
+        self,
+        max_cost: float | None = None,
+        min_score: float | None = None,
+        max_seconds: float | None = None,
     ) -> Summary:
         allowed = self._by_cost
         limits = {"cost": max_cost, "seconds": max_seconds}

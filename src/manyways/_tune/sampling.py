@@ -150,7 +150,7 @@ class Sampling:
         )
 
     def tasks(self) -> list[Task]:
-        """Row by row, so that a prompt is still in the provider's cache and a stop wastes little."""
+        """Row by row, so that the provider still holds a prompt, and a stop wastes little."""
         tasks = []
         for index, row in self._rows.items():
             for name in self.modules:

@@ -116,7 +116,7 @@ class Summary:
         ]
 
     def misses(self, most: int) -> tuple[str, list[list[str]]]:
-        """A sentence about the reward's mistakes, and the row, question and answers of the first."""
+        """A sentence about the reward's mistakes, and a line for each of the first few."""
         misses = self.results.misses
         rows = len({miss.row for miss in misses})
         said = f"On {rows:,} of the rows, the highest reward went to a wrong answer."

@@ -40,28 +40,30 @@ async def tune(pool: Pool, metric: RewardFn, *, key: Callable[[Any], Any] | None
     check_function("metric", metric, "row, pred")
     if key is not None:
         check_function("key", key, "pred")
+    return await anyio.to_thread.run_sync(Report, await work_out(pool, metric, key))
+
+
+async def work_out(pool: Pool, metric: RewardFn, key: Any) -> Results:
     graded = await grade(pool, metric, key)
-    # In a thread, since it computes for seconds.
-    return await anyio.to_thread.run_sync(_report, pool, graded, key, score_name(metric))
 
-
-def _report(pool: Pool, graded: Graded, key: Any, scored_by: str) -> Report:
-    plans = list(_plans(graded.columns))
-    scores, means = _replay(plans, graded.columns)
-    return Report(
-        Results(
+    def replay_all() -> Results:
+        plans = list(_plans(graded.columns))
+        scores, means = _replay(plans, graded.columns)
+        return Results(
             plans=plans,
             scores=scores,
             means=means,
             unit=graded.unit,
-            score_name=scored_by,
+            score_name=score_name(metric),
             ceilings={name: _ceiling(columns) for name, columns in graded.columns.items()},
             misses=list(_misses(pool, graded)),
             notes=[*graded.notes, *_caveats(pool, graded)],
             programs=pool.programs,
             key=key,
         )
-    )
+
+    # In a thread, since it computes for seconds.
+    return await anyio.to_thread.run_sync(replay_all)
 
 
 def _plans(models: Mapping[str, Columns]) -> Iterator[Plan]:
