@@ -8,7 +8,7 @@ import anyio
 import httpx
 import pydantic
 import pytest
-from helpers import URL, as_number, qa, use
+from helpers import URL, as_number, command, qa, use
 from wire_samples import check_request, response
 
 import manyways as mw
@@ -480,6 +480,32 @@ async def test_a_paused_row_says_so_and_keeps_its_state(shop, tmp_path):
     decided = [{"state": line["paused"]["state"], "decisions": {call["id"]: True}}]
     [result] = await mw.batch(agent.resume, decided)
     assert (result.prediction.answer, shop.log) == ("done", ["mail A", "refund A 5"])
+
+
+async def test_a_rerun_leaves_a_paused_row_paused(shop, tmp_path):
+    lm = use(one_row_pauses)
+    options = {"concurrency": 1, "checkpoint": tmp_path / "out.jsonl", "max_errors": 1}
+    _, first, _ = await mw.batch(shop.agent(), ROWS, **options)
+    _, again, _ = await mw.batch(shop.agent(), ROWS, **options)
+    assert (again.restored, len(lm.requests), str(again.error)) == (True, 3, str(first.error))
+    assert (again.error.calls, again.error.state) == (first.error.calls, first.error.state)
+    await approve(shop.agent(), again.error)
+    assert shop.log == ["mail A", "refund A 5"]
+
+
+def test_the_command_names_paused_rows_and_never_drops_their_states(tmp_path):
+    (tmp_path / "in.csv").write_text("question\nhello\nrefund\n")
+    (tmp_path / "job.py").write_text(
+        "import test_approval as t\nt.use(t.one_row_pauses)\nagent = t.Shop().agent()\n"
+    )
+    arguments = "batch", "job.py:agent", "in.csv", "-o", "out.jsonl"
+    for _ in range(2):
+        code, output = command(tmp_path, *arguments)
+        assert (code, "Row 1 is paused" in output, "retry" in output) == (1, True, False)
+    assert "1 done (1 earlier), 0 failed, 1 paused, 0 requests" in output
+    before = (tmp_path / "out.jsonl").read_text()
+    command(tmp_path, *arguments, "--restart")
+    assert (tmp_path / "out.jsonl.replaced").read_text() == before
 
 
 def test_a_description_shows_which_tools_need_approval(shop):

@@ -110,7 +110,7 @@ def batch(**options: Any) -> None:
     \b
     Exit codes:
       0 every row is done        3 a fault stopped the run
-      1 some rows failed         4 the budget ran out
+      1 rows failed or paused    4 the budget ran out
       2 a mistake in the set-up  130 interrupted
     """
     run_command(lambda: pick(BatchJob, options, options=options).run())

@@ -12,10 +12,10 @@ from .._datasets.cells import changed_columns, record
 from .._datasets.checkpoint import report_set_aside
 from .._datasets.inputs import inputs_from
 from .._datasets.journal import Journal
-from .._datasets.lines import is_done
+from .._datasets.lines import is_kept
 from .._datasets.runner import ROWS_AT_ONCE, Job, run
 from .._details import details
-from .._errors import BudgetExceeded, ConfigurationError, Error, InputError
+from .._errors import BudgetExceeded, ConfigurationError, Error, InputError, Paused
 from .._modules.description import describe
 from .._modules.module import Module
 from .._runtime.budget import Budget, spent
@@ -127,7 +127,7 @@ class BatchJob:
                 if isinstance(row, InputError):
                     continue
                 line = journal.get(index) if journal else None
-                if line and is_done(line) and not changed_columns(line, record(row), self._fields):
+                if line and is_kept(line) and not changed_columns(line, record(row), self._fields):
                     continue
                 with contextlib.suppress(InputError):
                     yield inputs_from(row, self._fields)
@@ -143,7 +143,8 @@ class BatchJob:
             patience=self.patience,
             total=total,
         )
-        failed, out_of_budget, home = 0, False, pick(ProgramOptions, self.options).home()
+        failed, paused, out_of_budget = 0, 0, False
+        home = pick(ProgramOptions, self.options).home()
         with context(budget=budget), stop_gently(job.backlog.stop):
             async with self._placement.of(job, home), run(job) as results:
                 async for result in results:
@@ -153,15 +154,24 @@ class BatchJob:
                         out_of_budget = True
                         if spent(current().accounts):
                             job.backlog.close()
+                    elif isinstance(result.error, Paused):
+                        paused += 1
+                        if paused <= _ERRORS_SHOWN:
+                            say(f"Row {result.index} is paused. {result.error}")
                     elif result.error is not None:
                         failed += 1
                         if failed <= _ERRORS_SHOWN:
                             say(f"Row {result.index} failed: {error_text(result.error, 300)}")
+        if paused:
+            say(
+                f"The paused rows' calls and states are in {self.output}. Pass them to the "
+                "agent's resume method; running this command again leaves them paused."
+            )
         if out_of_budget:
             say("The budget ran out. Run the same command to spend it again on the rest.")
         elif failed:
             say(f"The errors are in {self.output}. Run the same command to retry those rows.")
-        return OUT_OF_BUDGET if out_of_budget else ROWS_FAILED if failed else 0
+        return OUT_OF_BUDGET if out_of_budget else ROWS_FAILED if failed or paused else 0
 
 
 def start_over(journal: Journal) -> None:

@@ -18,7 +18,7 @@ from .cells import changed_columns, record
 from .fingerprint import fingerprint
 from .fingerprint_v1 import fingerprint_v1, is_v1
 from .journal import Journal
-from .lines import from_line, is_done, to_line
+from .lines import from_line, is_kept, to_line
 from .values import Rebuilder
 
 
@@ -62,7 +62,7 @@ class Checkpoint:
 
     def restore(self, index: int, row: Row, recorded: Json) -> Result | None:
         line = self._journal.get(index)
-        if not (line and is_done(line)):
+        if not (line and is_kept(line)):
             return None
         if not (changed := changed_columns(line, recorded, self._inputs)):
             return from_line(line, row, self._rebuilder)

@@ -13,7 +13,7 @@ import filelock
 
 from .._errors import ConfigurationError, Error
 from .._protocols import Json
-from .lines import FORMAT_VERSION, OPENING, is_done
+from .lines import FORMAT_VERSION, OPENING, is_done, is_kept
 
 _KEYS = {
     "index",
@@ -143,7 +143,7 @@ class Journal:
         return set_aside
 
     def _is_paid_for(self, line: Json) -> bool:
-        return self._version != FORMAT_VERSION or is_done(line)
+        return self._version != FORMAT_VERSION or is_kept(line)
 
     def _scan(self) -> None:
         self._starts, self._lines, self._size = array("q"), 0, 0

@@ -72,6 +72,11 @@ def is_done(line: Json) -> bool:
     return line["error"] is None and line["outputs"] is not None and line["stop_reason"] != "budget"
 
 
+def is_kept(line: Json) -> bool:
+    """Whether a rerun leaves the row alone. Starting a paused row over would repeat its tools."""
+    return is_done(line) or "paused" in line
+
+
 def from_line(line: Json, row: dict[str, Any], rebuilder: Rebuilder) -> Result:
     pred = outputs_from(line, rebuilder)
     if pred is not None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import anyio
 
+from .._errors import Paused
 from .._result import Result
 from .._runtime.loops import task_group
 from .._usage import Usage, add_up, dollars
@@ -33,8 +34,11 @@ class Progress:
         found = details_of(result)
         counts = self._counts
         counts["rows"] += 1
-        counts["failed"] += result.error is not None
+        counts["paused" if isinstance(result.error, Paused) else "failed"] += (
+            result.error is not None
+        )
         counts["restored"] += result.restored
+        counts["earlier"] += result.restored and result.error is None
         counts["judged"] += found.passed is not None
         counts["passed"] += bool(found.passed)
         if not result.restored:
@@ -90,9 +94,11 @@ class Progress:
 
     def _outcomes(self) -> str:
         n = self._counts
-        parts = [f"{n['rows'] - n['failed']:,} done", f"{n['failed']:,} failed"]
-        if n["restored"]:
-            parts[0] += f" ({n['restored']:,} earlier)"
+        parts = [f"{n['rows'] - n['failed'] - n['paused']:,} done", f"{n['failed']:,} failed"]
+        if n["earlier"]:
+            parts[0] += f" ({n['earlier']:,} earlier)"
+        if n["paused"]:
+            parts.append(f"{n['paused']:,} paused")
         if n["judged"]:
             parts.append(f"{n['passed'] / n['judged']:.0%} passed")
         return ", ".join(parts)

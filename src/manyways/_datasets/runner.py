@@ -18,6 +18,7 @@ from .._errors import (
     Error,
     InputError,
     LMTimeoutError,
+    Paused,
 )
 from .._modules.description import describe
 from .._modules.module import Module, ModuleLike, as_module
@@ -222,7 +223,7 @@ class _Runner:
 
     def _count(self, result: Result) -> None:
         error, most = result.error, self._job.max_errors
-        if error is None:
+        if error is None or isinstance(error, Paused):
             self._successes += not result.restored
             self._timeouts *= result.restored
             return

@@ -100,7 +100,8 @@ class Pool:
 
     def _result(self, row: Row, line: bytes, failure: _Failure | None, throttled: int) -> Result:
         result = from_line(json.loads(line), row, self._rebuilder)
-        error = failure.error() if failure else None
+        # A pause is in the line itself, with its calls and its state.
+        error = result.error or (failure.error() if failure else None)
         return replace(result, error=error, restored=False, throttled=throttled)
 
 
