@@ -68,7 +68,7 @@ class Judges(Recorded):
 class Case:
     def __init__(self, lines: list[dict]) -> None:
         self.rows = [{"messages": str(n), "truth": line["truth"]} for n, line in enumerate(lines)]
-        by_model = [line.get("models", {"flash": line}) for line in lines]
+        by_model = [line.get("models", {"gemini": line}) for line in lines]
         self.models = [
             Recorded(name, [each[name] for each in by_model], price)
             for name, price in zip(by_model[0], PRICES, strict=False)
@@ -114,9 +114,9 @@ def against_reference(report: mw.Report) -> None:
     table(["Setting", "tune", "Reference", "Difference"], lines)
 
 
-async def against_real_runs(case: Case, report: mw.Report, runs: int, most: int | None) -> None:
+async def against_real_runs(case: Case, report: mw.Report, runs: int) -> None:
     gaps = []
-    for setting in report.frontier[:most]:
+    for setting in report.frontier:
         before, scores, seconds = case.total("dollars"), [], []
 
         async def call(row: dict, module=setting.module, scores=scores, seconds=seconds) -> None:
@@ -196,30 +196,33 @@ def read(folder: Path) -> dict[str, list[dict]]:
     }
 
 
-async def main(folder: Path, runs: int, pools: int, size: int, most: int, page: Path) -> None:
-    for name, lines in read(folder).items():
+async def main(options: argparse.Namespace) -> None:
+    for name, lines in read(options.folder).items():
         case = Case(lines)
         report = await mw.tune(await case.sample(), is_right)
         print(f"{name}\n\n{report}\n")
-        if page:
-            report.save(page / f"{name}.html")
-        if runs:
+        if options.pages:
+            report.save(options.pages / f"{name}.html")
+        if "real" in options.parts:
             # With few questions, the real runs need more orders to be as exact.
-            await against_real_runs(case, report, runs * max(1, 150 // len(lines)), most)
-        if case.reward:
+            await against_real_runs(case, report, options.runs * max(1, 150 // len(lines)))
+        if case.reward and "reference" in options.parts:
             against_reference(report)
+        if case.reward and "requests" in options.parts:
             await against_compare(lines)
-            await at_scale(lines, size)
-    await with_no_signal(pools, size // 3)
+        if case.reward and "scale" in options.parts:
+            await at_scale(lines, options.size)
+    if "null" in options.parts:
+        await with_no_signal(options.pools, options.size // 3)
 
 
 if __name__ == "__main__":
+    parts = ["reference", "real", "requests", "scale", "null"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--runs", type=int, default=48, help="real runs of each row and setting")
+    parser.add_argument("--parts", nargs="*", choices=parts, default=parts)
+    parser.add_argument("--runs", type=int, default=32, help="real runs of each row and setting")
     parser.add_argument("--pools", type=int, default=30, help="pools with no better setting")
     parser.add_argument("--size", type=int, default=300, help="questions in the timed pool")
-    parser.add_argument("--most", type=int, help="run only this many frontier settings")
-    parser.add_argument("--page", type=Path, help="a folder in which to save the reports")
-    options = vars(parser.parse_args()).values()
-    trio.run(main, *options, clock=trio.testing.MockClock(autojump_threshold=0))
+    parser.add_argument("--pages", type=Path, help="a folder in which to save the reports")
+    trio.run(main, parser.parse_args(), clock=trio.testing.MockClock(autojump_threshold=0))

@@ -22,7 +22,21 @@ StopReason = Literal["threshold", "exhausted", "budget", "agreement", "finished"
 
 @dataclass(slots=True, kw_only=True)
 class Call:
-    """One request: the exact body that was sent, and the reply as it came."""
+    """One request: the exact body that was sent, and the reply as it came.
+
+    Attributes:
+        model: The model's name.
+        messages: The conversation that was sent, with any system prompt first.
+        request: The request's whole JSON body.
+        status: "completed", "failed" or "cancelled".
+        reply: The reply's text.
+        response: The reply's whole JSON body. It is None for a reply from the cache.
+        error: Why it failed, if it did.
+        cached: True if our cache answered it, so that nothing was sent.
+        usage: Its tokens and cost.
+        started: When it was sent, in monotonic seconds.
+        ended: When it ended.
+    """
 
     model: str
     messages: list[dict[str, Any]] = field(repr=False)
@@ -63,11 +77,24 @@ class Produced:
 
 @dataclass(slots=True, kw_only=True)
 class Attempt:
-    """One run of a strategy's module, with its reward. Times are monotonic seconds.
+    """One run of a strategy's module, with its reward.
 
-    `parent` is the attempt that it builds on, and `lm` the model that its predictors use unless
-    they have their own. `rollout` is the id that keeps it apart from the others in the cache.
-    `trace` has what each of its predictors produced, until its run ends.
+    Attributes:
+        index: Its number within its strategy, counting from 0.
+        status: "completed" or "failed". It is "cancelled" until then, and if it never ends.
+        prediction: What the module returned.
+        reward: Its reward, if it was scored.
+        passed: Whether the reward reached the threshold.
+        feedback: The advice that its reward or `Refine` gave about it.
+        error: What the module or the reward raised, if anything.
+        calls: Its requests, including those of its reward.
+        started: When it started, in monotonic seconds.
+        ended: When it ended.
+        threshold: The reward that it needed in order to pass.
+        parent: The attempt that it builds on.
+        lm: The model that its predictors use unless they have their own.
+        rollout: The id that keeps its replies apart from other attempts' in the cache.
+        trace: What each of its predictors produced. It is emptied when the run ends.
     """
 
     index: int
@@ -94,7 +121,16 @@ class Attempt:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
-    """One action of a ReAct run. `tool` is None where the model called nothing."""
+    """One action of a `ReAct` run.
+
+    Attributes:
+        hop: The number of the agent's step. Tool calls that were made together share it.
+        thought: What the model wrote before it acted.
+        tool: The tool's name, or None if the model called nothing.
+        args: The arguments that the model gave.
+        observation: The result or the error, as the model saw it.
+        failed: Whether the call failed.
+    """
 
     hop: int
     thought: str

@@ -25,6 +25,9 @@ class Prediction:
     """Named output fields, read as `pred.answer` or `pred["answer"]`.
 
     It has no public attributes, so a field may have any name. Iterating gives (name, value) pairs.
+
+    Args:
+        **fields: The outputs by name.
     """
 
     # The details have a slot so that vars(), and whatever serialises through it, sees only fields.

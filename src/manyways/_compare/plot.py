@@ -22,9 +22,10 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-
 i { display: inline-block; width: 10px; height: 10px; border-radius: 5px; margin-right: 6px }
 svg { width: 100% } text { fill: currentColor; font-size: 11px; text-anchor: middle }
 text.y { text-anchor: end } .grid { stroke: var(--soft) }
-text.name { text-anchor: start; stroke: Canvas; stroke-width: 3; paint-order: stroke }
+.name text { text-anchor: start; stroke: Canvas; stroke-width: 3; paint-order: stroke }
+.name text { fill: color-mix(in srgb, currentColor 65%, CanvasText) } .name path { stroke-width: 1 }
 g path { fill: none; stroke: currentColor; stroke-width: 2 } circle { fill: currentColor }
-.dot path { stroke-width: 1.5; opacity: .5 } .speck { opacity: .45 }
+.dot path { stroke-width: 3; opacity: .25 } .speck { opacity: .45 }
 .dashed path { stroke-dasharray: 5 4; stroke-width: 1.5 }
 """
 VIEWPORT = '<meta name="viewport" content="width=device-width">'
@@ -32,7 +33,7 @@ VIEWPORT = '<meta name="viewport" content="width=device-width">'
 # Okabe and Ito's, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _LEFT, _TOP, _RIGHT_MARGIN, _BOTTOM_MARGIN = 56, 10, 20, 44
-_LETTER, _LINE = 5.9, 13
+_LETTER, _LINE = 6.1, 14
 
 
 @dataclass(frozen=True)
@@ -113,39 +114,46 @@ def _shape(mark: Mark, points: list[Point]) -> str:
 
 
 def _labels(placed: list[tuple[Mark, list[Point]]], frame: _Box) -> Iterator[str]:
-    """Each label goes in the nearest free place. If that is not beside its point, a line leads."""
+    """Each label goes near its point, on no other label and over as little else as it can."""
     named = [
-        (shorten(mark.label, 46), points[0 if mark.kind == "dot" else -1])
+        (mark, points[0 if mark.kind == "dot" else -1])
         for mark, points in placed
         if mark.kind in ("dot", "dashed")
     ]
-    taken: list[_Box] = [(x - 5, y - 5, x + 5, y + 5) for _, (x, y) in named]
-    for text, (x, y) in named:
-        width = _LETTER * len(text)
-        lefts = x + 7, x - 7 - width, max(frame[0], min(x - width / 2, frame[2] - width))
-        boxes = [
-            (left, y + (step - 0.5) * _LINE, left + width, y + (step + 0.5) * _LINE)
-            for step in sorted(range(-9, 10), key=abs)
-            for left in lefts
-        ]
-        free = (box for box in boxes if _within(box, frame) and not _hits(box, taken))
-        box = next(free, None)
-        if box is None:
+    taken: list[_Box] = [(x - 6, y - 6, x + 6, y + 6) for _, (x, y) in named]
+    ink = [(x, y, x, y) for mark, points in placed if mark.kind != "dot" for x, y in points]
+    for mark, point in named:
+        text = shorten(mark.label, 44)
+        places = _places(point, _LETTER * len(text), frame)
+        free = [box for box in places if not _hits(box, taken)]
+        if not free:
             continue
+        costs = [math.dist(_nearest(box, point), point) + 25 * _hits(box, ink) for box in free]
+        box = free[costs.index(min(costs))]
         taken.append(box)
-        near = max(box[0], min(x, box[2])), max(box[1], min(y, box[3]))
-        if math.dist(near, (x, y)) > 8:
-            leader = f"M{x} {y}L{near[0]:.1f} {near[1]:.1f}"
-            yield f'<path stroke="gray" stroke-width=".6" d="{leader}"/>'
-        yield f'<text class="name" x="{box[0]:.1f}" y="{box[3] - 3:.1f}">{escape(text)}</text>'
+        x, y = _nearest(box, point)
+        leader = f"M{point[0]} {point[1]}L{x:.1f} {y:.1f}"
+        yield (
+            f'<g class="name" color="{colour(mark.series)}"><path d="{leader}"/>'
+            f'<text x="{box[0] + 2:.1f}" y="{box[3] - 3:.1f}">{escape(text)}</text></g>'
+        )
 
 
-def _within(box: _Box, frame: _Box) -> bool:
-    return box[0] >= frame[0] and box[1] >= frame[1] and box[2] <= frame[2] and box[3] <= frame[3]
+def _places(point: Point, width: float, frame: _Box) -> Iterator[_Box]:
+    x, y = point
+    for left in x + 8, x - 8 - width, max(frame[0], min(x - width / 2, frame[2] - width)):
+        for step in range(-12, 13):
+            top = y + (step - 0.5) * _LINE
+            if frame[0] <= left <= frame[2] - width and frame[1] <= top <= frame[3] - _LINE:
+                yield left, top, left + width, top + _LINE
 
 
-def _hits(box: _Box, others: list[_Box]) -> bool:
-    return any(box[0] < b[2] and b[0] < box[2] and box[1] < b[3] and b[1] < box[3] for b in others)
+def _nearest(box: _Box, point: Point) -> Point:
+    return max(box[0], min(point[0], box[2])), max(box[1], min(point[1], box[3]))
+
+
+def _hits(box: _Box, others: list[_Box]) -> int:
+    return sum(box[0] < b[2] and b[0] < box[2] and box[1] < b[3] and b[1] < box[3] for b in others)
 
 
 def _scale(

@@ -106,7 +106,12 @@ class enter:
 def configure(
     *, lm: Model | EllipsisType | None = ..., retriever: Retriever | EllipsisType | None = ...
 ) -> None:
-    """Set the process's default model or retriever. None clears one."""
+    """Set defaults for the whole process. An argument that is left out keeps its value.
+
+    Args:
+        lm: The model for predictors that are given no other. None clears it.
+        retriever: What `Retrieve` and ReAct's search use. None clears it.
+    """
     global _defaults
     if lm is not ...:
         _defaults = _defaults._replace(lm=check_lm(lm))

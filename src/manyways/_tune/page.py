@@ -16,7 +16,8 @@ pre { padding: 10px; background: var(--soft); white-space: pre-wrap; user-select
 p { margin: 6px 0 } .key span { display: inline-block; margin-right: 16px } li { margin: 4px 0 }
 table { width: 100% } .scrolls { overflow-x: auto } tr { border-bottom: 1px solid var(--soft) }
 th, td { padding: 3px 12px 3px 0; text-align: left; vertical-align: top }
-.figures :is(th, td) + * { text-align: right } .figures td { white-space: nowrap }
+.figures :is(th, td) + * { text-align: right } .figures td + td { white-space: nowrap }
+.figures td:first-child { min-width: 9em }
 .misses td { overflow-wrap: anywhere; min-width: 5em } .narrow { display: none }
 @media (max-width: 600px) { .narrow { display: block } .wide { display: none } }
 """
@@ -83,7 +84,7 @@ def _in_two_widths(summary: Summary, marks: list[Mark], x_label: str) -> str:
     """Text scales with its picture, so a phone gets a narrower picture and not a smaller one."""
     y_label = summary.results.score_name + (", %" if summary.results.is_share else "")
     parts = []
-    for name, size in ("wide", (780, 420)), ("narrow", (366, 440)):
+    for name, size in ("wide", (780, 440)), ("narrow", (366, 440)):
         svg = plot(marks, x_label, y_label, x_scale="log", y_from_zero=False, size=size)
         parts.append(f'<div class="{name}">{svg}</div>')
     return "".join(parts)

@@ -42,16 +42,17 @@ class Summary:
         choice, single = self.choice, self.settings[self._singles[self.choice.model]]
         price = f"{figure(choice.cost)} {self.results.unit} a call"
         if self.calls > 1:
-            price = f"${figure(self.calls * choice.cost)} for 1,000 calls"
-        said = f"Use {choice.label}, which scores {self.score(choice.score)} at {price}"
+            dollars = self.calls * choice.cost
+            price = f"${f'{dollars:,.2f}' if dollars >= 1 else figure(dollars)} for 1,000 calls"
+        said = f'Use "{choice.label}", which scores {self.score(choice.score)} at {price}'
         if choice.strategy == "once":
             return f"{said}; no setting within the limits is clearly worth more."
         gain = self._gain(self._held_out - self.results.scores[self._singles[choice.model]])
         times = f", for {choice.cost / single.cost:.1f} times the cost" if single.cost else ""
         return f"{said}: {gain} over one call of {choice.model}{times}."
 
-    def score(self, value: float) -> str:
-        return f"{value:.1%}" if self.results.is_share else f"{value:,.3f}"
+    def score(self, value: float, digits: int = 1) -> str:
+        return f"{value:.{digits}%}" if self.results.is_share else f"{value:,.{digits + 2}f}"
 
     def _gain(self, gains: Array) -> str:
         low, high = t_interval(gains.tolist())
@@ -75,11 +76,15 @@ class Summary:
         return [quickest] if quickest.seconds < 0.8 * self.chosen.seconds - 0.01 else []
 
     def table(self) -> list[list[str]]:
-        name = self.results.score_name
-        lines = [["Setting", name, "95% interval", self.cost_name, "Samples", "Seconds"]]
+        cost = "$/1,000 calls" if self.calls > 1 else self.results.unit.title()
+        lines = [["Setting", "Score", "95% interval", cost, "Samples", "Seconds"]]
         for each in sorted(self.shown(), key=lambda each: each.cost):
-            interval = " to ".join(self.score(end) for end in each.interval)
-            spent = figure(self.calls * each.cost), f"{each.samples:.1f}", f"{each.seconds:.2f}"
+            interval = " to ".join(self.score(end, digits=0) for end in each.interval)
+            spent = (
+                figure(self.calls * each.cost),
+                f"{each.samples:.1f}",
+                f"{each.seconds:.{2 if each.seconds < 10 else 0}f}",
+            )
             mark = " (chosen)" if each is self.chosen else ""
             lines.append([each.label + mark, self.score(each.score), interval, *spent])
         return lines
@@ -110,9 +115,9 @@ class Summary:
         if rows >= ENOUGH_ROWS and not low < 0 < high:
             return []
         return [
-            f"Too few rows to tell the settings apart. With {rows:,}, the highest scorer differs "
-            f"from the best single call by {self._gain(gains)}. It would take about "
-            f"{rows_needed(gains):,} rows to show a real difference of that size."
+            f"Too few rows to tell whether any setting beats '{self.settings[single].label}'. On "
+            f"{rows:,} rows, the highest of them differs by {self._gain(gains)}. It would take "
+            f"about {rows_needed(gains):,} rows to show a real difference of that size."
         ]
 
     def misses(self, most: int) -> tuple[str, list[list[str]]]:
@@ -126,7 +131,7 @@ class Summary:
 
     def _miss(self, miss: Miss) -> list[str]:
         answers = [
-            f"{one_line(text, 200)} (reward {'none' if reward is None else f'{reward:.3g}'})"
+            f"{one_line(text, 200) or 'no answer'} (reward {'none' if reward is None else f'{reward:.3g}'})"
             for text, reward in (miss.picked, miss.right)
         ]
         model = f", {miss.model}" if len(self._singles) > 1 else ""

@@ -21,8 +21,10 @@ from .replay import Array, Columns, Replay, cascade
 from .report import Report
 from .results import Miss, Results
 
-# How many orders each row's samples are tried in, and the most values in one array at a time.
-_ORDERS, _AT_A_TIME = 128, 100_000
+# How many orders each row's samples are tried in. Few rows need more of them to be as exact.
+_FEWEST_ORDERS, _MOST_ORDERS, _RUNS = 128, 512, 40_000
+# The most values in one array, so that memory does not grow with the rows.
+_AT_A_TIME = 100_000
 
 
 async def tune(pool: Pool, metric: RewardFn, *, key: Callable[[Any], Any] | None = None) -> Report:
@@ -81,7 +83,8 @@ def _replay(plans: list[Plan], models: Mapping[str, Columns]) -> tuple[Array, Ar
     """Each plan's score on each row, and its mean cost, seconds and samples."""
     rows = len(next(iter(models.values())).score)
     widest = max(columns.score.shape[1] for columns in models.values())
-    orders = widest * math.ceil(_ORDERS / widest)
+    wanted = min(max(_FEWEST_ORDERS, _RUNS / rows), _MOST_ORDERS)
+    orders = widest * math.ceil(wanted / widest)
     step, random = max(1, _AT_A_TIME // (orders * widest)), np.random.default_rng(0)
     scores, totals = np.zeros((len(plans), rows)), np.zeros((len(plans), 3))
     for start in range(0, rows, step):
@@ -168,6 +171,6 @@ def _caveats(pool: Pool, graded: Graded) -> Iterator[str]:
         )
     yield (
         "Costs include judges, failures and the provider's prompt cache. They take the rate limit "
-        "as idle, so every parallel attempt is sent and billed in full. When it is full, as in a "
-        "batch, a setting marked 'parallel' costs what the same setting without that mark does."
+        "(the quota) as idle, so every parallel attempt is sent and billed in full. On a full "
+        "quota, a setting marked 'parallel' costs what the same one without that mark does."
     )
