@@ -67,7 +67,7 @@ from ._runtime.bridge import block, blocking_context, blocking_iterator, would_d
 from ._runtime.invoke import async_on_loop
 
 if TYPE_CHECKING:
-    from manyways import Pool, Report, Setting
+    from manyways import Pool, Report, Setting, asgi
 else:
 
     def __getattr__(name: str) -> object:
@@ -134,6 +134,7 @@ __all__ = [
     "Vote",
     "as_completed",
     "as_dict",
+    "asgi",
     "batch",
     "compare",
     "configure",

@@ -109,7 +109,8 @@ class Quirks:
         if "thinking" in said and any(message.echo for message in request.messages):
             # Signed thinking is bound to the turns before it, which trimming may have changed.
             return replace(request, messages=[replace(m, echo=None) for m in request.messages])
-        if sent.tools and _TOOLS.search(said):
+        # Tools that the caller wrote in OpenAI's form may be at fault, and must not affect others.
+        if sent.tools and not sent.tools[0].raw and _TOOLS.search(said):
             _log.info("%s refuses native tools; describing them in the prompt", self._endpoint)
             self._refused_tools.add(_tools(request))
             return request

@@ -20,6 +20,7 @@ th, td { padding: 3px 12px 3px 0; text-align: left; vertical-align: top }
 .figures td:first-child { min-width: 9em }
 .misses td { overflow-wrap: anywhere; min-width: 5em } .narrow { display: none }
 @media (max-width: 600px) { .narrow { display: block } .wide { display: none } }
+@media (max-width: 600px) { table { font-size: 12px } }
 """
 
 

@@ -130,9 +130,9 @@ class Summary:
         return said, [self._miss(miss) for miss in misses[:most]]
 
     def _miss(self, miss: Miss) -> list[str]:
-        answers = [
-            f"{one_line(text, 200) or 'no answer'} (reward {'none' if reward is None else f'{reward:.3g}'})"
-            for text, reward in (miss.picked, miss.right)
-        ]
+        answers = []
+        for text, reward in miss.picked, miss.right:
+            given = "no reward" if reward is None else f"reward {reward:.3g}"
+            answers.append(f"{one_line(text, 200) or 'no answer'} ({given})")
         model = f", {miss.model}" if len(self._singles) > 1 else ""
         return [f"{miss.row}{model}", one_line(miss.question, 300), *answers]
