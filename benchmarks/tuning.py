@@ -13,7 +13,7 @@ import trio.testing
 from harness import table
 
 import manyways as mw
-from manyways import lowlevel
+from manyways import blocking, lowlevel
 
 # From the notes that come with the pools: (strategy, stops early) and the scores at N = 4, 8, 16.
 REFERENCE = {
@@ -90,6 +90,11 @@ class Case:
         return await mw.sample(self.modules, self.rows, 16, reward_fn=self.reward, progress=False)
 
 
+def tune(pool: mw.Pool, metric) -> mw.Report:
+    """Off the virtual clock, whose loop would spin and slow the thread that computes."""
+    return blocking.tune(pool, metric)
+
+
 async def is_right(row: dict, pred: mw.Prediction) -> bool:
     return pred.answer == row["truth"]
 
@@ -164,7 +169,7 @@ async def with_no_signal(pools: int, size: int) -> None:
             approvals = [draw.randrange(7) for _ in answers]
             lines.append({"truth": "", "answers": answers, "approvals": approvals})
             lines[-1]["tokens"] = [100] * 16
-        report = await mw.tune(await Case(lines).sample(), lambda row, pred: "yes" in pred.answer)
+        report = tune(await Case(lines).sample(), lambda row, pred: "yes" in pred.answer)
         once = report.settings[0].score
         claimed.append(100 * (report.best().score - once))
         naive.append(100 * (report.frontier[-1].score - once))
@@ -178,10 +183,10 @@ async def at_scale(lines: list[dict], size: int) -> None:
         rows = (lines * count)[:count]
         case = Case([line | {"models": {"small": line, "large": line}} for line in rows])
         pool, start = await case.sample(), time.perf_counter()
-        settings = len((await mw.tune(pool, is_right)).settings)
+        settings = len((tune(pool, is_right)).settings)
         seconds = time.perf_counter() - start
         tracemalloc.start()
-        await mw.tune(pool, is_right)
+        tune(pool, is_right)
         figures.append(
             [count, settings, f"{seconds:.1f}", tracemalloc.get_traced_memory()[1] >> 20]
         )
@@ -199,7 +204,7 @@ def read(folder: Path) -> dict[str, list[dict]]:
 async def main(options: argparse.Namespace) -> None:
     for name, lines in read(options.folder).items():
         case = Case(lines)
-        report = await mw.tune(await case.sample(), is_right)
+        report = tune(await case.sample(), is_right)
         print(f"{name}\n\n{report}\n")
         if options.pages:
             report.save(options.pages / f"{name}.html")

@@ -229,6 +229,18 @@ async def test_the_owners_parameters_cap_the_clients(of_model, of_chat, asked, s
     assert lm.requests[0].body == {"model": "fake", "messages": HELLO, **sent}
 
 
+async def test_a_signature_with_no_history_input_still_sees_the_earlier_turns():
+    lm, judge = use({"answer": "Paris"}), FakeLM({"passes": True})
+    earlier = [
+        {"role": "user", "content": "Think of France"},
+        {"role": "assistant", "content": "OK"},
+    ]
+    best = mw.BestOfN(qa(), 1, mw.Judge("It is right.", lm=judge))
+    assert content(await post(best, messages=[*earlier, *HELLO])) == "Paris"
+    assert lm.requests[0].body["messages"][1:3] == earlier
+    assert len(judge.requests[0].body["messages"]) == 2
+
+
 async def test_a_signature_takes_the_last_message_and_earlier_turns_as_its_history():
     lm = use({"reasoning": "So.", "answer": 4, "unit": "m"})
     module = mw.ChainOfThought("history: History, question -> answer: int")

@@ -27,7 +27,6 @@ from .._runtime.scope import current, nearest_lm
 from .._runtime.tracing import emit, span
 from .._signature.classes import SignatureLike
 from .._signature.fields import Field
-from .._signature.inputs import check_inputs
 from .agent_run import Action, AgentRun, Turn, current_action, replace_saved, saved_or
 from .state import from_state, to_state
 from .tool import Tool
@@ -80,7 +79,7 @@ class ReAct(Predictor[Out]):
         return tuple(self._toolboxes.full.tools.values())
 
     async def forward(self, /, **inputs: Any) -> Prediction:
-        checked = check_inputs(self.signature, inputs)
+        checked = self._checked(inputs)
         return await self._run(saved_or(AgentRun(*self._identity(), checked)))
 
     async def resume(

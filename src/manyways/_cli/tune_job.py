@@ -78,8 +78,11 @@ class TuneJob:
                 export.check_export(path)
             elif path.suffix.lower() != ".jsonl":
                 raise ConfigurationError(f"Cannot export to {path}: name a .jsonl file.")
-        for path in self._pool_path, *self._reports, *self._exports.values():
+        written = [self._pool_path, *self._reports, *self._exports.values()]
+        for path in written:
             refuse_to_overwrite(source, path)
+            if [each.resolve() for each in written].count(path.resolve()) > 1:
+                raise ConfigurationError(f"{path} is named twice. Give each file its own name.")
         if options["export_only"] and (options["restart"] or not self._pool_path.exists()):
             raise ConfigurationError(f"--export-only needs {self._pool_path}, and no --restart.")
 

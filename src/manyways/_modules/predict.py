@@ -20,7 +20,7 @@ from .._protocols import Message, Model, ModelDescription
 from .._runtime.scope import nearest_lm
 from .._signature.classes import SignatureLike
 from .._signature.fields import Field, Spec
-from .._signature.inputs import Inputs, check_inputs
+from .._signature.inputs import Inputs
 from .._text import to_json
 from .description import ModuleDescription
 from .predictor import Predictor, instructed
@@ -57,7 +57,7 @@ class Predict(Predictor[Out]):
         self._prompt = _Prompt(spec, self._demos)
 
     async def forward(self, /, **inputs: Any) -> Prediction:
-        return await self._answer(check_inputs(self.signature, inputs))
+        return await self._answer(self._checked(inputs))
 
     def __describe__(self) -> ModuleDescription:
         about = super().__describe__()

@@ -20,7 +20,7 @@ from .._protocols import Message, Model, Request
 from .._runtime.scope import check_lm, current, nearest_lm
 from .._signature.classes import SignatureLike, resolve
 from .._signature.fields import Spec
-from .._signature.inputs import Inputs, name_arguments, with_defaults
+from .._signature.inputs import Inputs, check_inputs, name_arguments, with_defaults
 from .._text import shorten
 from .description import ModuleDescription
 from .module import Module
@@ -71,6 +71,15 @@ class Predictor(Module[Out]):
     def _bind_any(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         fields = self.signature.input_fields
         return with_defaults(fields, name_arguments(list(fields), args, kwargs))
+
+    def _checked(self, inputs: Mapping[str, Any]) -> Inputs:
+        """When it is served, a predictor that gets the client's question also gets its past."""
+        checked, client = check_inputs(self.signature, inputs), current().steering.client
+        if client and client.history and checked.history is None:
+            asked = client.last_message["content"]
+            if any(value == asked for value in checked.values.values()):
+                return checked._replace(history=client.history)
+        return checked
 
     def _question(self, inputs: Inputs) -> Message:
         prompt = self._show(inputs)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from .._checks import one_of
 from .._details import Call, Produced, Span
 from .._errors import ConfigurationError
+from .._history import History
 from .._protocols import Model, Reply, Request, is_model
 from .budget import Account, Budget
 from .rank import Backlog, Rank
@@ -19,10 +20,11 @@ Retriever: TypeAlias = Callable[[str, int], Sequence[str] | Awaitable[Sequence[s
 
 
 class ClientRequest(NamedTuple):
-    """What a server's client sent: its last message, and its tools and sampling parameters."""
+    """What a server's client sent: its last message, its tools and parameters, and its past."""
 
     last_message: Mapping[str, Any]
     options: Mapping[str, Any]
+    history: History | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +42,7 @@ class Steering:
     made: dict[Any, Any] = field(default_factory=dict)
     # Takes a reply that has grown, for `partials`.
     on_draft: Callable[[Any], None] | None = None
-    # Only `Chat` reads this, so it never reaches a comparer or a critic either.
+    # It applies only to a predictor that is given the client's own last message.
     client: ClientRequest | None = None
     # Takes each request with its model and its reply, for `sample`.
     on_reply: Callable[[Model, Request, Reply], None] | None = None

@@ -51,7 +51,9 @@ class Program:
             raise InputError("This model takes only text.")
         *earlier, last = turns
         past = [{**(turn.raw or {}), "role": turn.role, "content": turn.text} for turn in earlier]
-        return await self._module.acall(**self._past(past), **{self._input: last.text})
+        client = ClientRequest({"role": "user", "content": last.text}, {}, History(past))
+        with enter(steering=replace(current().steering, client=client)):
+            return await self._module.acall(**self._past(past), **{self._input: last.text})
 
     def _past(self, turns: list[Json]) -> Json:
         return {self._history: History(turns)} if self._history else {}

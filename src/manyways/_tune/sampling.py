@@ -18,12 +18,14 @@ from .._datasets.runner import Job, run
 from .._datasets.usable import usable_rows
 from .._engine.reward import RewardFn, check_function
 from .._errors import ConfigurationError
-from .._modules.description import describe, refuse_side_effects, walk
+from .._modules.description import describe, is_part, refuse_side_effects, walk
 from .._modules.module import Module, ModuleLike, as_module
+from .._protocols import Model, Tokens
 from .._result import Result
 from .._runtime.budget import spent
 from .._runtime.row import Row
 from .._runtime.scope import context, current
+from .._usage import Usage
 from .draw import Draw, Task, sample_from
 from .plans import name_in_code
 from .pool import Pool
@@ -191,7 +193,17 @@ class Sampling:
         wanted = [(name, attempt) for name in self.modules for attempt in range(self._N)]
         samples = [self._known(index, *key) for index in self._rows for key in wanted]
         programs = {name: self._store.programs[name] for name in self.modules}
-        return Pool(self._rows, list(filter(None, samples)), programs, self._notes)
+        models = {name: _models(module) for name, module in self.modules.items()}
+        judges = _models(self._reward_fn) if self._reward_fn else []
+        priced = [
+            replace(
+                each,
+                usage=_priced(each.usage, models[each.model]),
+                judge_usage=_priced(each.judge_usage, judges),
+            )
+            for each in filter(None, samples)
+        ]
+        return Pool(self._rows, priced, programs, self._notes)
 
 
 def _named(given: Mapping[str, ModuleLike] | ModuleLike) -> dict[str, Module]:
@@ -206,9 +218,23 @@ def _named(given: Mapping[str, ModuleLike] | ModuleLike) -> dict[str, Module]:
     return modules
 
 
+def _models(code: Any) -> list[Model]:
+    """The models that a module or a reward holds; or if it holds none, the default one."""
+    parts = walk(code if is_part(code) else as_module(code))
+    return [lm for found in parts for lm in found.description.models] or all_models()
+
+
 def _fingerprint(code: Any) -> str:
-    """The default model counts only for code with no model of its own."""
-    parts = walk(code if hasattr(code, "__describe__") else as_module(code))
-    own = [lm for found in parts for lm in found.description.models]
-    with context(lm=own[0] if own else None):
+    # A change of the default model must not count against code that has its own.
+    with context(lm=next(iter(_models(code)), None)):
         return fingerprint(as_module(code))
+
+
+def _priced(usage: Usage, models: list[Model]) -> Usage:
+    """A model may have been given its price only after the samples were drawn."""
+    if usage.estimated_cost is not None or not usage.prompt_tokens or len(models) != 1:
+        return usage
+    tokens = Tokens(
+        prompt=usage.prompt_tokens, completion=usage.completion_tokens, cached=usage.cached_tokens
+    )
+    return replace(usage, estimated_cost=models[0].description.cost(tokens))

@@ -1,0 +1,559 @@
+"""sample, tune and their report."""
+
+import csv
+import json
+import random
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from html.parser import HTMLParser
+from itertools import permutations
+from pathlib import Path
+from statistics import fmean
+
+import anyio
+import numpy as np
+import pydantic
+import pytest
+from helpers import command, qa, run_virtual, use
+
+import manyways as mw
+from manyways import blocking, lowlevel
+from manyways._tune import tuning
+from manyways.testing import FakeLM, Fault, Simulator
+
+FROZEN = Path(__file__).parent / "frozen"
+SIGNATURE = "question -> answer"
+
+
+def rows(count):
+    return [{"question": f"q{n}", "truth": "right"} for n in range(count)]
+
+
+async def is_right(row, pred):
+    return pred.answer == row["truth"]
+
+
+async def by_length(args, pred):
+    return len(pred.answer) / 10
+
+
+def cycling(*answers, **options):
+    """A model whose attempt i gives answers[i], round and round."""
+
+    def reply(request):
+        answer = answers[request.body["seed"] % len(answers)]
+        return {"answer": answer} if isinstance(answer, str) else answer
+
+    return FakeLM(reply, seed=0, **options)
+
+
+def find(report, strategy, n=1, model=None):
+    return next(
+        s
+        for s in report.settings
+        if (s.strategy, s.N) == (strategy, n) and model in (None, s.model)
+    )
+
+
+class Table:
+    """A model that gives each row's (answer, reward, tokens), in `order`. None is a failure."""
+
+    def __init__(self, name, price, table):
+        self.description = lowlevel.ModelDescription(name=name, price=(price, price))
+        self.table, self.order, self.bill = table, range(len(table[0])), 0.0
+
+    async def complete(self, request):
+        line = self.table[int(request.messages[-1].text)]
+        answer, reward, tokens = line[self.order[request.rollout[-1] if request.rollout else 0]]
+        billed = lowlevel.Tokens(prompt=10, completion=tokens)
+        self.bill += self.description.cost(billed)
+        await anyio.sleep(tokens)
+        return lowlevel.Reply(text=answer or "!", reasoning=str(reward), tokens=billed)
+
+    def module(self):
+        def extract(text):
+            if text == "!":
+                raise ValueError("This one fails.")
+            return None if text == "?" else text
+
+        return mw.Chat(lm=self, extract=extract)
+
+
+def table_rows(table):
+    return [{"messages": str(n), "truth": "right"} for n in range(len(table))]
+
+
+async def recorded_reward(args, pred):
+    return float(pred.reasoning)
+
+
+def report_on(table):
+    async def draw():
+        module = Table("m", 1, table).module()
+        return await mw.sample(module, table_rows(table), len(table[0]), reward_fn=recorded_reward)
+
+    return blocking.tune(run_virtual("asyncio", draw), is_right)
+
+
+def varied(count, size, seed=0):
+    """Rows of all difficulties, with a reward that is better than chance."""
+    draw, table = random.Random(seed), []
+    for _ in range(count):
+        chance = draw.random()
+        answers = ["right" if draw.random() < chance else draw.choice("abc") for _ in range(size)]
+        table.append([(a, (draw.randrange(3) + 2 * (a == "right")) / 4, 10) for a in answers])
+    return table
+
+
+@pytest.fixture(scope="module")
+def report():
+    return report_on(varied(60, 8))
+
+
+# The replay
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_setting_is_replayed_exactly_as_its_real_module_runs(seed, monkeypatch):
+    draw, size = random.Random(seed), 9
+
+    def line():
+        answers = draw.choice([["right"] * 5 + ["a"], ["right", "a", "b", "?", None], [None, "?"]])
+        times = draw.sample(range(10, 1000, 10), size)
+        return [(draw.choice(answers), draw.randrange(4) / 4, time) for time in times]
+
+    small, large = (Table(*each, [line() for _ in range(4)]) for each in (("s", 1), ("l", 9)))
+    judge = Table("judge", 2, [[("yes", 0, 3)]])
+
+    async def reward(args, pred):
+        await judge.module()("0")
+        return float(pred.reasoning)
+
+    async def outcome(module, row):
+        start, before = anyio.current_time(), small.bill + large.bill + judge.bill
+        try:
+            score = await is_right(row, await module(row["messages"]))
+        except ValueError:
+            score = 0
+        return score, small.bill + large.bill + judge.bill - before, anyio.current_time() - start
+
+    async def run_all(settings):
+        return [[await outcome(s.module, row) for row in table_rows(small.table)] for s in settings]
+
+    async def draw_pool():
+        modules = {"small": small.module(), "large": large.module()}
+        return await mw.sample(modules, table_rows(small.table), size, reward_fn=reward)
+
+    # Every order is the one in which they were drawn, so that there is no noise to allow for.
+    monkeypatch.setattr(
+        tuning,
+        "_shuffled",
+        lambda columns, orders, _: type(columns)(*(np.repeat(c, orders, 0) for c in columns)),
+    )
+    report = blocking.tune(run_virtual("asyncio", draw_pool), is_right)
+    settings = [s for s in report.settings if s.model == "small" and s.N in (1, 2, 3, 6, 9)]
+    assert len({s.strategy for s in settings}) == 5
+    for setting, real in zip(settings, run_virtual("trio", run_all, settings), strict=True):
+        wanted = [fmean(column) for column in zip(*real, strict=True)]
+        assert [setting.score, setting.cost, setting.seconds] == pytest.approx(wanted), setting.code
+
+
+def test_scores_are_the_mean_over_all_orders_of_the_samples():
+    line = [("right", 1, 5), ("a", 0.5, 5), ("a", 0.75, 5), ("right", 0, 5), ("b", 0.25, 5)]
+    report = report_on([line] * 8)
+    exact = fmean(max(o[:2], key=lambda s: s[1])[0] == "right" for o in permutations(line))
+    assert find(report, "once").score == pytest.approx(0.4)
+    assert find(report, "best-of-n", 2).score == pytest.approx(exact, abs=0.02)
+    assert find(report, "best-of-n", 5).score == 1
+    assert report.pass_at_k["module"] == pytest.approx({1: 0.4, 2: 0.7, 3: 0.9, 4: 1, 5: 1})
+
+
+def test_the_frontier_is_what_no_other_setting_beats(report):
+    for each in report.settings:
+        as_good = [f for f in report.frontier if f.cost <= each.cost * (1 + 1e-9)]
+        assert max(f.score for f in as_good) >= each.score - 1e-9
+    for cheaper, better in zip(report.frontier, report.frontier[1:], strict=False):
+        assert cheaper.cost < better.cost
+        assert cheaper.score < better.score
+
+
+def test_best_keeps_to_its_limits(report):
+    once, top = find(report, "once"), report.frontier[-1]
+    assert once.score + 0.1 < report.best().score <= top.score
+    assert report.best().cost <= top.cost
+    assert once.cost < report.best(max_cost=2 * once.cost).cost <= 2 * once.cost
+    assert report.best(max_cost=once.cost).strategy == "once"
+    assert report.best().seconds > 10 == report.best(max_seconds=10).seconds
+    wanted = once.score + 0.1
+    cheapest = next(each for each in report.frontier if each.score >= wanted)
+    assert report.best(min_score=wanted).code == cheapest.code
+
+
+@pytest.mark.parametrize("limit", [{"max_cost": 0}, {"min_score": 1.5}, {"max_seconds": 1}])
+def test_a_limit_that_nothing_meets_is_named(report, limit):
+    with pytest.raises(mw.ConfigurationError, match=f"No setting .* {next(iter(limit))}="):
+        report.best(**limit)
+
+
+def test_best_claims_no_gain_from_settings_that_were_only_lucky():
+    claimed, lucky = [], []
+    for seed in range(8):
+        draw = random.Random(seed)
+        table = [
+            [(draw.choice(["right", "a"]), draw.randrange(5) / 4, 10) for _ in range(4)]
+            for _ in range(20)
+        ]
+        report = report_on(table)
+        claimed.append(report.best().score - find(report, "once").score)
+        lucky.append(report.frontier[-1].score - find(report, "once").score)
+    assert abs(fmean(claimed)) < 0.015
+    assert fmean(lucky) > 0.03
+
+
+def test_too_few_rows_are_said_to_be_too_few(report):
+    assert not any("Too few" in note for note in report.notes)
+    for count in 1, 6:
+        note = report_on(varied(count, 4)).notes[0]
+        assert int(re.fullmatch(r"Too few rows .* about ([\d,]+) rows .*", note)[1]) > count
+
+
+@pytest.mark.parametrize("api", ["chat", "anthropic"])
+async def test_costs_allow_for_the_prompt_cache(api):
+    def long_row(name):
+        return {"question": f"{name} " + "word " * 4000, "truth": "right"}
+
+    with Simulator(replies={"answer": "right"}) as sim:
+        module = qa(lm=sim.lm(api=api, price=(3, 15, 0.3), prompt_cache=True))
+        pool = await mw.sample(module, [long_row("drawn")], 8, reward_fn=by_length)
+        report = await mw.tune(pool, is_right)
+        once, best = find(report, "once"), find(report, "best-of-n", 4)
+        assert best.cost < 2 * once.cost
+        for setting in once, best:
+            before = sim.bill
+            await setting.module(long_row(setting.strategy)["question"])
+            assert setting.cost == pytest.approx(sim.bill - before, rel=0.01)
+
+
+async def test_with_no_price_costs_are_tokens_and_the_line_of_python_builds_the_setting():
+    module = qa(lm=cycling("right", "no", "right"))
+    pool = await mw.sample({"small": module}, rows(2), 3, reward_fn=by_length, temperature=0.5)
+    report = await mw.tune(pool, is_right, key=lambda pred: pred.answer)
+    usage = pool.usage
+    assert report.unit == "tokens"
+    assert find(report, "once").cost == (usage.prompt_tokens + usage.completion_tokens) / 6
+    names = {"mw": mw, "small": module, "by_length": by_length, "key": lambda pred: pred.answer}
+    for setting in report.settings:
+        built = eval(setting.code, names)
+        assert (await built("q")).answer == (await setting.module("q")).answer
+        assert repr(built) == repr(setting.module)
+    assert {request.body["temperature"] for request in module.lm.requests} == {0.5}
+
+
+async def test_a_metric_is_asked_once_about_equal_predictions_and_its_errors_are_reported():
+    pool, asked = await mw.sample(qa(lm=cycling("right", "no")), rows(2), 6), []
+
+    async def metric(row, pred):
+        asked.append(pred.answer)
+        return 1 / (pred.answer == "right")
+
+    report = await mw.tune(pool, metric)
+    assert (len(asked), find(report, "once").score) == (4, 0.5)
+    assert "ZeroDivisionError" in str(report)
+    with pytest.raises(mw.Error, match=r"No sample could be scored: KeyError: 'gold'"):
+        await mw.tune(pool, lambda row, pred: row["gold"])
+
+
+# The report
+
+
+def test_the_report_leads_with_the_choice_and_its_code(report, tmp_path):
+    choice, (sentence, code, *_) = report.best(), str(report).split("\n\n")
+    assert sentence.startswith(f'Use "{choice.label}", which scores {choice.score:.1%} at $')
+    assert code.strip() == choice.code
+    report.save(tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text("utf-8")
+    parts = "<h1>Use", "<pre>mw.", "against cost", "pass@k ceiling", "against latency", "was wrong"
+    assert sorted(parts, key=page.index) == list(parts)
+    colours = re.findall(r'<i style="background: (.*?)"', page)
+    assert len(colours) == len(set(colours)) == 4
+    assert "<iframe sandbox" in report._repr_html_()
+
+
+async def test_text_from_users_and_models_stays_text(tmp_path):
+    nasty = "</td><script>x</script>\x1b[2J"
+    modules = {nasty: qa(lm=cycling("right", nasty))}
+    pool = await mw.sample(modules, [{"question": nasty, "truth": "right"}], 2, reward_fn=by_length)
+    report, tags = await mw.tune(pool, is_right), []
+    assert "the highest reward went to a wrong answer" in str(report)
+    assert "\x1b" not in str(report)
+    await anyio.to_thread.run_sync(report.save, tmp_path / "r.html")
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, _: tags.append(tag)
+    parser.feed(await anyio.Path(tmp_path / "r.html").read_text("utf-8"))
+    assert "td" in tags
+    assert "script" not in tags
+
+
+# The pool
+
+
+async def test_a_pool_keeps_every_attempt_with_the_judges_apart():
+    judge = FakeLM({"passes": True}, price=(2, 2))
+    module = qa(lm=cycling("right", Fault("bad_request", permanent=False), price=(1, 1)))
+    pool = await mw.sample(module, rows(1), 2, reward_fn=mw.Judge("It is right.", lm=judge))
+    good, bad = pool.samples
+    assert (good.prediction.answer, good.reward, good.error) == ("right", 1, None)
+    assert (good.usage.requests, good.judge_usage.requests) == (1, 1)
+    assert "truth" not in judge.requests[0].prompt
+    assert (bad.prediction, bad.reward, bad.usage.requests) == (None, None, 1)
+    report = await mw.tune(pool, is_right)
+    assert find(report, "once").score == 0.5
+    assert "1 of the 2 samples of module failed" in str(report)
+
+
+async def test_a_later_run_draws_only_what_is_missing(tmp_path):
+    small, large, path = cycling("a", "b", "c"), cycling("x", model="large"), tmp_path / "pool"
+    await mw.sample({"small": qa(lm=small)}, rows(2), 2, checkpoint=path)
+    both = {"small": qa(lm=small), "large": qa(lm=large)}
+    pool = await mw.sample(both, rows(3), 3, checkpoint=path)
+    assert (len(small.requests), len(large.requests)) == (9, 9)
+    assert [each.prediction.answer for each in pool.samples[:6]] == list("abcxxx")
+    # A reward that is added or changed scores the samples that are already there.
+    for reward, wanted in (by_length, 0.1), (is_right, 0):
+        pool = await mw.sample(both, rows(3), 2, reward_fn=reward, checkpoint=path)
+        assert [each.reward for each in pool.samples] == [wanted] * 12
+    assert (len(small.requests), len(large.requests)) == (9, 9)
+
+
+async def test_a_changed_row_is_drawn_again_and_a_changed_program_warns(tmp_path):
+    lm, path = use({"answer": "a"}), tmp_path / "pool"
+    await mw.sample(qa(), rows(2), 2, checkpoint=path)
+    with pytest.warns(UserWarning, match="Row 1 differs in 'question'"):
+        await mw.sample(qa(), [*rows(1), {**rows(1)[0], "question": "new"}], 2, checkpoint=path)
+    assert [request.prompt.count("new") for request in lm.requests] == [0, 0, 0, 0, 1, 1]
+    with pytest.warns(UserWarning, match="They are kept"):
+        pool = await mw.sample(qa(instructions="Be brief."), rows(1), 2, checkpoint=path)
+    assert "They are kept" in " ".join((await mw.tune(pool, is_right)).notes)
+
+
+async def test_only_failures_of_the_provider_are_drawn_again(tmp_path):
+    path, replies = tmp_path / "pool", ["no JSON", "none again", Fault("server_error")]
+    lm = use([*replies, {"answer": "right"}], max_retries=0)
+    for wanted in ["ParseError", "LMError"], ["ParseError", "None"]:
+        pool = await mw.sample(qa(), rows(1), 2, concurrency=1, checkpoint=path)
+        assert [str(each.error).partition(":")[0] for each in pool.samples] == wanted
+    assert len(lm.requests) == 4
+
+
+async def test_a_budget_leaves_a_pool_that_tunes_and_resumes(tmp_path):
+    lm, judge = use({"answer": "right"}), FakeLM({"passes": True})
+    options = {"reward_fn": mw.Judge("Right.", lm=judge), "checkpoint": tmp_path / "pool"}
+    with mw.context(budget=mw.Budget(requests=11)), pytest.warns(UserWarning, match="budget"):
+        pool = await mw.sample(qa(), rows(4), 2, concurrency=1, **options)
+    assert "Only 2 of the 4 rows" in str(await mw.tune(pool, is_right))
+    pool = await mw.sample(qa(), rows(4), 2, **options)
+    assert (len(lm.requests), len(judge.requests), pool.usage.requests) == (8, 8, 16)
+
+
+class Point(pydantic.BaseModel):
+    x: int
+
+
+def test_a_pool_is_read_without_its_program_even_if_it_was_cut_or_resaved(tmp_path):
+    path, use_ = tmp_path / "pool.jsonl", use({"answer": {"x": 1}})
+
+    class Locate(mw.Signature):
+        question: str = mw.InputField()
+        answer: Point = mw.OutputField()
+
+    drawn = blocking.sample(mw.Predict(Locate), rows(2), 2, checkpoint=path)
+    whole = path.read_bytes()
+    assert mw.Pool.load(path).samples == drawn.samples
+    assert mw.Pool.load(path).samples[0].prediction.answer == Point(x=1)
+    report = blocking.tune(mw.Pool.load(path), lambda row, pred: row["truth"] == "right")
+    with pytest.raises(mw.ConfigurationError, match="has no modules"):
+        report.best().module  # noqa: B018
+    path.write_bytes(b"\xef\xbb\xbf" + whole.replace(b"\n", b"\r\n")[:-20])
+    assert len(mw.Pool.load(path).samples) == 3
+    assert len(blocking.sample(mw.Predict(Locate), rows(2), 2, checkpoint=path).samples) == 4
+    assert (len(use_.requests), len(mw.Pool.load(path).samples)) == (5, 4)
+
+
+def test_a_file_of_another_kind_is_refused_and_left_alone(tmp_path):
+    use({"answer": "a"})
+    results = Path(shutil.copy(FROZEN / "results-v1.jsonl", tmp_path))
+    pool = Path(shutil.copy(FROZEN / "pool-v1.jsonl", tmp_path))
+    newer, other = tmp_path / "newer.jsonl", tmp_path / "other.jsonl"
+    newer.write_bytes(pool.read_bytes().replace(b"pool-1", b"pool-2"))
+    other.write_text('{"question": "q"}\n')
+    for path, said in (results, "is a results file"), (newer, "Upgrade"), (other, "not a manyways"):
+        before = path.read_bytes()
+        with pytest.raises(mw.ConfigurationError, match=said):
+            mw.Pool.load(path)
+        with pytest.raises(mw.ConfigurationError, match=said):
+            blocking.sample(qa(), rows(1), checkpoint=path)
+        assert path.read_bytes() == before
+    with pytest.raises(mw.ConfigurationError, match="is a pool file"):
+        blocking.batch(qa(), rows(1), checkpoint=pool)
+    with pytest.raises(mw.ConfigurationError, match="is a pool file"):
+        mw.Pool.load(pool).export(pool, "chat")
+
+
+def frozen_pool(path, lm):
+    # Its reward is ours, so that the pool's fingerprints depend on no source in this file.
+    judge = mw.Judge("It is right.", lm=lm)
+    return blocking.sample({"small": qa(lm=lm)}, rows(2), 2, reward_fn=judge, checkpoint=path)
+
+
+def test_the_frozen_pool_opens_whole_and_resumes(tmp_path):
+    path, lm = shutil.copy(FROZEN / "pool-v1.jsonl", tmp_path), FakeLM([], seed=0)
+    pool = mw.Pool.load(path)
+    found = [(s.row, s.model, s.attempt, s.prediction.answer, s.reward) for s in pool.samples]
+    answers = (0, "right", 1), (1, "wrong", 0)
+    assert found == [(row, "small", *each) for row in (0, 1) for each in answers]
+    assert (pool.usage.requests, list(pool.rows.values())) == (8, rows(2))
+    assert pool.export(tmp_path / "pairs.jsonl", "pairs") == 2
+    assert find(blocking.tune(pool, is_right), "best-of-n", 2).score == 1
+    assert (frozen_pool(path, lm).samples, lm.requests) == (pool.samples, [])
+
+
+async def test_samples_go_through_the_batch_api_as_one_job(tmp_path, monkeypatch):
+    monkeypatch.setattr("manyways._models.batch_api.jobs._TICK_SECONDS", 0.01)
+    monkeypatch.setattr("manyways._models.batch_api.jobs._FIRST_POLL", 0.01)
+    with Simulator() as sim:
+        pool = await mw.sample(qa(lm=sim.lm(batch_api=tmp_path, price=(1, 1))), rows(2), 3)
+    assert sum(len(job.entries) for job in sim.jobs) == len(pool.samples) == 6
+    assert "Batch API" in " ".join((await mw.tune(pool, is_right)).notes)
+
+
+async def test_tools_with_side_effects_are_not_sampled():
+    agent = mw.ReAct(SIGNATURE, [mw.Tool(lambda: "done", name="refund", side_effects=True)])
+    with pytest.raises(mw.ConfigurationError, match="refund"):
+        await mw.sample(agent, rows(1))
+
+
+# Exports
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "anthropic"])
+def test_training_data_is_in_openais_form_without_duplicates_or_cut_off_replies(api, tmp_path):
+    replies = ["longest", "longest", "middle", "no", Fault("cut_off", "the very longest")]
+    module = mw.Chat("Be kind." * 300, lm=FakeLM(replies, api=api, prompt_cache=True))
+    pool = blocking.sample(
+        module, [{"messages": "Hi"}], 5, reward_fn=lambda _, pred: len(pred.text), concurrency=1
+    )
+    prompt = [{"role": "system", "content": "Be kind." * 300}, {"role": "user", "content": "Hi"}]
+    best, middle, worst = ({"role": "assistant", "content": text} for text in replies[1:4])
+    path = tmp_path / "out.jsonl"
+    assert pool.export(path, "chat") == 1
+    assert read_lines(path) == [{"messages": [*prompt, best]}]
+    pool.export(path, "chat", min_reward=5)
+    assert read_lines(path) == [{"messages": [*prompt, best]}, {"messages": [*prompt, middle]}]
+    pool.export(path, "pairs")
+    assert read_lines(path) == [{"prompt": prompt, "chosen": [best], "rejected": [worst]}]
+
+
+def test_a_row_with_no_good_reply_gives_no_training_data(tmp_path):
+    use(["oops", {"answer": "right"}, {"answer": "=1+1"}])
+    pool = blocking.sample(qa(), rows(2), 1, reward_fn=is_right, concurrency=1)
+    assert pool.export(tmp_path / "chat.jsonl", "chat") == 1
+    # The reply that came on asking again is given as the answer to the first request.
+    roles = [turn["role"] for turn in read_lines(tmp_path / "chat.jsonl")[0]["messages"]]
+    assert roles == ["system", "user", "assistant"]
+    assert pool.export(tmp_path / "all.csv", "samples") == 2
+    table = list(csv.DictReader((tmp_path / "all.csv").read_text("utf-8-sig").splitlines()))
+    found = [(each["question"], each["answer"], each["reward"]) for each in table]
+    assert found == [("q0", "right", "1.0"), ("q1", "'=1+1", "0.0")]
+
+
+# The command
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "rows.csv").write_text("question,truth\nWhy?,pass\nHow?,pass\n")
+    return tmp_path
+
+
+def tune_command(sim, *more):
+    return "tune", SIGNATURE, "rows.csv", "--base-url", sim.url, "--match", "truth", *more
+
+
+def test_the_command_resumes_adds_a_model_and_gives_code_that_runs(folder):
+    with Simulator() as sim:
+        first = tune_command(sim, "--model", "small", "-n", "2", "--judge", "It is right.")
+        code, said = command(folder, *first, "--dry-run")
+        assert (code, sim.requests, list(folder.iterdir())) == (0, [], [folder / "rows.csv"])
+        assert "Samples to draw from small: 4" in said
+        assert "At most 16 requests" in said
+        assert command(folder, *first, "--budget-requests", "5", "--concurrency", "1")[0] == 4
+        more = "--model", "large", "--price", "1", "1", "-o", "r.json", "--export", "all.csv"
+        code, said = command(folder, *first, *more)
+        assert (code, "Warning" in said) == (0, False), said
+        models = [request.body["model"] for request in sim.requests]
+        assert (models.count("small"), models.count("large")) == (12, 4)
+        saved = json.loads((folder / "r.json").read_text())
+        assert saved["unit"] == "dollars"
+        for strategy in "weighted-vote", "cascade":
+            line = next(each["code"] for each in saved["settings"] if each["strategy"] == strategy)
+            assert eval(line, {"mw": mw}).sync("Why?").answer == "pass"
+        sent = len(sim.requests)
+        assert command(folder, *first, "--restart")[0] == 0
+        assert len(sim.requests) == sent + 8
+    assert len(mw.Pool.load(folder / "rows.pool.jsonl.replaced").samples) == 8
+
+
+@pytest.mark.parametrize(
+    ("more", "said"),
+    [
+        (["--model", "a", "--model", "a"], "given twice"),
+        (["--model", "a", *["--price", "1", "1"] * 2], "--price once for all"),
+        (["--model", "a", "-o", "report.pdf"], ".html or .json"),
+        (["--model", "a", "--export-pairs", "p.jsonl"], "needs --reward or --judge"),
+        (["--model", "a", "--match", "gold"], "no column 'gold'"),
+        (["--model", "a", "-o", "p.jsonl", "--export-chat", "p.jsonl"], "p.jsonl is named twice"),
+        ([], "need --model"),
+    ],
+)
+def test_a_mistake_in_the_command_costs_nothing(folder, more, said):
+    with Simulator() as sim:
+        code, output = command(folder, *tune_command(sim, *more))
+    assert (code, said in output, sim.requests) == (2, True, []), output
+
+
+def test_bench_compares_several_models(folder):
+    models = "--model", "a", "--model", "b", "--price", "1", "1", "--price", "9", "9"
+    with Simulator() as sim:
+        arguments = "bench", *tune_command(sim, *models, "-o", "r.json")[1:]
+        code, said = command(folder, *arguments)
+    variants = json.loads((folder / "r.json").read_text())["variants"]
+    assert (code, list(variants)) == (0, ["a", "b"]), said
+    assert variants["b"]["usage"]["cost"] == pytest.approx(9 * variants["a"]["usage"]["cost"])
+
+
+@pytest.mark.slow
+def test_a_killed_run_loses_only_the_samples_in_flight(folder):
+    stuck = threading.Event()
+
+    async def reply(request):
+        if request.index == 5:
+            stuck.set()
+            await anyio.sleep_forever()
+        return {"reasoning": "", "answer": "pass"}
+
+    with Simulator(replies=reply) as sim:
+        arguments = tune_command(sim, "--model", "m", "-n", "4", "--concurrency", "1", "-q")
+        with subprocess.Popen([sys.executable, "-m", "manyways", *arguments], cwd=folder) as run:
+            assert stuck.wait(60)
+            run.send_signal(signal.SIGKILL)
+        assert len(mw.Pool.load(folder / "rows.pool.jsonl").samples) == 5
+        assert command(folder, *arguments)[0] == 0
+    assert len(sim.requests) == 9
