@@ -11,6 +11,7 @@ theme:
 
 nav:
   - index.md
+  - tutorial.md
   - Building:
       - modules.md
       - chat.md
@@ -22,6 +23,8 @@ nav:
       - extending.md
   - Running:
       - datasets.md
+      - tuning.md
+      - serving.md
       - services.md
       - outages.md
       - spending.md
@@ -32,6 +35,7 @@ nav:
       - models.md
       - providers.md
       - replies.md
+      - edge-cases.md
       - reference.md
       - benchmarks.md
       - architecture.md

@@ -16,6 +16,8 @@ HANDED_OUT = {
     "_observe.waterfall.Waterfall": "waterfall",
     "_compare.figures.Variant": "variant",
     "_compare.figures.Sample": "sample",
+    "_tune.records.Sample": "pooled_sample",
+    "_errors.PausedCall": "paused_call",
 }
 PUBLIC = re.compile(r"[^_].*|__(init|new|call|a?enter|a?iter|contains|[gs]etitem)__")
 

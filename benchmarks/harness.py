@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import math
 import multiprocessing
 import os
 import ssl
@@ -155,8 +156,16 @@ def quota_used(requests: Sequence[Request], meter: str, per_minute: float) -> fl
 
 def table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     for row in head, ["---"] * len(head), *rows:
-        print("|", " | ".join(f"{c:.3f}" if isinstance(c, float) else str(c) for c in row), "|")
+        print("|", " | ".join(map(_cell, row)), "|")
     print(flush=True)
+
+
+def _cell(value: object) -> str:
+    """Two digits, which is all that this noise allows; three where the first is a 1."""
+    if not isinstance(value, float) or not math.isfinite(value):
+        return str(value)
+    digits = 3 if f"{abs(value):e}".startswith("1") else 2
+    return f"{float(f'{value:.{digits}g}'):,g}" if value < 1e6 else f"{value:,.0f}"
 
 
 def bars(path: Path, panels: Mapping[str, Mapping[str, float]]) -> None:

@@ -10,20 +10,21 @@ NAMES = (
     *("latency", "spending", "throughput", "cpu", "startup", "local_model", "quota"),
     *("shared_quota", "datasets_at_scale", "ray_job", "soak", "gsm8k"),
     *("against_release", "dollars", "racing", "batch_api", "big_batches", "weather"),
-    *("drafts", "votes", "trees", "pools", "server"),
+    *("drafts", "votes", "trees", "pools", "tuning", "peers", "server"),
 )
+ON_POOLS = ("pools", "tuning", "peers")
 
 
 def main(names: list[str], gsm8k: Path | None, pools: Path | None, plots: Path | None) -> None:
-    arguments = {"gsm8k": [str(gsm8k)], "pools": [str(pools)]}
+    arguments = {"gsm8k": [str(gsm8k)]} | {name: [str(pools)] for name in ON_POOLS}
     if plots:
         for name, file in ("latency", "latency.png"), ("spending", "load.png"), ("cpu", "cpu.png"):
             arguments[name] = ["--plot", str(plots / file)]
     failed = []
     for name in names or NAMES:
         print(f"## {name}\n", flush=True)
-        if (name == "gsm8k" and not gsm8k) or (name == "pools" and not pools):
-            print(f"Left out: pass --{name} FOLDER.\n")
+        if (name == "gsm8k" and not gsm8k) or (name in ON_POOLS and not pools):
+            print("Left out: it needs --gsm8k FOLDER or --pools FOLDER.\n")
         elif subprocess.call([sys.executable, HERE / f"{name}.py", *arguments.get(name, ())]):
             failed.append(name)
     if failed:

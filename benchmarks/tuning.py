@@ -226,7 +226,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--parts", nargs="*", choices=parts, default=parts)
-    parser.add_argument("--runs", type=int, default=32, help="real runs of each row and setting")
+    parser.add_argument("--runs", type=int, default=16, help="real runs of each row and setting")
     parser.add_argument("--pools", type=int, default=30, help="pools with no better setting")
     parser.add_argument("--size", type=int, default=300, help="questions in the timed pool")
     parser.add_argument("--pages", type=Path, help="a folder in which to save the reports")

@@ -369,7 +369,7 @@ class Typist:
     async def complete(self, request):
         request.on_arguments("finish", '{"answer": "do')
         await anyio.wait_all_tasks_blocked()
-        call = lowlevel.ToolCall("last", "finish", '{"answer": "done"}')
+        call = lowlevel.ToolRequest("last", "finish", '{"answer": "done"}')
         return lowlevel.Reply(text="", tool_calls=[call])
 
 

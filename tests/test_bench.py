@@ -71,7 +71,7 @@ def test_one_program(shell):
     assert code == 0
     assert output.index("At most 24 requests") < output.index("Speed-up")
     assert shell.figure("reward") == {"sequential": 0.5, "concurrent": 0.5, "hedged": 0.5}
-    assert (shell.folder / "out.html").read_text("utf-8").count("<svg") == 3
+    assert (shell.folder / "out.html").read_text("utf-8").count("<svg") == 4
 
 
 def test_several_programs_and_a_metric(shell):

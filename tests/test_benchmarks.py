@@ -1,5 +1,6 @@
 """Each benchmark runs to its end at a tiny size. What it measures is not judged here."""
 
+import json
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -54,6 +55,21 @@ def run(command):
 )
 def test_a_benchmark_prints_its_tables(command, tables):
     assert run(command).count("\n| --- |") == tables
+
+
+@pytest.mark.parametrize(
+    ("command", "tables"),
+    [
+        ("pools.py --shuffles 1", 1),
+        ("tuning.py --runs 1 --pools 1 --size 6 --parts reference requests scale null", 4),
+        pytest.param("peers.py --calls 2 --gap 0", 1, marks=PEERS),
+    ],
+)
+def test_a_benchmark_on_recorded_samples_prints_its_tables(command, tables, tmp_path):
+    line = {"truth": "a", "answers": ["a", "b"] * 8, "tokens": [5] * 16, "approvals": [6, 1] * 8}
+    (tmp_path / "math-judged.jsonl").write_text(f"{json.dumps(line)}\n" * 2)
+    script, options = command.split(maxsplit=1)
+    assert run(f"{script} {tmp_path} {options}").count("\n| --- |") == tables
 
 
 @pytest.mark.ray

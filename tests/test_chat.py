@@ -238,7 +238,7 @@ async def test_an_agents_answer_grows():
                 request.on_arguments(name, piece)
                 await anyio.wait_all_tasks_blocked()
             return lowlevel.Reply(
-                text="", tool_calls=[lowlevel.ToolCall("a", "finish", '{"answer": "Oslo"}')]
+                text="", tool_calls=[lowlevel.ToolRequest("a", "finish", '{"answer": "Oslo"}')]
             )
 
     drafts = await drafts_of(mw.ReAct("q -> answer", tools=[], lm=Agent()), "Q")

@@ -14,6 +14,7 @@ from helpers import as_number, passes, qa, run_virtual, timed, use, virtual_cloc
 
 import manyways as mw
 import manyways.blocking
+from manyways import blocking
 from manyways.testing import FakeLM, Fault, Simulator
 
 
@@ -303,6 +304,27 @@ def test_a_model_hidden_in_a_function_is_not_passed_off_as_the_simulator(capsys)
     assert (result.simulated, result.models) == (False, ["paid"])
 
 
+def test_a_gain_is_paired_by_row_and_so_shows_where_two_intervals_overlap():
+    async def solver(question, bonus):
+        return mw.Prediction(answer=question / 20 + bonus)
+
+    async def closeness(row, pred):
+        return pred.answer
+
+    variants = {
+        "plain": lambda question: solver(question, 0),
+        "better": lambda question: solver(question, 0.04 + 0.02 * (question % 2)),
+    }
+    rows = [{"question": n} for n in range(20)]
+    result = blocking.compare(variants, rows, closeness, progress=False)
+    plain, better = result.variants.values()
+    assert better.reward_interval[0] < plain.reward < better.reward
+    assert (plain.gain, better.gain) == (None, pytest.approx(0.05))
+    assert better.gain_interval == pytest.approx((0.045, 0.055), abs=0.001)
+    assert str(result).splitlines()[3].startswith("Score (closeness)")
+    assert sum("computing" in note for note in result.notes) <= 1
+
+
 def test_the_saved_files(tmp_path):
     timed((2, "fail"), (1, "pass"), price=(1, 2))
     variants = {
@@ -321,13 +343,23 @@ def test_the_saved_files(tmp_path):
     assert "secret" not in text
     plots = [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", page)]
     drawn = [{title.text for title in plot.iter("title")} for plot in plots]
-    assert drawn == [set(variants), set(variants), {"<b>one</b>"}]
+    assert drawn == [{"<b>one</b>"}, set(variants), set(variants), {"<b>one</b>"}]
     with pytest.raises(mw.ConfigurationError, match=r"\.html or \.json"):
         result.save(tmp_path / "out.pdf")
 
 
 @pytest.mark.parametrize(
-    "name", ["batch", "evaluate", "as_completed", "compare", "mcp_tools", "stream", "from_dspy"]
+    "name",
+    [
+        "batch",
+        "evaluate",
+        "as_completed",
+        "compare",
+        "sample",
+        "mcp_tools",
+        "stream",
+        "from_dspy",
+    ],
 )
 def test_blocking_functions_spell_out_the_same_parameters(name):
     ours, theirs = (inspect.signature(getattr(face, name)) for face in (manyways.blocking, mw))

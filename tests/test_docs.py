@@ -59,6 +59,7 @@ def pages_with_code():
 @pytest.fixture
 def provider(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     with Simulator() as sim:
         monkeypatch.setenv("OPENAI_BASE_URL", sim.url)

@@ -9,9 +9,12 @@ from typing import Any
 
 import pytest
 
-NAMESPACES = ["manyways", *(f"manyways.{name}" for name in ("events", "lowlevel", "testing"))]
-# Users are handed a `Run`, and `Model` is a protocol, so nobody calls these constructors.
-NEVER_BUILT = ("Run", "Model")
+NAMESPACES = [
+    "manyways",
+    *(f"manyways.{name}" for name in ("events", "lowlevel", "testing", "web")),
+]
+# `Model` is a protocol, and users are handed the others, so nobody calls these constructors.
+NEVER_BUILT = ("Model", "Run", "Pool", "Report")
 
 
 def explained(*owners: object) -> set[str]:

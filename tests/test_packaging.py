@@ -30,10 +30,21 @@ def run(*command, cwd=None):
     return done
 
 
+def test_the_version_is_the_changelogs_latest():
+    import manyways
+
+    headings = [
+        line for line in (ROOT / "CHANGELOG.md").read_text("utf-8").splitlines() if "## " in line
+    ]
+    assert headings[0] == f"## {manyways.__version__}"
+
+
 def test_importing_is_light():
     code = "import json, sys, manyways, manyways.blocking; print(json.dumps(list(sys.modules)))"
     loaded = {name.partition(".")[0] for name in json.loads(run(sys.executable, "-c", code).stdout)}
-    heavy = "openai httpx click rich typer matplotlib numpy pandas genai_prices sqlite3 trio"
+    heavy = (
+        "openai httpx click rich typer matplotlib numpy pandas genai_prices sqlite3 trio starlette"
+    )
     assert loaded & set(heavy.split()) == set()
 
 

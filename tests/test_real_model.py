@@ -95,6 +95,15 @@ def test_the_readmes_demo():
     assert (done.returncode, "Best of 2  passed" in done.stdout) == (0, True), done.stderr
 
 
+def test_the_tuning_example(real_lm, tmp_path):
+    script = Path(__file__).parent.parent / "examples/tune.py"
+    model = "--model", real_lm.model, "--base-url", real_lm.base_url
+    command = [sys.executable, script, *model, "-n", "2", "--limit", "2"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, "mw.Predict(" in done.stdout) == (0, True), done.stderr
+    assert len(mw.Pool.load(tmp_path / "reviews.pool.jsonl").samples) == 4
+
+
 def connect(url):
     return socket.create_connection(("127.0.0.1", urlsplit(url).port))
 

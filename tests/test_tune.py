@@ -1,6 +1,7 @@
 """sample, tune and their report."""
 
 import csv
+import dataclasses
 import json
 import random
 import re
@@ -75,7 +76,7 @@ class Table:
         return lowlevel.Reply(text=answer or "!", reasoning=str(reward), tokens=billed)
 
     def module(self):
-        def extract(text):
+        async def extract(text):
             if text == "!":
                 raise ValueError("This one fails.")
             return None if text == "?" else text
@@ -221,13 +222,13 @@ def test_too_few_rows_are_said_to_be_too_few(report):
         assert int(re.fullmatch(r"Too few rows .* about ([\d,]+) rows .*", note)[1]) > count
 
 
-@pytest.mark.parametrize("api", ["chat", "anthropic"])
-async def test_costs_allow_for_the_prompt_cache(api):
+@pytest.mark.parametrize(("api", "kind"), [("chat", "automatic"), ("anthropic", "marked")])
+async def test_costs_allow_for_the_prompt_cache(api, kind):
     def long_row(name):
         return {"question": f"{name} " + "word " * 4000, "truth": "right"}
 
-    with Simulator(replies={"answer": "right"}) as sim:
-        module = qa(lm=sim.lm(api=api, price=(3, 15, 0.3), prompt_cache=True))
+    with Simulator(replies={"answer": "right"}, prompt_cache=kind) as sim:
+        module = qa(lm=sim.lm(api=api, price=(1, 5, 0.1)))
         pool = await mw.sample(module, [long_row("drawn")], 8, reward_fn=by_length)
         report = await mw.tune(pool, is_right)
         once, best = find(report, "once"), find(report, "best-of-n", 4)
@@ -303,7 +304,7 @@ async def test_text_from_users_and_models_stays_text(tmp_path):
 
 async def test_a_pool_keeps_every_attempt_with_the_judges_apart():
     judge = FakeLM({"passes": True}, price=(2, 2))
-    module = qa(lm=cycling("right", Fault("bad_request", permanent=False), price=(1, 1)))
+    module = qa(lm=cycling("right", Fault("context_overflow"), price=(1, 1)))
     pool = await mw.sample(module, rows(1), 2, reward_fn=mw.Judge("It is right.", lm=judge))
     good, bad = pool.samples
     assert (good.prediction.answer, good.reward, good.error) == ("right", 1, None)
@@ -341,9 +342,9 @@ async def test_a_changed_row_is_drawn_again_and_a_changed_program_warns(tmp_path
 
 
 async def test_only_failures_of_the_provider_are_drawn_again(tmp_path):
-    path, replies = tmp_path / "pool", ["no JSON", "none again", Fault("server_error")]
+    path, replies = tmp_path / "pool", [Fault("server_error"), "no JSON", "none again"]
     lm = use([*replies, {"answer": "right"}], max_retries=0)
-    for wanted in ["ParseError", "LMError"], ["ParseError", "None"]:
+    for wanted in ["LMError", "ParseError"], ["None", "ParseError"]:
         pool = await mw.sample(qa(), rows(1), 2, concurrency=1, checkpoint=path)
         assert [str(each.error).partition(":")[0] for each in pool.samples] == wanted
     assert len(lm.requests) == 4
@@ -431,7 +432,7 @@ async def test_samples_go_through_the_batch_api_as_one_job(tmp_path, monkeypatch
 
 
 async def test_tools_with_side_effects_are_not_sampled():
-    agent = mw.ReAct(SIGNATURE, [mw.Tool(lambda: "done", name="refund", side_effects=True)])
+    agent = mw.ReAct(SIGNATURE, tools=[mw.Tool(lambda: "done", name="refund", side_effects=True)])
     with pytest.raises(mw.ConfigurationError, match="refund"):
         await mw.sample(agent, rows(1))
 
@@ -445,8 +446,17 @@ def read_lines(path):
 
 @pytest.mark.parametrize("api", ["chat", "responses", "anthropic"])
 def test_training_data_is_in_openais_form_without_duplicates_or_cut_off_replies(api, tmp_path):
-    replies = ["longest", "longest", "middle", "no", Fault("cut_off", "the very longest")]
-    module = mw.Chat("Be kind." * 300, lm=FakeLM(replies, api=api, prompt_cache=True))
+    replies = ["longest", "longest", "middle", "no", "this one was cut off"]
+    lm = FakeLM(replies, api=api, prompt_cache=True)
+
+    class Cutting:
+        description = lm.description
+
+        async def complete(self, request):
+            reply = await lm.complete(request)
+            return dataclasses.replace(reply, cut_off="cut off" in reply.text)
+
+    module = mw.Chat("Be kind." * 300, lm=Cutting())
     pool = blocking.sample(
         module, [{"messages": "Hi"}], 5, reward_fn=lambda _, pred: len(pred.text), concurrency=1
     )

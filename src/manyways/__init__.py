@@ -51,6 +51,8 @@ from ._strategies.tree_search import TreeSearch
 from ._strategies.vote import Vote
 from ._usage import Usage
 
+__version__ = "0.2.0"
+
 if typing.TYPE_CHECKING:
     from ._agent.mcp import mcp_tools
     from ._compare.comparison import Comparison

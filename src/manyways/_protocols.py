@@ -60,7 +60,7 @@ class ToolSpec:
 
 
 @dataclass(frozen=True, slots=True)
-class ToolCall:
+class ToolRequest:
     """A call of a tool that a model asks for.
 
     Attributes:
@@ -91,7 +91,7 @@ class Message:
         text: Its text.
         images: The URLs of its pictures and PDFs.
         tool_calls: The calls that an "assistant" turn asked for.
-        answers: In a "tool" turn, the id of the call that it answers.
+        tool_call_id: In a "tool" turn, the id of the call that it answers.
         echo: In an "assistant" turn, the `echo` of the reply that it came from.
         cache_at: A position in `text`. The prompt up to there is likely to be sent again, so it is
             worth keeping in the provider's prompt cache.
@@ -103,8 +103,8 @@ class Message:
     text: str
     _: KW_ONLY
     images: Sequence[str] = ()
-    tool_calls: Sequence[ToolCall] = ()
-    answers: str = ""
+    tool_calls: Sequence[ToolRequest] = ()
+    tool_call_id: str = ""
     echo: Echo | None = None
     cache_at: int | None = None
     raw: Json | None = None
@@ -122,7 +122,7 @@ class Tokens:
         reasoning: The part of `completion` that the model spent on thinking.
         hour_writes: The part of `cache_writes` that is kept for an hour.
         tier: The service tier, such as "flex", if it changes the price.
-        charge: The dollars that the provider says it billed. They are used in place of any price.
+        billed_cost: The dollars that the provider says it billed, which replace any price.
     """
 
     prompt: int
@@ -132,7 +132,7 @@ class Tokens:
     reasoning: int = 0
     hour_writes: int = 0
     tier: str = ""
-    charge: float | None = None
+    billed_cost: float | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -153,7 +153,7 @@ class Reply:
     """
 
     text: str
-    tool_calls: Sequence[ToolCall] = ()
+    tool_calls: Sequence[ToolRequest] = ()
     cut_off: bool = False
     refusal: str | None = None
     tokens: Tokens | None = None
@@ -239,8 +239,8 @@ class ModelDescription:
         Args:
             tokens: What the request used.
         """
-        if tokens.charge is not None or self.price is None:
-            return tokens.charge
+        if tokens.billed_cost is not None or self.price is None:
+            return tokens.billed_cost
         if callable(self.price):
             cost = self.price(tokens)
         else:

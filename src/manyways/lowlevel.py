@@ -16,6 +16,7 @@ from ._prediction import Out
 from ._prompting.messages import as_text, quoted
 from ._protocols import (
     Default,
+    Echo,
     Message,
     Model,
     ModelDescription,
@@ -23,7 +24,7 @@ from ._protocols import (
     Request,
     Schema,
     Tokens,
-    ToolCall,
+    ToolRequest,
     ToolSpec,
     ToolsRefused,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "Comparer",
     "Critic",
     "Default",
+    "Echo",
     "Hedge",
     "Hint",
     "Message",
@@ -53,7 +55,7 @@ __all__ = [
     "StopReason",
     "Temperatures",
     "Tokens",
-    "ToolCall",
+    "ToolRequest",
     "ToolSpec",
     "ToolsRefused",
     "answer_of",

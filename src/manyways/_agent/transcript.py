@@ -7,7 +7,7 @@ from functools import partial
 from .._details import Step
 from .._prompting.conversation import Past
 from .._prompting.messages import reused, show
-from .._protocols import Message, ToolCall
+from .._protocols import Message, ToolRequest
 from .._text import shorten, to_json, trim
 from .agent_run import Action, Turn
 from .toolbox import FINISH, FINISHED
@@ -26,7 +26,7 @@ class Transcript:
         self._allowance = TRAJECTORY_CHARACTERS
 
     def provider_ids(self) -> set[str]:
-        earlier = {message.answers for message in self._past.with_tools()} - {""}
+        earlier = {message.tool_call_id for message in self._past.with_tools()} - {""}
         return earlier | {action.provider_id for turn in self.turns for action in turn.actions}
 
     def with_native_tools(self) -> list[Message]:
@@ -127,9 +127,11 @@ def _steps(hop: int, turn: Turn) -> list[Step]:
 
 
 def _native(turn: Turn, observed: list[tuple[Action, str]]) -> list[Message]:
-    calls = [ToolCall(a.provider_id, _safe_name(a), to_json(_safe_args(a))) for a, _ in observed]
+    calls = [ToolRequest(a.provider_id, _safe_name(a), to_json(_safe_args(a))) for a, _ in observed]
     text = turn.thought or ("" if calls else "(no reply)")
-    results = [Message("tool", observation, answers=a.provider_id) for a, observation in observed]
+    results = [
+        Message("tool", observation, tool_call_id=a.provider_id) for a, observation in observed
+    ]
     return [Message("assistant", text, tool_calls=calls, echo=turn.echo), *results]
 
 

@@ -80,10 +80,10 @@ class Bench:
         usable, notes = await usable_rows(rows, list(self.variants.values()))
         self._rows = list(usable.items())
         self.notes += notes
-        inputs = {}
+        inputs = defaultdict[Module, list[dict[str, Any]]](list)
         for module in self.variants.values():
             fields = describe(module).inputs
-            inputs[module] = [inputs_from(row, fields) for row in usable.values()]
+            inputs[module] += [inputs_from(row, fields) for row in usable.values()]
         spend, asked = await worst_case(inputs, self.repeats, self.judged)
         # A function may call a model that cannot be seen from outside.
         self.simulated = self.simulated and asked <= {_SIMULATOR}

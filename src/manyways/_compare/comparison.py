@@ -22,7 +22,14 @@ _QUEUED = 0.05
 class Comparison(Figures):
     """The figures of each variant, by name. Print it, show it in a notebook, or `save` it.
 
-    `notes` are the warnings that go with the figures, such as too few rows for a percentile.
+    Attributes:
+        variants: Each variant's figures, by name.
+        rows: How many rows were run.
+        concurrency: How many rows a variant ran concurrently.
+        models: The names of the models that answered.
+        simulated: Whether the simulator stood in for a model.
+        score_name: What the report calls the scores: after the metric, or else "Reward".
+        notes: Warnings that go with the figures, such as too few rows for a percentile.
     """
 
     def __repr__(self) -> str:

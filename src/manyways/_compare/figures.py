@@ -62,7 +62,6 @@ class Figures:
     concurrency: int
     models: list[str]
     simulated: bool
-    # What the scores are called: after the metric, or "Reward" if there is none.
     score_name: str = "Reward"
     notes: list[str] = field(default_factory=list)
 

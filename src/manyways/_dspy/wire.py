@@ -7,7 +7,7 @@ from typing import Any
 
 from .._checks import import_extra
 from .._errors import ConfigurationError, ContextWindowError, LMTimeoutError, RateLimitError
-from .._protocols import Echo, Json, Message, Reply, Request, Schema, ToolCall, ToolSpec
+from .._protocols import Echo, Json, Message, Reply, Request, Schema, ToolRequest, ToolSpec
 
 dspy = import_extra("dspy", "dspy")
 lm15 = import_extra("dspy.lm15", "dspy")
@@ -81,7 +81,7 @@ def _message(message: Json, echoes: Mapping[str, Echo | None]) -> Message:
             raise _unsupported(f"content of type {part['type']!r}")
         texts.append(part.get("text", f"[image {len(images)}]"))
     calls = [
-        ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
+        ToolRequest(call["id"], call["function"]["name"], call["function"]["arguments"])
         for call in message.get("tool_calls") or ()
     ]
     return Message(
@@ -89,7 +89,7 @@ def _message(message: Json, echoes: Mapping[str, Echo | None]) -> Message:
         "".join(texts),
         images=images,
         tool_calls=calls,
-        answers=message.get("tool_call_id", ""),
+        tool_call_id=message.get("tool_call_id", ""),
         echo=echoes.get(calls[0].id) if calls else None,
     )
 
@@ -101,7 +101,7 @@ def _tool(tool: Json) -> ToolSpec:
     return ToolSpec(spec["name"], spec.get("description") or "", spec["parameters"])
 
 
-def _loaded(call: ToolCall) -> Json:
+def _loaded(call: ToolRequest) -> Json:
     try:
         arguments = json.loads(call.arguments or "{}")
     except ValueError:

@@ -12,7 +12,7 @@ from typing import Any
 
 from .._checks import whole_number
 from .._errors import ConfigurationError, LMError
-from .._protocols import Echo, Model, ModelDescription, Reply, Request, ToolCall
+from .._protocols import Echo, Model, ModelDescription, Reply, Request, ToolRequest
 from .._runtime.scope import current
 from .._runtime.tape import ReplyStore
 from .._text import printable, shorten
@@ -108,7 +108,13 @@ class Cached:
 def cache_key(model: ModelDescription, request: Request) -> str:
     """Part of the stored format: a change here loses every stored reply."""
     turns = [
-        [m.role, m.text, m.images, [[c.id, c.name, c.arguments] for c in m.tool_calls], m.answers]
+        [
+            m.role,
+            m.text,
+            m.images,
+            [[c.id, c.name, c.arguments] for c in m.tool_calls],
+            m.tool_call_id,
+        ]
         for m in request.messages
     ]
     schema = request.schema and request.schema.key
@@ -132,7 +138,7 @@ def load_reply(stored: bytes | None) -> Reply | None:
     """None for an entry that is missing or damaged."""
     try:
         data = json.loads(stored or b"")
-        calls = [ToolCall(**call) for call in data["tool_calls"]]
+        calls = [ToolRequest(**call) for call in data["tool_calls"]]
         echo = data["echo"] and Echo(*data["echo"])
         more = {name: data[name] for name in _OPTIONAL if name in data}
         return Reply(text=data["text"], tool_calls=calls, echo=echo, **more)

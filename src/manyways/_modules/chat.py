@@ -19,7 +19,7 @@ from .._protocols import (
     Message,
     Model,
     Request,
-    ToolCall,
+    ToolRequest,
     ToolSpec,
     ToolsRefused,
     finish_reason,
@@ -172,16 +172,16 @@ def read_message(number: int, given: Any) -> Message:
             "\n".join(part["text"] for part in parts if "text" in part),
             images=urls,
             tool_calls=[_call(each) for each in given.get("tool_calls") or ()],
-            answers=given.get("tool_call_id", ""),
+            tool_call_id=given.get("tool_call_id", ""),
             raw=given,
         )
     except (LookupError, TypeError, AttributeError):
         raise InputError(f"Message {number} is not in OpenAI's form.") from None
 
 
-def _call(given: Json) -> ToolCall:
+def _call(given: Json) -> ToolRequest:
     name, arguments = given["function"]["name"], given["function"].get("arguments", "{}")
-    return ToolCall(
+    return ToolRequest(
         given["id"], name, arguments if isinstance(arguments, str) else to_json(arguments)
     )
 

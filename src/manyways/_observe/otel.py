@@ -110,7 +110,9 @@ def _request(span: Span) -> Iterator[tuple[str, Any]]:
 
 def _message(message: Message) -> Json:
     if message.role == "tool":
-        parts = [{"type": "tool_call_response", "id": message.answers, "response": message.text}]
+        parts = [
+            {"type": "tool_call_response", "id": message.tool_call_id, "response": message.text}
+        ]
     else:
         parts = [{"type": "text", "content": message.text}] if message.text else []
     parts += [

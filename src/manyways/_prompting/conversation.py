@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._history import History
-from .._protocols import Json, Message, ToolCall
+from .._protocols import Json, Message, ToolRequest
 from .._signature.inputs import Inputs
 from .messages import reused, show, show_fields
 
@@ -19,10 +19,10 @@ class Past:
         for stored in history or ():
             if stored["role"] == "user" or not self._turns:
                 self._turns.append([])
-            calls = [ToolCall(c["id"], **c["function"]) for c in stored.get("tool_calls", ())]
+            calls = [ToolRequest(c["id"], **c["function"]) for c in stored.get("tool_calls", ())]
             answers = stored.get("tool_call_id", "")
             self._turns[-1].append(
-                Message(stored["role"], stored["content"], tool_calls=calls, answers=answers)
+                Message(stored["role"], stored["content"], tool_calls=calls, tool_call_id=answers)
             )
         size = 0
         for kept, turn in enumerate(reversed(self._turns)):
@@ -78,5 +78,5 @@ def _stored(message: Message) -> Json:
         "role": message.role,
         "content": message.text,
         "tool_calls": calls,
-        "tool_call_id": message.answers,
+        "tool_call_id": message.tool_call_id,
     }

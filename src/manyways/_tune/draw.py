@@ -132,7 +132,7 @@ def _with_cache_prices(sample: Sample, model: Model, reply: Reply) -> Sample:
     billed = reply.tokens
     if billed is None or not (billed.cached or billed.cache_writes):
         return sample
-    listed = replace(billed, charge=None)
+    listed = replace(billed, billed_cost=None)
     unwritten = replace(listed, cache_writes=0, hour_writes=0)
     unread = replace(unwritten, cached=0)
     price, no_write, plain = [model.description.cost(t) or 0.0 for t in (listed, unwritten, unread)]

@@ -6,7 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..._errors import InputError
-from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall, ToolSpec, finish_reason
+from ..._protocols import (
+    Json,
+    Message,
+    Reply,
+    Request,
+    Tokens,
+    ToolRequest,
+    ToolSpec,
+    finish_reason,
+)
 from ..._text import map_subschemas
 from ..endpoint import Endpoint
 from ..params import with_cap_named
@@ -89,7 +98,7 @@ def _tool_choice(choice: Any) -> Any:
     return {"type": "tool", "name": choice["function"]["name"]} if "function" in choice else choice
 
 
-def _input(call: ToolCall) -> Any:
+def _input(call: ToolRequest) -> Any:
     try:
         return json.loads(call.arguments or "{}")
     except ValueError:
@@ -104,7 +113,11 @@ def _accepted(schema: Json) -> Json:
 def _blocks(message: Message, endpoint: Endpoint) -> list[Json]:
     if message.role == "tool":
         return [
-            {"type": "tool_result", "tool_use_id": _id(message.answers), "content": message.text}
+            {
+                "type": "tool_result",
+                "tool_use_id": _id(message.tool_call_id),
+                "content": message.text,
+            }
         ]
     calls = [
         {"type": "tool_use", "id": _id(call.id), "name": call.name, "input": _input(call)}
@@ -193,7 +206,9 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
         reasoning="".join(block.get("thinking") or "" for block in blocks),
         finish_reason=finish_reason(stop not in _WHOLE, stop == "tool_use"),
         tool_calls=[
-            ToolCall(str(block.get("id") or ""), str(block["name"]), arguments_text(block["input"]))
+            ToolRequest(
+                str(block.get("id") or ""), str(block["name"]), arguments_text(block["input"])
+            )
             for block in blocks
             if block["type"] == "tool_use"
         ],

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall
+from ..._protocols import Json, Message, Reply, Request, Tokens, ToolRequest
 from ..endpoint import Endpoint
 from ..params import with_cap_named
 from .common import arguments_text, count, echo, echoed, parts, response_format, tier_of
@@ -69,7 +69,7 @@ def _message(message: Message, mark: Json, endpoint: Endpoint, has_tools: bool) 
         data["content"] = [_part(*part) for part in parts(message, endpoint)]
         data["content"][-1] |= mark
     if message.role == "tool":
-        data["tool_call_id"] = message.answers
+        data["tool_call_id"] = message.tool_call_id
     own = echoed(message, endpoint, PATH) or {}
     if message.role == "assistant":
         data.update(endpoint.provider.for_foreign_turn if has_tools else {}, **_reasoning(own))
@@ -208,7 +208,7 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
     return Reply(
         text=_text(message.get("content")),
         tool_calls=[
-            ToolCall(
+            ToolRequest(
                 str(call.get("id") or ""),
                 str(call["function"].get("name") or ""),
                 arguments_text(call["function"].get("arguments")),
@@ -245,7 +245,7 @@ def _tokens(usage: Any, tier: str) -> Tokens | None:
         cache_writes=count(usage, "prompt_tokens_details", "cache_write_tokens"),
         reasoning=count(usage, "completion_tokens_details", "reasoning_tokens"),
         tier=tier,
-        charge=_charge(usage),
+        billed_cost=_charge(usage),
     )
 
 

@@ -3,7 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..._protocols import Json, Message, Reply, Request, Tokens, ToolCall, ToolSpec, finish_reason
+from ..._protocols import (
+    Json,
+    Message,
+    Reply,
+    Request,
+    Tokens,
+    ToolRequest,
+    ToolSpec,
+    finish_reason,
+)
 from ..endpoint import Endpoint
 from ..params import with_cap_named
 from .common import arguments_text, count, echo, echoed, parts, response_format, tier_of
@@ -73,7 +82,9 @@ def _items(message: Message, mark: Json, endpoint: Endpoint) -> list[Json]:
         content = [_part(*part) for part in parts(message, endpoint)]
         content[-1] |= mark
     if message.role == "tool":
-        return [{"type": "function_call_output", "call_id": message.answers, "output": content}]
+        return [
+            {"type": "function_call_output", "call_id": message.tool_call_id, "output": content}
+        ]
     calls = [
         {"type": "function_call", "call_id": c.id, "name": c.name, "arguments": c.arguments}
         for c in message.tool_calls
@@ -144,7 +155,7 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
         ),
         text="".join(part["text"] for part in said if part["type"] == "output_text"),
         tool_calls=[
-            ToolCall(
+            ToolRequest(
                 str(item.get("call_id") or ""),
                 str(item["name"]),
                 arguments_text(item.get("arguments")),
