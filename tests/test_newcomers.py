@@ -1,6 +1,5 @@
 """Things that people try first."""
 
-import importlib
 import logging
 import random
 from pathlib import Path
@@ -10,6 +9,7 @@ import anyio
 import pytest
 
 import manyways as mw
+from manyways import web
 
 
 def test_a_folder_with_binary_files_and_links(tmp_path, caplog):
@@ -68,12 +68,8 @@ def test_a_dspy_signature_is_named_briefly():
     assert len(str(caught.value)) < 200
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_the_services_disconnect_watcher_raises_errors_as_themselves(
-    monkeypatch, anyio_backend
-):
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "examples")
-    service = importlib.import_module("service")
+async def test_the_disconnect_watcher_raises_errors_as_themselves():
+    request = SimpleNamespace(receive=anyio.sleep_forever, body=anyio.lowlevel.checkpoint)
     with pytest.raises(mw.BudgetExceeded):
-        async with service.until_disconnected(SimpleNamespace(receive=anyio.sleep_forever)):
+        async with web.cancel_on_disconnect(request):
             raise mw.BudgetExceeded

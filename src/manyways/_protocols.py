@@ -76,7 +76,12 @@ class ToolRequest:
 
 @dataclass(frozen=True, slots=True)
 class Echo:
-    """A reply in its provider's own form, which only that provider may be shown again."""
+    """A reply in its provider's own form, which only that provider may be shown again.
+
+    Attributes:
+        origin: Which model and format it came from.
+        content: That provider's own data, such as signed thinking blocks. Pass it on unchanged.
+    """
 
     origin: str
     content: Any

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import anyio
+import anyio.lowlevel
 import sniffio
 from anyio.lowlevel import RunVar
 
@@ -155,8 +156,14 @@ async def in_thread(function: Callable[[], T], threads: bool | None = True) -> T
                     run, abandon_on_cancel=True, limiter=_thread_limiter(depth)
                 )
             bridge.finished = True
+        except (Exception, Cancelled):
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            raise
         finally:
             bridge.close()
+    # On asyncio, the thread's calls may meet a cancellation before this task does. Whatever the
+    # thread then returns or raises is only a result of that.
+    await anyio.lowlevel.checkpoint_if_cancelled()
     return result
 
 
