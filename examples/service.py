@@ -4,6 +4,8 @@ curl -H 'x-tenant: free' --json '{"text": "..."}' http://127.0.0.1:8000/summariz
 curl -H 'x-tenant: pro' --json '{"text": "..."}' -N http://127.0.0.1:8000/summarize/events
 curl -H 'x-tenant: pro' --json '{"text": "Refund $20 for A17."}' http://127.0.0.1:8000/support
 curl -H 'x-tenant: pro' --json '{"CALL_ID": true}' http://127.0.0.1:8000/approvals/APPROVAL_ID
+
+To start your own from it, copy this file and pick_model.py, which reads --model and --base-url.
 """
 
 import argparse
@@ -127,12 +129,15 @@ def create_app(tenants: list[Tenant], database: Database) -> FastAPI:
         with tenant.settings(job.seconds):
             return EventStream(mw.stream(summarize, text=job.text))
 
-    async def reply_or_pause(work: Awaitable[mw.Prediction], tenant: Tenant) -> Response:
+    async def reply_or_pause(
+        work: Awaitable[mw.Prediction], tenant: Tenant, approval: str | None = None
+    ) -> Response:
         try:
             return JSONResponse({"reply": (await work).reply})
         except mw.Paused as paused:
             # Whoever can edit a state chooses the tool's arguments, so the client gets only an id.
-            approval = secrets.token_urlsafe()
+            # A run keeps its id, so a decision that missed its call can simply be sent again.
+            approval = approval or secrets.token_urlsafe()
             await database.save(approval, tenant, paused.state)
             calls = [asdict(call) for call in paused.calls]
             return JSONResponse({"approval": approval, "calls": calls}, 202)
@@ -151,7 +156,7 @@ def create_app(tenants: list[Tenant], database: Database) -> FastAPI:
         state = await database.take(approval, tenant)
         try:
             with tenant.settings():
-                return await reply_or_pause(support.resume(state, decisions), tenant)
+                return await reply_or_pause(support.resume(state, decisions), tenant, approval)
         except mw.Error as error:
             # The error's state knows which tools have run, so the client may safely try again.
             await database.save(approval, tenant, mw.details(error).state or state)

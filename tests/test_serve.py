@@ -229,6 +229,11 @@ async def test_the_owners_parameters_cap_the_clients(of_model, of_chat, asked, s
     assert lm.requests[0].body == {"model": "fake", "messages": HELLO, **sent}
 
 
+def test_a_cost_budget_with_no_price_is_refused_before_any_request():
+    with pytest.raises(mw.ConfigurationError, match="price of fake"):
+        mw.asgi({"m": qa(lm=FakeLM([]))}, budget=mw.Budget(cost=1))
+
+
 async def test_a_signature_with_no_history_input_still_sees_the_earlier_turns():
     lm, judge = use({"answer": "Paris"}), FakeLM({"passes": True})
     earlier = [

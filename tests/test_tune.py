@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import json
+import math
 import random
 import re
 import shutil
@@ -10,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 from html.parser import HTMLParser
 from itertools import permutations
 from pathlib import Path
@@ -268,12 +270,40 @@ async def test_a_metric_is_asked_once_about_equal_predictions_and_its_errors_are
         await mw.tune(pool, lambda row, pred: row["gold"])
 
 
+async def test_a_failure_never_outscores_an_answer_and_a_bad_key_spoils_only_votes():
+    pool = await mw.sample(qa(lm=cycling("5", Fault("context_overflow"))), rows(2), 2)
+    report = await mw.tune(pool, lambda row, pred: -int(pred.answer))
+    assert {setting.score for setting in report.settings} == {-5}
+    report = await mw.tune(pool, lambda row, pred: 1, key=lambda pred: 1 / 0)
+    assert find(report, "once").score == 0.5
+    assert "so check the metric" in " ".join((await mw.tune(pool, is_right)).notes)
+
+
+def test_settings_of_a_blocking_module_block_and_endless_rewards_give_code_that_runs():
+    module = blocking.Predict(SIGNATURE, lm=cycling("right", "no"))
+
+    def endless(args, pred):
+        return math.inf if pred.answer == "right" else 0
+
+    report = blocking.tune(blocking.sample(module, rows(1), 2, reward_fn=endless), is_right)
+    for setting in report.settings:
+        assert setting.module("q").answer == "right"
+        assert eval(setting.code, {"mw": blocking, "module": module, "endless": endless})
+
+
+def test_an_interval_is_not_narrow_merely_because_nearly_all_rows_are_right():
+    sure, nearly = [("right", 1, 5)] * 4, [("right", 1, 5)] * 3 + [("a", 0, 5)]
+    assert find(report_on([nearly, *[sure] * 39]), "vote", 3).interval[0] < 0.95
+
+
 # The report
 
 
 def test_the_report_leads_with_the_choice_and_its_code(report, tmp_path):
     choice, (sentence, code, *_) = report.best(), str(report).split("\n\n")
-    assert sentence.startswith(f'Use "{choice.label}", which scores {choice.score:.1%} at $')
+    assert sentence.startswith(
+        f'Use "{choice.label}", which should score {choice.score:.1%} on new'
+    )
     assert code.strip() == choice.code
     report.save(tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text("utf-8")
@@ -289,7 +319,7 @@ async def test_text_from_users_and_models_stays_text(tmp_path):
     modules = {nasty: qa(lm=cycling("right", nasty))}
     pool = await mw.sample(modules, [{"question": nasty, "truth": "right"}], 2, reward_fn=by_length)
     report, tags = await mw.tune(pool, is_right), []
-    assert "the highest reward went to a wrong answer" in str(report)
+    assert "a wrong answer had the highest reward" in str(report)
     assert "\x1b" not in str(report)
     await anyio.to_thread.run_sync(report.save, tmp_path / "r.html")
     parser = HTMLParser()
@@ -333,12 +363,53 @@ async def test_a_later_run_draws_only_what_is_missing(tmp_path):
 async def test_a_changed_row_is_drawn_again_and_a_changed_program_warns(tmp_path):
     lm, path = use({"answer": "a"}), tmp_path / "pool"
     await mw.sample(qa(), rows(2), 2, checkpoint=path)
-    with pytest.warns(UserWarning, match="Row 1 differs in 'question'"):
+    with pytest.warns(UserWarning, match="1 rows, from row 1, are not"):
         await mw.sample(qa(), [*rows(1), {**rows(1)[0], "question": "new"}], 2, checkpoint=path)
     assert [request.prompt.count("new") for request in lm.requests] == [0, 0, 0, 0, 1, 1]
     with pytest.warns(UserWarning, match="They are kept"):
         pool = await mw.sample(qa(instructions="Be brief."), rows(1), 2, checkpoint=path)
     assert "They are kept" in " ".join((await mw.tune(pool, is_right)).notes)
+
+
+async def test_rows_are_recognised_in_any_order_and_a_corrected_label_costs_no_sample(tmp_path):
+    lm, path = use(lambda request: {"answer": request.prompt.split()[-1]}), tmp_path / "pool"
+    await mw.sample(qa(), [*rows(3), *rows(1)], 1, reward_fn=is_right, checkpoint=path)
+    edited = [{"Question": "q2", "truth": "q2"}, *rows(1), *rows(2)]
+    pool = await mw.sample(qa(), edited, 1, reward_fn=is_right, checkpoint=path)
+    found = [(each.row, each.prediction.answer, each.reward) for each in pool.samples]
+    assert found == [(0, "q2", 1), (1, "q0", 0), (2, "q0", 0), (3, "q1", 0)]
+    await mw.sample(qa(), edited[1:], 1, reward_fn=is_right, checkpoint=path)
+    loaded = await anyio.to_thread.run_sync(mw.Pool.load, path)
+    assert ([row["question"] for row in loaded.rows.values()], len(lm.requests)) == (
+        ["q0", "q0", "q1"],
+        4,
+    )
+
+
+async def test_a_reward_is_run_again_if_one_of_its_numbers_changes_and_sees_details(tmp_path):
+    async def weighted(args, pred, weight):
+        return weight
+
+    def above(least):
+        return lambda args, pred: len(pred.answer) > least
+
+    use({"answer": "right"})
+    pool = await mw.sample(qa(), rows(1), 1, reward_fn=lambda _, p: mw.details(p).usage.requests)
+    assert pool.samples[0].reward == 1
+    rewards = partial(weighted, weight=0.4), partial(weighted, weight=0.5), above(3), above(9)
+    for reward, wanted in zip(rewards, (0.4, 0.5, 1, 0), strict=True):
+        pool = await mw.sample(qa(), rows(1), 1, reward_fn=reward, checkpoint=tmp_path / "pool")
+        assert pool.samples[0].reward == wanted
+
+
+@pytest.mark.parametrize("first", [None, (1, 1)])
+async def test_stored_samples_are_costed_at_the_present_price(first, tmp_path):
+    for price in first, (100, 100):
+        module = qa(lm=FakeLM({"answer": "right"}, price=price))
+        pool = await mw.sample(module, rows(1), 2, checkpoint=tmp_path / "pool")
+    tokens = pool.usage.prompt_tokens + pool.usage.completion_tokens
+    assert find(await mw.tune(pool, is_right), "once").cost == pytest.approx(tokens / 2 * 1e-4)
+    assert module.lm.requests == []
 
 
 async def test_only_failures_of_the_provider_are_drawn_again(tmp_path):
@@ -484,6 +555,16 @@ def test_a_row_with_no_good_reply_gives_no_training_data(tmp_path):
     assert found == [("q0", "right", "1.0"), ("q1", "'=1+1", "0.0")]
 
 
+def test_training_data_is_each_rows_best_though_its_samples_have_different_prompts(tmp_path):
+    async def two_steps(question):
+        return await qa()((await qa()(question)).answer)
+
+    use([{"answer": text} for text in ("plan a", "no", "plan b", "longer", "plan c", "soon")])
+    pool = blocking.sample(two_steps, rows(1), 3, reward_fn=by_length, concurrency=1)
+    assert pool.export(tmp_path / "chat.jsonl", "chat") == 1
+    assert "longer" in read_lines(tmp_path / "chat.jsonl")[0]["messages"][-1]["content"]
+
+
 # The command
 
 
@@ -514,6 +595,7 @@ def test_the_command_resumes_adds_a_model_and_gives_code_that_runs(folder):
         assert saved["unit"] == "dollars"
         for strategy in "weighted-vote", "cascade":
             line = next(each["code"] for each in saved["settings"] if each["strategy"] == strategy)
+            assert "price=(1.0, 1.0)" in line
             assert eval(line, {"mw": mw}).sync("Why?").answer == "pass"
         sent = len(sim.requests)
         assert command(folder, *first, "--restart")[0] == 0
@@ -527,7 +609,7 @@ def test_the_command_resumes_adds_a_model_and_gives_code_that_runs(folder):
         (["--model", "a", "--model", "a"], "given twice"),
         (["--model", "a", *["--price", "1", "1"] * 2], "--price once for all"),
         (["--model", "a", "-o", "report.pdf"], ".html or .json"),
-        (["--model", "a", "--export-pairs", "p.jsonl"], "needs --reward or --judge"),
+        (["--model", "a", "--max-cost", "-1"], "--max-cost"),
         (["--model", "a", "--match", "gold"], "no column 'gold'"),
         (["--model", "a", "-o", "p.jsonl", "--export-chat", "p.jsonl"], "p.jsonl is named twice"),
         ([], "need --model"),
@@ -537,6 +619,23 @@ def test_a_mistake_in_the_command_costs_nothing(folder, more, said):
     with Simulator() as sim:
         code, output = command(folder, *tune_command(sim, *more))
     assert (code, said in output, sim.requests) == (2, True, []), output
+
+
+def test_the_command_exports_by_the_metric_and_from_stored_rewards(folder):
+    def reply(request):
+        is_judge = "passes" in request.schema["properties"]
+        answer = ["pass", "wrong"][request.body["seed"] % 2]
+        return {"passes": True} if is_judge else {"reasoning": "", "answer": answer}
+
+    with Simulator(replies=reply) as sim:
+        drawing = tune_command(sim, "--model", "m", "-n", "2", "--param", "seed=0")
+        code, said = command(folder, *drawing, "--judge", "Right.", "--min-score", "2")
+        assert (code, "95% interval" in said, "No setting reaches" in said) == (2, True, True)
+        exports = "--export-only", "--export-chat", "chat.jsonl", "--export", "all.csv"
+        code, said = command(folder, *drawing, *exports)
+    assert (code, "no rewards" in said, len(sim.requests)) == (0, False, 8)
+    replies = [each["messages"][-1]["content"] for each in read_lines(folder / "chat.jsonl")]
+    assert [json.loads(text)["answer"] for text in replies] == ["pass", "pass"]
 
 
 def test_bench_compares_several_models(folder):

@@ -6,7 +6,7 @@ import click
 
 from .batch import batch
 from .console import run_command
-from .options import COUNT, FILE, for_each_model
+from .options import COUNT, FILE, RATE, for_each_model
 from .programs import SINGLE
 
 _AS_IN_BATCH = (
@@ -34,8 +34,8 @@ _AS_IN_BATCH = (
 @click.option("--reward", metavar="FILE.py:NAME", help="Reward with this function (args, pred).")
 @click.option("--strategy", type=click.Choice(SINGLE), help="For a signature [chain-of-thought].")
 @for_each_model
-@click.option("--max-cost", type=float, metavar="DOLLARS", help="Recommend within this for a call.")
-@click.option("--max-seconds", type=float, metavar="N", help="Recommend within this for a call.")
+@click.option("--max-cost", type=RATE, metavar="DOLLARS", help="Recommend within this for a call.")
+@click.option("--max-seconds", type=RATE, metavar="N", help="Recommend within this for a call.")
 @click.option("--min-score", type=float, metavar="N", help="Recommend the cheapest to reach this.")
 @click.option("--export", "samples", type=FILE, help="Write every sample as .csv or .parquet.")
 @click.option("--export-chat", "chat", type=FILE, help="Write fine-tuning data as .jsonl.")

@@ -19,6 +19,7 @@ from .._protocols import Model
 from .._runtime.scope import context
 from .._strategies.judge import Judge
 from .._strategies.vote import Vote
+from .._tune.grading import rewarded_by
 from .._tune.pool import Pool
 from .._tune.report import Report
 from .._tune.sampling import Sampling
@@ -50,7 +51,8 @@ class TuneJob:
         unused = dict.fromkeys(("attempts", "match", "judge", "base_url"))
         self._program = pick(ProgramOptions, options, strategy=strategy, **unused)
         module = self._program.load()
-        self._metric, reward = self._load_metric(module), self._load_reward()
+        self._metric = self._load_metric(module)
+        reward = self._load_reward()
         models = several_models(options, [module], options["concurrency"] or ROWS_AT_ONCE)
         self._codes = {name: self._lm_code(name, lm) for name, lm in models.items()}
         if options["judge"]:
@@ -100,13 +102,15 @@ class TuneJob:
         reward, judge = self._options["reward"], self._options["judge"]
         if reward and judge:
             raise ConfigurationError("Give --reward or --judge, not both.")
-        if "pairs" in self._exports and not (reward or judge):
-            raise ConfigurationError("--export-pairs needs --reward or --judge.")
+        if "pairs" in self._exports and not (reward or judge or self._metric):
+            raise ConfigurationError("--export-pairs needs --match, --metric, --reward or --judge.")
         return forward_of(load_named(reward)) if reward else None
 
     def _lm_code(self, name: str, lm: Model) -> str:
         assert isinstance(lm, LM)
         params = model_params(self._options["param"])
+        if self._options["price"]:
+            params = {"price": lm.description.price, **params}
         if self._options["base_url"]:
             params = {"base_url": lm.base_url, **params}
         return f"mw.LM({_arguments(name, **params)})"
@@ -136,24 +140,36 @@ class TuneJob:
         self._placement.connect()
         if self._options["restart"]:
             start_over(Journal(self._pool_path, FORMAT))
-        asyncio.run(self._draw())
-        pool = self._sampling.pool()
-        say(f"The pool has {len(pool.samples):,} samples, in {self._pool_path}.")
+        if self._options["export_only"]:
+            pool = Pool.load(self._pool_path)
+        else:
+            asyncio.run(self._draw())
+            pool = self._sampling.pool()
+        say(f"The {len(pool.samples):,} samples are kept in {self._pool_path}.")
         if self._sampling.out_of_budget:
             say("The budget ran out. Run the same command to spend it again on the rest.")
-        for kind, path in self._exports.items():
-            say(f"Wrote {pool.export(path, kind):,} records to {path}.")  # type: ignore[arg-type]
         try:
+            self._export(pool)
             self._report(pool)
         except Error:
             if not self._sampling.out_of_budget:  # which may have left too little for a report
                 raise
         return OUT_OF_BUDGET if self._sampling.out_of_budget else 0
 
+    def _export(self, pool: Pool) -> None:
+        for kind, path in self._exports.items():
+            # Where the right answers are known, they are a better guide than any judge.
+            by_metric = self._metric if kind != "samples" else None
+            source = asyncio.run(rewarded_by(pool, by_metric)) if by_metric else pool
+            say(f"Wrote {source.export(path, kind):,} records to {path}.")  # type: ignore[arg-type]
+
     async def _rehearse(self) -> None:
         path = None if self._options["restart"] else self._pool_path
         async with self._sampling.opened(self._rows, path, read_only=True):
-            tasks = self._sampling.tasks()
+            missing = self._sampling.tasks()
+        tasks = [task for task in missing if task.sample.prediction is None]
+        if len(tasks) < len(missing):
+            click.echo(f"Samples only to judge, not counted below: {len(missing) - len(tasks):,}")
         for name, module in self._sampling.modules.items():
             fields = describe(module).inputs
             rows = [inputs_from(task.row, fields) for task in tasks if task.sample.model == name]
@@ -165,9 +181,7 @@ class TuneJob:
         options, sampling = self._options, self._sampling
         job = Job(sampling.draw, (), options["concurrency"], progress=not options["quiet"])
         job.max_errors, job.patience = options["max_errors"], options["patience"]
-        async with sampling.opened(self._rows, self._pool_path, read_only=options["export_only"]):
-            if options["export_only"]:
-                return
+        async with sampling.opened(self._rows, self._pool_path):
             with context(budget=self._budget), stop_gently(job.backlog.stop):
                 async with self._placement.of(job, self._program.home()):
                     await sampling.run(job)
@@ -176,7 +190,14 @@ class TuneJob:
         if self._metric is None:
             return
         limits = {name: self._options[name] for name in ("max_cost", "min_score", "max_seconds")}
-        report = Report(asyncio.run(work_out(pool, self._metric, None)), **limits)
+        results = asyncio.run(work_out(pool, self._metric, None))
+        try:
+            self._publish(Report(results, **limits))
+        except ConfigurationError:  # no setting is within the limits, and the report shows why
+            self._publish(Report(results))
+            raise
+
+    def _publish(self, report: Report) -> None:
         click.echo(f"\n{report}")
         for path in self._reports:
             try:

@@ -64,6 +64,15 @@ def changed_columns(line: Json, recorded: Json, inputs: Collection[str] | None) 
     return [n for n in current | stored if current.get(n) is None or current[n] != stored.get(n)]
 
 
+def identity(recorded: Json, inputs: Collection[str] | None) -> str | None:
+    """Text that is equal for rows with equal `inputs`, or None if those cannot be compared."""
+    cells = _comparable(recorded, inputs or ())
+    if inputs is not None:
+        wanted = set(map(fold_name, inputs))
+        cells = {name: cell for name, cell in cells.items() if fold_name(name) in wanted}
+    return None if None in cells.values() else json.dumps(cells, sort_keys=True)
+
+
 def _is_all_text(row: Mapping[str, Any]) -> bool:
     return all(type(name) is type(cell) is str for name, cell in row.items())
 

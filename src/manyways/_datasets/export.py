@@ -90,8 +90,10 @@ def _cells(lines: Iterable[Json]) -> Iterator[_Cells]:
 
 def _result_columns(line: Json) -> Json:
     columns = {name: line[name] for name in ("index", "reward", "stop_reason", "error")}
-    columns["cost"] = line["usage"]["cost"]
-    return columns | {name: line[name] for name in ("confidence", "votes") if name in line}
+    columns["cost"] = line["usage"]["cost"] and round(line["usage"]["cost"], 12)
+    if "confidence" in line:
+        columns |= {"confidence": round(line["confidence"], 3), "votes": line["votes"]}
+    return columns
 
 
 def _write_csv(rows: Iterator[_Cells], names: dict[_Column, str], path: Path) -> None:

@@ -75,7 +75,7 @@ def _without_addresses(value: Any) -> str:
 
 
 def _code(function: Any) -> list[Any]:
-    """A function's source, and the texts, modules and helpers of its own file that it names."""
+    """A function's source, and the texts, numbers, modules and helpers that it names."""
     routine = inspect.unwrap(routine_of(function))
     code = getattr(routine, "__code__", None)
     if code is None:
@@ -88,15 +88,18 @@ def _code(function: Any) -> list[Any]:
         owner = type(getattr(function, "__self__", function))
         for name in _names_in(code):
             named.setdefault(name, routine.__globals__.get(name, getattr(owner, name, None)))
-    stores = ("STORE_GLOBAL", "STORE_DEREF")  # text that the function changes is state
+    stores = ("STORE_GLOBAL", "STORE_DEREF")  # a value that the function changes is state
     assigned = {step.argval for step in dis.get_instructions(code) if step.opname in stores}
     used = [
         value
         for name, value in sorted(named.items())
-        if (isinstance(value, str) and name not in assigned)
+        if (type(value) in (str, int, float) and name not in assigned)
         or is_part(value)
         or (inspect.isroutine(value) and getattr(value, "__module__", "") == routine.__module__)
     ]
+    if isinstance(function, functools.partial):
+        bound = *function.args, *function.keywords.values()
+        used += [value for value in bound if type(value) in (str, int, float)]
     return ["" if is_ours(routine) else source_of(function), *used]
 
 

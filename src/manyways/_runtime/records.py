@@ -74,17 +74,22 @@ def caps_cost() -> bool:
     return any("cost" in account.caps for account in current().accounts)
 
 
+def price_for_budget(model: ModelDescription, tokens: Tokens) -> float:
+    cost = model.cost(tokens)
+    if cost is None:
+        raise ConfigurationError(
+            f"The budget caps cost, but the price of {model} is not known. Give the model "
+            "price=(input, output) in Python, or --price IN OUT, in dollars for a million tokens."
+        )
+    return cost
+
+
 async def reserve(model: ModelDescription, estimate: Tokens) -> Charge | None:
     """Wait until the budgets have room for a request. None if no budget counts it."""
     scope = current()
     if not any(account.caps for account in scope.accounts):
         return None
-    cost = model.cost(estimate) if caps_cost() else 0.0
-    if cost is None:
-        raise ConfigurationError(
-            f"The budget caps cost, but the price of {model} is not known. Give the model "
-            "price=(input, output), in dollars a million tokens."
-        )
+    cost = price_for_budget(model, estimate) if caps_cost() else 0.0
     charge = Charge(scope.accounts, scope.rank, estimate.prompt + estimate.completion, cost)
     await charge.wait_for_room()
     return charge

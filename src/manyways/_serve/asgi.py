@@ -5,8 +5,12 @@ from typing import Any
 
 from .._checks import import_extra, whole_number
 from .._errors import ConfigurationError
-from .._modules.module import ModuleLike
+from .._modules.description import walk, with_inner
+from .._modules.module import ModuleLike, as_module
+from .._protocols import Tokens
 from .._runtime.budget import Budget
+from .._runtime.records import price_for_budget
+from .._runtime.scope import ambient_lm
 from .program import Program
 
 MAX_CALLS = 1000
@@ -45,5 +49,12 @@ def asgi(
     if not isinstance(budget, Budget | None):
         raise ConfigurationError(f"budget must be a mw.Budget(...); got {budget!r}.")
     programs = {name: Program(name, module) for name, module in modules.items()}
+    if budget and budget.cost is not None:
+        # Otherwise the server would start, and then fail every request.
+        parts = [found for module in modules.values() for found in walk(as_module(module))]
+        for lm in with_inner(
+            [lm for found in parts for lm in found.description.models] or [ambient_lm()]
+        ):
+            price_for_budget(lm.description, Tokens(prompt=1, completion=1))
     guard = Guard(api_keys, allowed_hosts, allowed_origins)
     return Server(programs, guard, budget, whole_number("max_calls", max_calls)).app()

@@ -46,6 +46,6 @@ class Contest:
 
 def rows_needed(gains: Array) -> int:
     """About how many rows it takes to show a gain of this size, to two digits."""
-    gain = max(float(gains.mean()), 0.01 * float(np.abs(gains).max()))
+    gain = max(abs(float(gains.mean())), 0.01 * float(np.abs(gains).max()))
     needed = (_DETECTABLE * float(gains.std()) / gain) ** 2 if gain else 0
     return int(float(f"{max(ENOUGH_ROWS, 2 * len(gains), needed):.2g}"))

@@ -57,7 +57,8 @@ class Draw(Module):
                 sample = await self._drawn(sample, module, inputs)
             if self._reward_fn is not None:
                 sample = await _judged(sample, self._reward_fn, inputs)
-        return Prediction(sample=sample)
+        # A new prediction, which does not hold on to the details of its requests.
+        return Prediction(sample=replace(sample, prediction=Prediction(**vars(sample.prediction))))
 
     async def _drawn(self, sample: Sample, module: Module, inputs: Mapping[str, Any]) -> Sample:
         exchanges: list[tuple[Model, Request, Reply]] = []
@@ -76,9 +77,7 @@ class Draw(Module):
         if found.stop_reason == "budget":
             raise BudgetExceeded("The budget cut this sample short.")
         seconds = _without_queueing(now() - started, found.span)
-        # A new prediction, which does not hold on to the requests.
-        kept = Prediction(**vars(pred))
-        sample = replace(sample, prediction=kept, usage=found.usage, seconds=seconds)
+        sample = replace(sample, prediction=pred, usage=found.usage, seconds=seconds)
         if exchanges:
             sample = _with_cache_prices(sample, exchanges[0][0], exchanges[0][2])
         # The last reply inside a nested strategy need not be the one that it returned.

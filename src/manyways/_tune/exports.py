@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ def chats(samples: Sequence[Sample], min_reward: float | None) -> Iterator[Json]
     lowest, highest = min(rewards, default=1), max(rewards, default=1)
     # A row whose best reply has the lowest reward of all has no good reply, unless all passed.
     worthless = None if 0 < lowest == highest else lowest
-    for group in _by_prompt(samples, judged=bool(rewards)):
+    for group in _grouped(samples, lambda each: each.row, judged=bool(rewards)):
         least = _reward(group[0]) if min_reward is None else min_reward
         if min_reward is None and least == worthless:
             continue
@@ -31,7 +31,7 @@ def chats(samples: Sequence[Sample], min_reward: float | None) -> Iterator[Json]
 
 def pairs(samples: Sequence[Sample], min_reward: float | None) -> Iterator[Json]:
     least = -math.inf if min_reward is None else min_reward
-    for group in _by_prompt(samples, judged=True):
+    for group in _grouped(samples, lambda each: id(each.prompt), judged=True):
         best, worst = group[0], group[-1]
         if best.prompt and _reward(best) > _reward(worst) and _reward(best) >= least:
             tools = {"tools": best.prompt["tools"]} if "tools" in best.prompt else {}
@@ -39,9 +39,11 @@ def pairs(samples: Sequence[Sample], min_reward: float | None) -> Iterator[Json]
             yield {"prompt": prompt, "chosen": [best.reply], "rejected": [worst.reply], **tools}
 
 
-def _by_prompt(samples: Sequence[Sample], judged: bool) -> Iterator[list[Sample]]:
-    """The different whole replies to each prompt, from the highest reward to the lowest."""
-    groups = defaultdict[int, dict[str, Sample]](dict)
+def _grouped(
+    samples: Sequence[Sample], key: Callable[[Sample], int], judged: bool
+) -> Iterator[list[Sample]]:
+    """The different whole replies, in groups, each from the highest reward to the lowest."""
+    different: dict[tuple[int, str], Sample] = {}
     for each in samples:
         if each.reply and (each.reward is not None or not judged):
             # Each tool call has an id of its own, which does not make it another reply.
@@ -49,9 +51,12 @@ def _by_prompt(samples: Sequence[Sample], judged: bool) -> Iterator[list[Sample]
             text = (each.reply["content"] or "").strip()
             if text or calls:
                 # The pool holds each prompt once, so equal prompts are one object.
-                groups[id(each.prompt)].setdefault(to_json([text, calls]), each)
+                different.setdefault((id(each.prompt), to_json([text, calls])), each)
+    groups = defaultdict[int, list[Sample]](list)
+    for each in different.values():
+        groups[key(each)].append(each)
     for group in groups.values():
-        yield sorted(group.values(), key=_reward, reverse=True)
+        yield sorted(group, key=_reward, reverse=True)
 
 
 def _reward(sample: Sample) -> float:

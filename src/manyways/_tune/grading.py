@@ -1,9 +1,9 @@
 """A pool as arrays: each sample's score by the metric, its answer, its cost and its time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from .pool import Pool
 from .records import Sample
 from .replay import FAILED, NO_VOTE, Array, Columns
 
+T = TypeVar("T")
+
 
 @dataclass
 class Graded:
@@ -29,19 +31,32 @@ class Graded:
     samples: dict[str, list[list[Sample]]]
     columns: dict[str, Columns] = field(default_factory=dict)
     unit: str = "dollars"
+    # The score of a failure: 0, or the lowest of all if that is negative.
+    floor: float = 0.0
     notes: list[str] = field(default_factory=list)
 
 
 async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) -> Graded:
     graded = _even_part(pool)
     shapes = {name: (len(lines), len(lines[0])) for name, lines in graded.samples.items()}
-    scores = {name: np.zeros(shape) for name, shape in shapes.items()}
+    scores = {name: np.full(shape, np.nan) for name, shape in shapes.items()}
     answers = {name: np.full(shape, FAILED) for name, shape in shapes.items()}
     errors: list[Exception] = []
-    scored = 0
+
+    async def unless_it_raises(work: Awaitable[T], otherwise: T) -> T:
+        try:
+            return await work
+        except Exception as error:
+            if fails_every_row(error) or isinstance(error, BudgetExceeded):
+                raise
+            errors.append(error)
+            return otherwise
+
+    async def number_of(pred: Prediction, numbers: dict[Hashable, int]) -> int:
+        vote = await answer_of(pred, key)
+        return NO_VOTE if vote is None else numbers.setdefault(vote, len(numbers))
 
     async def grade_row(line: int) -> Prediction:
-        nonlocal scored
         # The metric may be a model, so it is asked about equal predictions only once.
         known: dict[str, tuple[float, int]] = {}
         numbers: dict[Hashable, int] = {}
@@ -51,17 +66,11 @@ async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) 
                     continue
                 text = to_json(readable(vars(each.prediction)))
                 if text not in known:
-                    value, number = 0.0, FAILED
-                    try:
-                        vote = await answer_of(each.prediction, key)
-                        number = NO_VOTE if vote is None else numbers.setdefault(vote, len(numbers))
-                        value = await score_row(metric, pool.rows[each.row], each.prediction)
-                        scored += 1
-                    except Exception as error:
-                        if fails_every_row(error) or isinstance(error, BudgetExceeded):
-                            raise
-                        errors.append(error)
-                    known[text] = value, number
+                    pred, row = each.prediction, pool.rows[each.row]
+                    known[text] = (
+                        await unless_it_raises(score_row(metric, row, pred), np.nan),
+                        await unless_it_raises(number_of(pred, numbers), FAILED),
+                    )
                 scores[name][line, column], answers[name][line, column] = known[text]
         return Prediction()
 
@@ -70,21 +79,33 @@ async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) 
         async for result in results:
             if result.error is not None:
                 raise result.error
+    scored = not all(np.isnan(each).all() for each in scores.values())
     if errors and not scored:
         raise Error(f"No sample could be scored: {error_text(errors[0], 300)}") from errors[0]
     if not scored:
         raise Error(f"Every sample failed. The first: {pool.samples[0].error}")
-    if not all(np.isfinite(each).all() for each in scores.values()):
+    if any(np.isinf(each).any() for each in scores.values()):
         raise InputError("The metric returned an infinite score, so there is no mean to compare.")
     if errors:
         graded.notes.append(
-            f"The metric or key raised on {len(errors):,} different predictions, which score 0. "
-            f"The first error: {error_text(errors[0], 200)}"
+            f"The metric or key raised on {len(errors):,} different predictions, which count as "
+            f"failed. The first error: {error_text(errors[0], 200)}"
         )
+    graded.floor = min(float(np.nanmin(each, initial=0)) for each in scores.values())
+    scores = {name: np.nan_to_num(each, nan=graded.floor) for name, each in scores.items()}
     graded.unit = _unit(graded.samples)
     for name, samples in graded.samples.items():
         graded.columns[name] = _columns(samples, scores[name], answers[name], graded.unit)
     return graded
+
+
+async def rewarded_by(pool: Pool, metric: RewardFn) -> Pool:
+    """The pool with the metric's scores in place of its rewards."""
+    graded, samples = await grade(pool, metric, None), []
+    for name, lines in graded.samples.items():
+        for line, scores in zip(lines, graded.columns[name].score.tolist(), strict=True):
+            samples += [replace(each, reward=x) for each, x in zip(line, scores, strict=True)]
+    return Pool(pool.rows, samples, pool.programs)
 
 
 def _even_part(pool: Pool) -> Graded:

@@ -1,6 +1,8 @@
 """The settings to try, and each of them as a module, as a line of Python and in words."""
 
 import keyword
+import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_FLOOR, Context
@@ -8,9 +10,6 @@ from typing import Any, Literal
 
 from .._errors import ConfigurationError
 from .._modules.module import Module
-from .._strategies.best_of_n import BestOfN
-from .._strategies.cascade import Cascade
-from .._strategies.vote import Vote
 from .records import Program
 
 Strategy = Literal["once", "best-of-n", "vote", "weighted-vote", "cascade"]
@@ -42,7 +41,7 @@ def plans_for(model: str, drawn: int, rewards: Sequence[float]) -> Iterator[Plan
         yield Plan(model, "vote", n)
         if rewards:
             yield Plan(model, "best-of-n", n)
-        if rewards and rewards[0] >= 0:
+        if rewards and 0 <= rewards[0] <= rewards[-1] < math.inf:
             yield Plan(model, "weighted-vote", n, confidence=None)
             yield Plan(model, "weighted-vote", n)
         for threshold in _thresholds(rewards):
@@ -70,7 +69,7 @@ def _thresholds(rewards: Sequence[float]) -> list[float]:
     # Rounded down, so that each is short to write and its own reward still reaches it.
     short = Context(prec=3, rounding=ROUND_FLOOR)
     rounded = {float(short.create_decimal(repr(reward))) for reward in chosen}
-    return sorted((value for value in rounded if value > rewards[0]), reverse=True)
+    return sorted((value for value in rounded if rewards[0] < value < math.inf), reverse=True)
 
 
 def label(plan: Plan, several_models: bool) -> str:
@@ -82,9 +81,9 @@ def label(plan: Plan, several_models: bool) -> str:
     }[plan.strategy]
     if plan.threshold is not None:
         words += (
-            f" until {plan.threshold:g}"
+            f" until reward {plan.threshold:g}"
             if plan.sequential
-            else f" until {plan.threshold:g}, parallel"
+            else f" until reward {plan.threshold:g}, parallel"
         )
     if several_models:
         words = f"{plan.model}: {words}"
@@ -98,12 +97,21 @@ def module_for(plan: Plan, programs: Mapping[str, Program], key: Any) -> Module:
             "A pool that was loaded from a file has no modules. Use the setting's `code`, or call "
             "mw.sample with the same checkpoint, which draws nothing again."
         )
-    if plan.strategy == "once" and not program.options:
-        first = program.module
-    else:
-        kind = BestOfN if plan.strategy == "best-of-n" else Vote
-        first = kind(program.module, plan.N, **_options(plan, program, program.reward_fn, key))
-    return Cascade([first, module_for(Plan(plan.then), programs, key)]) if plan.then else first
+    # A strategy around a blocking module blocks too.
+    kinds: Any = sys.modules.get("manyways.blocking")
+    if kinds is None or not isinstance(program.module, kinds.Module):
+        kinds = sys.modules["manyways"]
+    first = program.module
+    if plan.strategy != "once" or program.options:
+        options = _options(plan, program, program.reward_fn, key)
+        first = getattr(kinds, _class_name(plan))(first, plan.N, **options)
+    if plan.then:
+        first = kinds.Cascade([first, module_for(Plan(plan.then), programs, key)])
+    return first
+
+
+def _class_name(plan: Plan) -> str:
+    return "BestOfN" if plan.strategy == "best-of-n" else "Vote"
 
 
 def code_for(plan: Plan, programs: Mapping[str, Program], key: Any) -> str:
@@ -115,9 +123,7 @@ def code_for(plan: Plan, programs: Mapping[str, Program], key: Any) -> str:
         options = _options(plan, program, program.reward_code, key_code)
         options |= {"lm": program.lm_code} if program.lm_code else {}
         arguments = [program.code, f"N={plan.N}", *(f"{k}={v}" for k, v in options.items())]
-        first = (
-            f"mw.{'BestOfN' if plan.strategy == 'best-of-n' else 'Vote'}({', '.join(arguments)})"
-        )
+        first = f"mw.{_class_name(plan)}({', '.join(arguments)})"
     if plan.then:
         return f"mw.Cascade([{first}, {code_for(Plan(plan.then), programs, key)}])"
     return first

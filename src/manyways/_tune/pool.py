@@ -40,12 +40,12 @@ class Pool:
         """
         store = Store()
         store.read(path)
-        samples = []
-        for index in sorted(store.samples):
-            for (name, _), each in sorted(store.samples[index].items()):
+        rows, samples = store.rows(), []
+        for index in rows:
+            for (name, _), each in sorted(store.samples_of(index).items()):
                 if name in store.programs:
                     samples.append(as_judged_by(each, store.programs[name].judge or each.judged_by))
-        return cls(store.rows, samples, store.programs)
+        return cls(rows, samples, store.programs)
 
     @property
     def usage(self) -> Usage:

@@ -40,6 +40,9 @@ class Sample:
     # that it paid to write there.
     cache_saving: float = field(default=0.0, repr=False)
     cache_fee: float = field(default=0.0, repr=False)
+    # What its tokens, and its judges', came to at the prices of the day, before any surcharge.
+    base_cost: float | None = field(default=None, repr=False)
+    judge_base_cost: float | None = field(default=None, repr=False)
     # Its last request and the whole reply, in OpenAI's form. A reply that was cut off is None.
     prompt: Json | None = field(default=None, repr=False)
     reply: Json | None = field(default=None, repr=False)

@@ -59,7 +59,9 @@ class _Tallies:
 
 
 class Replay:
-    def __init__(self, runs: Columns) -> None:
+    def __init__(self, runs: Columns, floor: float) -> None:
+        # The score of a call that fails.
+        self._floor = floor
         self._runs, self._lines = runs, np.arange(len(runs.score))
         self._cost = runs.cost.cumsum(1) + runs.cost_of_first[:, :1]
         self._searches: dict[tuple[float | None, bool], list[Array]] = {}
@@ -86,7 +88,7 @@ class Replay:
         merit = np.where(made & ~np.isnan(runs.reward), np.maximum(runs.reward, _LOWEST), -np.inf)
         highest = np.maximum.accumulate(merit, 1)
         winner = np.maximum.accumulate(np.where(merit > _shifted(highest, -np.inf), columns, 0), 1)
-        score = np.where(highest > -np.inf, np.take_along_axis(runs.score, winner, 1), 0)
+        score = np.where(highest > -np.inf, np.take_along_axis(runs.score, winner, 1), self._floor)
         ends = runs.seconds + runs.judge_seconds
         if sequential:
             cost = ((runs.cost + runs.judge_cost) * made).cumsum(1) + runs.cost_of_first[:, :1]
@@ -131,7 +133,7 @@ class Replay:
 
     @functools.cached_property
     def _tallies(self) -> _Tallies:
-        answer, reward = self._runs.answer, np.nan_to_num(self._runs.reward)
+        answer, reward = self._runs.answer, np.nan_to_num(self._runs.reward, posinf=0, neginf=0)
         tallies = _Tallies(*(np.zeros(answer.shape, int, order="F") for _ in range(4)))
         # For each sample, the count and the weight of its answer. A failure loses to a blank.
         counts, weights = np.where(answer == FAILED, -1, 0), np.zeros(answer.shape)

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from .._datasets.summary import score_interval
+from .._datasets.summary import score_interval, t_interval
 from .._modules.module import Module
 from .plans import Plan, Strategy, code_for, label, module_for
 from .records import Program
@@ -82,7 +82,11 @@ class Results:
 
     def interval(self, scores: Array) -> tuple[float, float]:
         low, high = score_interval(scores.tolist())
-        return (max(0.0, low), min(1.0, high)) if self.is_share else (low, high)
+        if not self.is_share:
+            return low, high
+        # Rows that nearly all agree have almost no spread, which must not pass for certainty.
+        padded = t_interval([*scores.tolist(), 0.0, 1.0])
+        return max(0.0, min(low, padded[0])), min(1.0, max(high, padded[1]))
 
     def setting(self, number: int, scores: Array) -> Setting:
         plan, (cost, seconds, samples) = self.plans[number], self.means[number].tolist()
@@ -98,5 +102,5 @@ class Results:
             cost=cost,
             seconds=seconds,
             code=code_for(plan, self.programs, self.key),
-            _build=lambda: module_for(plan, self.programs, self.key),
+            _build=partial(module_for, plan, self.programs, self.key),
         )

@@ -3,8 +3,9 @@
 import contextlib
 import os
 import warnings
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import anyio
@@ -13,22 +14,20 @@ import anyio.to_thread
 from .._checks import number, whole_number
 from .._datasets.fingerprint import fingerprint
 from .._datasets.journal import Journal
-from .._datasets.program import all_models
 from .._datasets.runner import Job, run
 from .._datasets.usable import usable_rows
 from .._engine.reward import RewardFn, check_function
 from .._errors import ConfigurationError
-from .._modules.description import describe, is_part, refuse_side_effects, walk
+from .._modules.description import describe, refuse_side_effects
 from .._modules.module import Module, ModuleLike, as_module
-from .._protocols import Model, Tokens
 from .._result import Result
 from .._runtime.budget import spent
 from .._runtime.row import Row
 from .._runtime.scope import context, current
-from .._usage import Usage
 from .draw import Draw, Task, sample_from
 from .plans import name_in_code
 from .pool import Pool
+from .prices import Prices, models_of
 from .records import Program, Sample, as_judged_by
 from .store import FORMAT, Store
 
@@ -91,6 +90,7 @@ class Sampling:
         self.draw = Draw(self.modules, reward_fn, self._options)
         # The command line builds its own modules, so it says how to write them in Python.
         self.spelling: dict[str, dict[str, Any]] = {}
+        self._prices = Prices(self.modules, reward_fn)
         self.out_of_budget = False
         self._store, self._notes = Store(), list[str]()
         self._rows: dict[int, Row] = {}
@@ -115,20 +115,22 @@ class Sampling:
         self._judge = None if self._reward_fn is None else _fingerprint(self._reward_fn)
         for name, module in self.modules.items():
             store.add_program(name, self._program(name, module))
-        changes = [(index, store.add_row(index, row)) for index, row in self._rows.items()]
-        changes = [change for change in changes if change[1]]
-        if changes:
+        # A strategy's own reward may read any column, so for a strategy all of them are inputs.
+        abouts = [describe(module) for module in self.modules.values()]
+        reads_all = any(about.inputs is None or about.attempts for about in abouts)
+        inputs = {name for about in abouts for name in about.inputs or ()}
+        changed = store.add_rows(self._rows, None if reads_all else inputs)
+        if changed:
             warnings.warn(
-                f"{len(changes):,} rows no longer match {path}, so they are drawn again. Row "
-                f"{changes[0][0]} differs in {', '.join(map(repr, changes[0][1]))}.",
+                f"The inputs of {len(changed):,} rows, from row {changed[0]}, are not those in "
+                f"{path}, so they are drawn afresh.",
                 stacklevel=1,
             )
 
     def _program(self, name: str, module: Module) -> Program:
         drawn_by = f"{_fingerprint(module)}{self._options or ''}"
         earlier = self._store.programs.get(name)
-        has_samples = any(key[0] == name for each in self._store.samples.values() for key in each)
-        if earlier and has_samples and earlier.fingerprint != drawn_by:
+        if earlier and earlier.fingerprint != drawn_by and self._store.has_samples(name):
             self._notes.append(
                 f"The pool's samples of {name!r} are from {earlier.fingerprint}, and that is now "
                 f"{drawn_by}. They are kept; use another name or file to draw new ones."
@@ -145,7 +147,8 @@ class Sampling:
             judge=self._judge,
             options=self._options,
             inputs=None if inputs is None else list(inputs),
-            batched=any(lm.description.batched for lm in all_models(module)),
+            batched=bool(earlier and earlier.batched)
+            or any(lm.description.batched for lm in models_of(module)),
             module=module,
             reward_fn=self._reward_fn,
             **spelling | self.spelling.get(name, {}),
@@ -154,19 +157,22 @@ class Sampling:
     def tasks(self) -> list[Task]:
         """Row by row, so that the provider still holds a prompt, and a stop wastes little."""
         tasks = []
-        for index, row in self._rows.items():
-            for name in self.modules:
-                for attempt in range(self._N):
-                    known = self._known(index, name, attempt)
-                    if known is None or known.redraw:
-                        tasks.append(Task(row, Sample(row=index, model=name, attempt=attempt)))
-                    elif known.prediction is not None and self._judge and known.reward is None:
-                        tasks.append(Task(row, as_judged_by(known, None)))
+        for blank, known in self._wanted():
+            row = self._rows[blank.row]
+            if known is None or known.redraw:
+                tasks.append(Task(row, blank))
+            elif known.prediction is not None and self._judge and known.reward is None:
+                tasks.append(Task(row, as_judged_by(known, None)))
         return tasks
 
-    def _known(self, index: int, name: str, attempt: int) -> Sample | None:
-        known = self._store.samples[index].get((name, attempt))
-        return known and as_judged_by(known, self._judge)
+    def _wanted(self) -> Iterator[tuple[Sample, Sample | None]]:
+        """Each sample that this run asks for: as a blank, and as it is stored."""
+        for index in self._rows:
+            stored = self._store.samples_of(index)
+            for name, attempt in product(self.modules, range(self._N)):
+                known = stored.get((name, attempt))
+                blank = Sample(row=index, model=name, attempt=attempt)
+                yield blank, known and as_judged_by(known, self._judge)
 
     async def run(self, job: Job) -> None:
         job.rows = [{"task": task} for task in self.tasks()]
@@ -183,27 +189,17 @@ class Sampling:
         drawn = sample_from(result)
         if drawn is not None:
             judged_by = self._judge if drawn.reward is not None or drawn.error else None
-            self._store.add_sample(replace(drawn, judged_by=judged_by))
+            is_new = result.inputs["task"].sample.prediction is None
+            self._store.add_sample(self._prices.noted(replace(drawn, judged_by=judged_by), is_new))
             if self._store.journal is not None:
                 await self._store.journal.commit()
         return result
 
     def pool(self) -> Pool:
         """What this run asked for. The file may hold more."""
-        wanted = [(name, attempt) for name in self.modules for attempt in range(self._N)]
-        samples = [self._known(index, *key) for index in self._rows for key in wanted]
+        samples = [self._prices.current(known) for _, known in self._wanted() if known]
         programs = {name: self._store.programs[name] for name in self.modules}
-        models = {name: _models(module) for name, module in self.modules.items()}
-        judges = _models(self._reward_fn) if self._reward_fn else []
-        priced = [
-            replace(
-                each,
-                usage=_priced(each.usage, models[each.model]),
-                judge_usage=_priced(each.judge_usage, judges),
-            )
-            for each in filter(None, samples)
-        ]
-        return Pool(self._rows, priced, programs, self._notes)
+        return Pool(self._rows, samples, programs, self._notes)
 
 
 def _named(given: Mapping[str, ModuleLike] | ModuleLike) -> dict[str, Module]:
@@ -218,23 +214,7 @@ def _named(given: Mapping[str, ModuleLike] | ModuleLike) -> dict[str, Module]:
     return modules
 
 
-def _models(code: Any) -> list[Model]:
-    """The models that a module or a reward holds; or if it holds none, the default one."""
-    parts = walk(code if is_part(code) else as_module(code))
-    return [lm for found in parts for lm in found.description.models] or all_models()
-
-
 def _fingerprint(code: Any) -> str:
     # A change of the default model must not count against code that has its own.
-    with context(lm=next(iter(_models(code)), None)):
+    with context(lm=next(iter(models_of(code)), None)):
         return fingerprint(as_module(code))
-
-
-def _priced(usage: Usage, models: list[Model]) -> Usage:
-    """A model may have been given its price only after the samples were drawn."""
-    if usage.estimated_cost is not None or not usage.prompt_tokens or len(models) != 1:
-        return usage
-    tokens = Tokens(
-        prompt=usage.prompt_tokens, completion=usage.completion_tokens, cached=usage.cached_tokens
-    )
-    return replace(usage, estimated_cost=models[0].description.cost(tokens))

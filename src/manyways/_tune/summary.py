@@ -44,9 +44,10 @@ class Summary:
         if self.calls > 1:
             dollars = self.calls * choice.cost
             price = f"${f'{dollars:,.2f}' if dollars >= 1 else figure(dollars)} for 1,000 calls"
-        said = f'Use "{choice.label}", which scores {self.score(choice.score)} at {price}'
+        score = self.score(choice.score)
+        said = f'Use "{choice.label}", which should score {score} on new rows, at {price}'
         if choice.strategy == "once":
-            return f"{said}; no setting within the limits is clearly worth more."
+            return f"{said}, since nothing else that is allowed is clearly better."
         gain = self._gain(self._held_out - self.results.scores[self._singles[choice.model]])
         times = f", for {choice.cost / single.cost:.1f} times the cost" if single.cost else ""
         return f"{said}: {gain} over one call of {choice.model}{times}."
@@ -124,7 +125,7 @@ class Summary:
         """A sentence about the reward's mistakes, and a line for each of the first few."""
         misses = self.results.misses
         rows = len({miss.row for miss in misses})
-        said = f"On {rows:,} of the rows, the highest reward went to a wrong answer."
+        said = f"On {rows:,} of the rows, a wrong answer had the highest reward or tied for it."
         if len(misses) > most:
             said += f" Here are {most}."
         return said, [self._miss(miss) for miss in misses[:most]]

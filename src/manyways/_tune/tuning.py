@@ -50,7 +50,7 @@ async def work_out(pool: Pool, metric: RewardFn, key: Any) -> Results:
 
     def replay_all() -> Results:
         plans = list(_plans(graded.columns))
-        scores, means = _replay(plans, graded.columns)
+        scores, means = _replay(plans, graded)
         return Results(
             plans=plans,
             scores=scores,
@@ -58,7 +58,7 @@ async def work_out(pool: Pool, metric: RewardFn, key: Any) -> Results:
             unit=graded.unit,
             score_name=score_name(metric),
             ceilings={name: _ceiling(columns) for name, columns in graded.columns.items()},
-            misses=list(_misses(pool, graded)),
+            misses=sorted(_misses(pool, graded), key=lambda miss: miss.picked[1] == miss.right[1]),
             notes=[*graded.notes, *_caveats(pool, graded)],
             programs=pool.programs,
             key=key,
@@ -79,9 +79,9 @@ def _plans(models: Mapping[str, Columns]) -> Iterator[Plan]:
         yield from cascades(first, then, drawn[first], rewards[first])
 
 
-def _replay(plans: list[Plan], models: Mapping[str, Columns]) -> tuple[Array, Array]:
+def _replay(plans: list[Plan], graded: Graded) -> tuple[Array, Array]:
     """Each plan's score on each row, and its mean cost, seconds and samples."""
-    rows = len(next(iter(models.values())).score)
+    rows, models = len(graded.rows), graded.columns
     widest = max(columns.score.shape[1] for columns in models.values())
     wanted = min(max(_FEWEST_ORDERS, _RUNS / rows), _MOST_ORDERS)
     orders = widest * math.ceil(wanted / widest)
@@ -90,10 +90,10 @@ def _replay(plans: list[Plan], models: Mapping[str, Columns]) -> tuple[Array, Ar
     for start in range(0, rows, step):
         part = slice(start, start + step)
         # Every plan gets the same orders, so that differences between plans are not luck.
-        replays = {
-            name: Replay(_shuffled(Columns(*(each[part] for each in columns)), orders, random))
-            for name, columns in models.items()
-        }
+        replays = {}
+        for name, columns in models.items():
+            runs = _shuffled(Columns(*(each[part] for each in columns)), orders, random)
+            replays[name] = Replay(runs, graded.floor)
         for number, plan in enumerate(plans):
             outcome = replays[plan.model].outcome(plan)
             if plan.then:
@@ -157,6 +157,12 @@ def _caveats(pool: Pool, graded: Graded) -> Iterator[str]:
                 f"{len(errors):,} of the {len(lines) * len(lines[0]):,} samples of {name} failed, "
                 f"and count as failed attempts that were paid for. The first: {errors[0][:200]}"
             )
+    scores = np.unique(np.concatenate([each.score.ravel() for each in graded.columns.values()]))
+    if len(scores) == 1 and scores[0] <= 0:
+        yield (
+            f"Every sample scored {scores[0]:g}, so check the metric. A CSV's cells are text, and "
+            "text never equals a number."
+        )
     rewards = np.concatenate([columns.reward.ravel() for columns in graded.columns.values()])
     if np.isnan(rewards).all():
         yield "The pool has no rewards, so best-of-n and weighted votes were not tried."
@@ -166,11 +172,11 @@ def _caveats(pool: Pool, graded: Graded) -> Iterator[str]:
         yield f"Costs are in {graded.unit}, since a model has no price or all are free."
     if any(pool.programs[name].batched for name in graded.samples):
         yield (
-            "The samples came through a Batch API, and so do the costs and times shown. Live calls "
-            "would cost twice as much, and be far quicker."
+            "Samples came through a Batch API, so live calls would be far quicker than shown. "
+            "Costs are its half prices only while the models are set to use it."
         )
     yield (
-        "Costs include judges, failures and the provider's prompt cache. They take the rate limit "
-        "(the quota) as idle, so every parallel attempt is sent and billed in full. On a full "
+        "Costs include judges, failures and the provider's prompt cache. They assume an idle "
+        "quota: your rate limit has room, so every parallel attempt is sent and billed. On a full "
         "quota, a setting marked 'parallel' costs what the same one without that mark does."
     )
