@@ -13,6 +13,12 @@ from harness import table
 import manyways as mw
 from manyways.testing import Request, Simulator
 
+ITS_HUB_VOTES = {
+    "its_hub": its_hub.SelfConsistency,
+    "its_hub, adaptive": its_hub.AdaptiveSelfConsistency,
+    "its_hub, beta": its_hub.BetaSelfConsistency,
+}
+
 
 def reply(request: Request) -> str:
     """Three answers in five are "a". A judge approves of half of what it sees."""
@@ -28,10 +34,10 @@ async def measure(who: str, task: str, calls: int, latency: float, full: bool) -
     """On a full quota, all the calls are made at once and four requests fit."""
     with Simulator(latency=latency / 10 if full else latency, replies=reply) as sim:
         places = 4 if full else 64
-        if who == "its_hub":
+        if who in ITS_HUB_VOTES:
             lm = its_hub.OpenAICompatibleLanguageModel(sim.url, "key", "m", max_concurrency=places)
             voting = task == "Vote"
-            method = its_hub.SelfConsistency() if voting else its_hub.BestOfN(its_hub.LLMJudge(lm))
+            method = ITS_HUB_VOTES[who]() if voting else its_hub.BestOfN(its_hub.LLMJudge(lm))
 
             async def call(question: str) -> None:
                 await method.ainfer(lm, question, 16 if voting else 8)
@@ -52,14 +58,15 @@ async def measure(who: str, task: str, calls: int, latency: float, full: bool) -
             seconds = await asyncio.gather(*map(timed, range(4 * calls)))
         else:
             seconds = [await timed(number) for number in range(calls)]
-        await (lm.close() if who == "its_hub" else lm.aclose())
+        await (lm.close() if who in ITS_HUB_VOTES else lm.aclose())
         return [fmean(seconds), (len(sim.requests) - before) / len(seconds)]
 
 
 async def main(calls: int, latency: float) -> None:
     rows = []
-    for task, names in ("Vote", ["fast", "frugal"]), ("Judged", ["manyways"]):
-        for who in *names, "its_hub":
+    tasks = {"Vote": ["fast", "frugal", *ITS_HUB_VOTES], "Judged": ["manyways", "its_hub"]}
+    for task, names in tasks.items():
+        for who in names:
             idle = await measure(who, task, calls, latency, full=False)
             _, requests = await measure(who, task, calls, latency, full=True)
             rows.append([task, who, *idle, requests])
@@ -68,6 +75,6 @@ async def main(calls: int, latency: float) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=10)
+    parser.add_argument("--calls", type=int, default=30)
     parser.add_argument("--latency", type=float, default=0.2)
     asyncio.run(main(**vars(parser.parse_args())))
