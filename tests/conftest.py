@@ -23,11 +23,15 @@ MAY_BLOCK = {
     "manyways/_models/lm.py": ["__init__", "from_openai", "openai_client"],
     "manyways/_engine/critic.py": ["__init__"],
     "manyways/_observe/instrument.py": ["instrument"],
-    "manyways/_observe/waterfall.py": ["save"],
     "manyways/testing/_simulator.py": ["__enter__", "__exit__"],
     "manyways/testing/_local.py": ["local_model"],
     "manyways/_runtime/bridge.py": ["block"],
     "manyways/_models/prices.py": ["start_loading"],
+    # Plain methods whose whole job is a file that the caller names.
+    "manyways/_observe/waterfall.py": ["save"],
+    "manyways/_compare/comparison.py": ["save"],
+    "manyways/_tune/report.py": ["save"],
+    "manyways/_tune/pool.py": ["load", "export"],
     # Buffered reads and writes of one row; see docs/datasets.md.
     "manyways/_datasets/journal.py": ["get", "append", "__exit__"],
     "manyways/_datasets/readers/__init__.py": ["read_rows", "with_errors"],
