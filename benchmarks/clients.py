@@ -88,7 +88,7 @@ def dspy(url: str, width: int) -> Ask:
 
 
 def dspy_as_installed(url: str, width: int, signature: str = SIGNATURE) -> Ask:
-    """With only the cache turned off. Its pool keeps it to 100 requests at once."""
+    """With only the cache turned off. Its pool keeps it to 100 concurrent requests."""
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
     import dspy
 

@@ -37,7 +37,7 @@ class Server:
 
 
 def _serve(pipe: Connection, options: dict[str, Any]) -> None:
-    gc.set_threshold(700, 10, 10**9)  # a full collection would pause every reply at once
+    gc.set_threshold(700, 10, 10**9)  # A full collection would delay every reply.
     if certificate := options.pop("certificate", None):
         options["tls"] = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         options["tls"].load_cert_chain(certificate)

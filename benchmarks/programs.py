@@ -52,7 +52,7 @@ def with_dspy(strategy: str, url: str) -> Ask:
     attempt, compare = dspy.ChainOfThought(SIGNATURE), dspy.MultiChainComparison(SIGNATURE, M=5)
 
     async def comparison(question: str) -> Any:
-        # DSPy leaves the attempts to its user, who can run them at once.
+        # DSPy leaves the attempts to its user, who can run them concurrently.
         attempts = await asyncio.gather(*(attempt.acall(question=question) for _ in range(5)))
         return await dspy.asyncify(compare)(attempts, question=question)
 

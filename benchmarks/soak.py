@@ -134,7 +134,7 @@ def main(calls: int) -> None:
     left["threads"] = threading.active_count() - 1
     if any(left.values()):
         raise SystemExit(f"Left behind: {left}")
-    print(f"Nothing was left: no task, socket or thread, and all {SLOTS} slots work at once.")
+    print(f"Nothing was left: no task, socket or thread, and all {SLOTS} slots still work.")
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ def main(rows: int) -> None:
             ours = results[0][2] if results else rate
             served_a_row = (len(server.requests) - refused) / rows
             results.append([name, at_once, rate, ours / rate, served_a_row, refused])
-    head = ["Client", "Rows at once", "Rows a second", "manyways is faster by", "Requests a row"]
+    head = ["Client", "Concurrency", "Rows a second", "manyways is faster by", "Requests a row"]
     table([*head, "429s"], results)
 
 

@@ -31,7 +31,7 @@ def reply(request: Request) -> str:
 
 
 async def measure(who: str, task: str, calls: int, latency: float, full: bool) -> list[float]:
-    """On a full quota, all the calls are made at once and four requests fit."""
+    """On a full quota, all the calls start together, and four requests fit."""
     with Simulator(latency=latency / 10 if full else latency, replies=reply) as sim:
         places = 4 if full else 64
         if who in ITS_HUB_VOTES:

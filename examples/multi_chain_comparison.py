@@ -1,4 +1,4 @@
-"""MultiChainComparison: three chains of reasoning at once, then a call that weighs them."""
+"""MultiChainComparison: three concurrent chains of reasoning, then a call that weighs them."""
 
 from pick_model import run
 

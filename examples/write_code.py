@@ -1,4 +1,4 @@
-"""Write code against its tests: several Refine chains at once, with one test run for each answer.
+"""Write code against its tests: concurrent Refine chains, with one test run for each answer.
 
 This runs what the model wrote. In earnest, do that in a sandbox.
 """

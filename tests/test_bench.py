@@ -137,7 +137,7 @@ def test_an_interrupted_run_reports_its_whole_rounds(shell):
     ("arguments", "words"),
     [
         (["job.py:careful"], "then a file of rows"),
-        (["job.py:quick", "in.csv"], "no attempts to run at once"),
+        (["job.py:quick", "in.csv"], "no concurrent attempts"),
         (["job.py:careful", "in.csv", "-o", "nowhere/out.html"], "Cannot write"),
         (["job.py:careful", "in.csv", "-o", "out.pdf"], ".html or .json"),
         (["job.py:careful", "in.csv", "--match", "truth"], "no column 'truth'"),

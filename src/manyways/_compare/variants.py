@@ -26,8 +26,8 @@ def _at_each_pace(module: Module) -> Paced:
     paces = {pace for found in modules for pace in found.description.paces}
     if not paces:
         raise ConfigurationError(
-            "This program has no attempts to run at once: neither it nor its attributes is a "
-            "strategy that makes several concurrently. Name the variants to compare: "
+            "This program has no concurrent attempts: neither it nor its attributes is a "
+            "strategy that makes them. Name the variants to compare: "
             'mw.compare({"a": first, "b": second}, rows), or two programs after `manyways bench`.'
         )
     return Paced({pace: module for pace in ("sequential", "concurrent", "hedged") if pace in paces})
