@@ -37,7 +37,11 @@ async def measure(who: str, task: str, calls: int, latency: float, full: bool) -
         if who in ITS_HUB_VOTES:
             lm = its_hub.OpenAICompatibleLanguageModel(sim.url, "key", "m", max_concurrency=places)
             voting = task == "Vote"
-            method = ITS_HUB_VOTES[who]() if voting else its_hub.BestOfN(its_hub.LLMJudge(lm))
+            # The model has the limit. The orchestrator's own can hang once requests are cancelled.
+            unlimited = its_hub.LMOrchestrator(max_concurrency=-1)
+            method = its_hub.BestOfN(its_hub.LLMJudge(lm), unlimited)
+            if voting:
+                method = ITS_HUB_VOTES[who](orchestrator=unlimited)
 
             async def call(question: str) -> None:
                 await method.ainfer(lm, question, 16 if voting else 8)
