@@ -43,27 +43,33 @@ async def measure(who: str, task: str, calls: int, latency: float, full: bool) -
             if voting:
                 method = ITS_HUB_VOTES[who](orchestrator=unlimited)
 
-            async def call(question: str) -> None:
-                await method.ainfer(lm, question, 16 if voting else 8)
+            async def call(question: str) -> str:
+                return (await method.ainfer(lm, question, 16 if voting else 8))["content"]
         else:
             lm = sim.lm(limits=mw.Limits(concurrency=places))
-            call = mw.BestOfN(mw.Chat(lm=lm), 8, mw.Judge("It is right.", lm=lm), 1)
+            method = mw.BestOfN(mw.Chat(lm=lm), 8, mw.Judge("It is right.", lm=lm), 1)
             if task == "Vote":
-                call = mw.Vote(mw.Chat(lm=lm), 16, schedule=who, concurrency=16)
+                method = mw.Vote(mw.Chat(lm=lm), 16, schedule=who, concurrency=16)
+
+            async def call(question: str) -> str:
+                return (await method(question)).text
+
+        answers = []
 
         async def timed(number: int) -> float:
             start = time.perf_counter()
-            await call(f"{task} {number}")
+            answers.append(await call(f"{task} {number}"))
             return time.perf_counter() - start
 
         await timed(-1)
         before = len(sim.requests)
         if full:
-            seconds = await asyncio.gather(*map(timed, range(4 * calls)))
+            seconds = await asyncio.gather(*map(timed, range(10 * calls)))
         else:
             seconds = [await timed(number) for number in range(calls)]
         await (lm.close() if who in ITS_HUB_VOTES else lm.aclose())
-        return [fmean(seconds), (len(sim.requests) - before) / len(seconds)]
+        requests = (len(sim.requests) - before) / len(seconds)
+        return [fmean(seconds), requests, answers.count("a") / len(answers)]
 
 
 async def main(calls: int, latency: float) -> None:
@@ -71,10 +77,11 @@ async def main(calls: int, latency: float) -> None:
     tasks = {"Vote": ["fast", "frugal", *ITS_HUB_VOTES], "Judged": ["manyways", "its_hub"]}
     for task, names in tasks.items():
         for who in names:
-            idle = await measure(who, task, calls, latency, full=False)
-            _, requests = await measure(who, task, calls, latency, full=True)
-            rows.append([task, who, *idle, requests])
-    table(["Task", "Who", "Idle: seconds", "Idle: requests", "Full quota: requests"], rows)
+            *idle, _ = await measure(who, task, calls, latency, full=False)
+            _, requests, right = await measure(who, task, calls, latency, full=True)
+            rows.append([task, who, *idle, requests, f"{right:.0%}" if task == "Vote" else ""])
+    heads = "Idle: seconds", "Idle: requests", "Full quota: requests", "Full quota: answers a"
+    table(["Task", "Who", *heads], rows)
 
 
 if __name__ == "__main__":
