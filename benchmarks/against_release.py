@@ -16,7 +16,8 @@ RELEASE = "cb02b89"
 CASES = {"One call": 1, "BestOfN(4), all four made": 4}
 
 
-async def milliseconds(url: str, attempts: int, calls: int) -> float:
+async def take_turns(url: str, attempts: int, calls: int) -> None:
+    """For each line on standard input, make the calls and print the CPU of one in milliseconds."""
     from clients import KEY, MODEL, SIGNATURE
 
     import manyways as mw
@@ -28,16 +29,32 @@ async def milliseconds(url: str, attempts: int, calls: int) -> float:
     module: mw.Module = mw.Predict(SIGNATURE, lm=lm)
     if attempts > 1:
         module = mw.BestOfN(module, attempts, never, 1)
+    callers, each = 32 // attempts, max(1, calls // 32)
 
-    async def caller(count: int) -> None:
-        for number in range(count):
+    async def caller() -> None:
+        for number in range(each):
             await module(f"Question {number}")
 
-    callers = 32 // attempts
-    await asyncio.gather(*(caller(3) for _ in range(callers)))  # opens the connections
-    each, started = max(1, calls // 32), time.process_time()
-    await asyncio.gather(*(caller(each) for _ in range(callers)))
-    return (time.process_time() - started) / (each * callers) * 1000
+    for _ in sys.stdin:
+        started = time.process_time()
+        await asyncio.gather(*(caller() for _ in range(callers)))
+        print((time.process_time() - started) / (each * callers) * 1000, flush=True)
+
+
+def start(home: Path, url: str, attempts: int, calls: int) -> "subprocess.Popen[str]":
+    code = (
+        f"import sys; sys.path[:0] = {[str(home / 'src'), str(ROOT / 'benchmarks')]!r}\n"
+        "import asyncio, against_release as a\n"
+        f"asyncio.run(a.take_turns({url!r}, {attempts}, {calls}))"
+    )
+    pipe = subprocess.PIPE
+    return subprocess.Popen([sys.executable, "-c", code], stdin=pipe, stdout=pipe, text=True)
+
+
+def turn(client: "subprocess.Popen[str]") -> float:
+    assert client.stdin and client.stdout
+    print(file=client.stdin, flush=True)
+    return float(client.stdout.readline())
 
 
 def main(commit: str, calls: int, rounds: int) -> None:
@@ -48,28 +65,23 @@ def main(commit: str, calls: int, rounds: int) -> None:
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(folder, filter="data")
 
-        def measure(home: Path, attempts: int) -> float:
-            code = (
-                f"import sys; sys.path[:0] = {[str(home / 'src'), str(ROOT / 'benchmarks')]!r}\n"
-                "import asyncio, against_release as a\n"
-                f"print(asyncio.run(a.milliseconds({server.url!r}, {attempts}, {calls})))"
-            )
-            return float(subprocess.check_output([sys.executable, "-c", code]))
-
         rows = []
         for name, attempts in CASES.items():
-            # In turns, so that drift falls on both.
-            pairs = [
-                (measure(Path(folder), attempts), measure(ROOT, attempts)) for _ in range(rounds)
-            ]
-            before, after = map(statistics.median, zip(*pairs, strict=True))
-            rows.append([name, before, after, statistics.median(b / a for a, b in pairs)])
-    table(["", f"{commit} (ms)", "This checkout (ms)", "Median ratio"], rows)
+            with (
+                start(Path(folder), server.url, attempts, calls) as old,
+                start(ROOT, server.url, attempts, calls) as new,
+            ):
+                # The turns are short, so that the machine's changes of speed fall on both. The
+                # first is left out, because it opens the connections and loads the price list.
+                pairs = [(turn(old), turn(new)) for _ in range(1 + rounds)][1:]
+            before, after = map(statistics.mean, zip(*pairs, strict=True))
+            rows.append([name, before, after, after / before])
+    table(["", f"{commit} (ms)", "This checkout (ms)", "Ratio"], rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commit", default=RELEASE)
-    parser.add_argument("--calls", type=int, default=2048, help="requests in each round")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--calls", type=int, default=256, help="requests in each round")
+    parser.add_argument("--rounds", type=int, default=40)
     main(**vars(parser.parse_args()))
