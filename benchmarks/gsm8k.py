@@ -20,7 +20,9 @@ MODELS = ("175b_verification", "6b_verification", "175b_finetuning", "6b_finetun
 
 def final_answer(solution: str) -> str:
     _, found, answer = solution.rpartition("\nA: ")
-    return answer.strip().replace(",", "") if found else "no answer"
+    answer = answer.strip().replace(",", "") if found else "no answer"
+    # 20.50 and 20.5 are one answer, to a reader and to Vote.
+    return answer.rstrip("0").removesuffix(".") if "." in answer else answer
 
 
 async def main(folder: Path) -> None:
