@@ -52,7 +52,8 @@ def start(home: Path, url: str, attempts: int, calls: int) -> "subprocess.Popen[
 
 
 def turn(client: "subprocess.Popen[str]") -> float:
-    assert client.stdin and client.stdout
+    assert client.stdin
+    assert client.stdout
     print(file=client.stdin, flush=True)
     return float(client.stdout.readline())
 
