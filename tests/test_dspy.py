@@ -12,6 +12,7 @@ import anyio
 import cloudpickle
 import httpx
 import pytest
+import tqdm
 from helpers import URL, completion, passes, statuses, use
 
 import manyways as mw
@@ -246,9 +247,24 @@ async def test_dspys_threads_keep_to_our_limits():
         return tagged(answer="a")
 
     lm = use(reply, limits=mw.Limits(concurrency=1))
-    await mw.batch(mw.from_dspy(Threaded()), [{"question": "q", "label": "hidden"}] * 4)
+    results = await mw.batch(mw.from_dspy(Threaded()), [{"question": "q", "label": "hidden"}] * 4)
+    assert [result.error for result in results] == [None] * 4
     assert open_at_once == [1] * 8
     assert "hidden" not in str([request.body for request in lm.requests])
+
+
+async def test_a_program_that_starts_its_threads_does_not_break_anothers_progress_bar(monkeypatch):
+    module, set_up = mw.from_dspy(Threaded()), tqdm.tqdm.__init__
+
+    def interrupted(bar, **options):
+        monkeypatch.setattr(tqdm.tqdm, "__init__", set_up)
+        module.sync("starts while the first program's bar is half made")
+        set_up(bar, **options)
+
+    lm = use(tagged(answer="a"))
+    monkeypatch.setattr(tqdm.tqdm, "__init__", interrupted)
+    assert (await module("q")).answer == "a"
+    assert len(lm.requests) == 4
 
 
 async def test_dspys_own_rollouts_stay_apart_in_our_cache():

@@ -22,10 +22,13 @@ from .._runtime.bridge import THREADS_PER_DEPTH, block, in_thread
 from .._runtime.scope import check_lm, current
 from .._signature.inputs import check_names, name_arguments
 from .._text import shorten
+from .bars import make_bars_thread_safe
 from .seam import ProgramCall, Stop, model_for
 from .step import Step
 from .structure import entry_point, plain_forward, predictors_in, signature_inputs
 from .wire import dspy
+
+make_bars_thread_safe()
 
 
 class Program(Module):
