@@ -1,6 +1,7 @@
 import asyncio
 import contextvars
 import copy
+import gc
 import multiprocessing
 import pickle
 import threading
@@ -11,6 +12,7 @@ from helpers import as_number, gather, qa, statuses, use
 
 import manyways as mw
 import manyways.blocking as blocking
+from manyways._runtime.bridge import _Bridge
 from manyways.testing import FakeLM, Simulator
 
 
@@ -177,6 +179,24 @@ async def test_a_cancelled_call_leaves_plain_code_behind_and_cancels_its_judge()
     release.set()
     assert await anyio.to_thread.run_sync(unwound.wait, 60)
     assert [request.status for request in judge_lm.requests] == ["disconnected"]
+
+
+async def test_a_call_cancelled_as_plain_code_hands_back_a_coroutine_does_not_warn(
+    monkeypatch, recwarn
+):
+    close, lm, kept = _Bridge.close, use({"answer": "a"}), []
+    with anyio.CancelScope() as scope:
+        monkeypatch.setattr(_Bridge, "close", lambda bridge: (close(bridge), scope.cancel()))
+        try:
+            await mw.lowlevel.invoke(lambda: qa()("q"))
+        except anyio.get_cancelled_exc_class() as cancelled:
+            kept += [cancelled, kept]  # a cycle, whose members are finalised in no set order
+            raise
+    await anyio.to_thread.run_sync(int)  # the idle thread lets go of its last result
+    del kept
+    gc.collect()
+    assert (scope.cancelled_caught, lm.requests) == (True, [])
+    assert [str(warning.message) for warning in recwarn] == []
 
 
 async def forgets_then_reads(args, pred):

@@ -6,6 +6,7 @@ import inspect
 import math
 import re
 import textwrap
+import weakref
 from collections.abc import Callable, Coroutine, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -100,16 +101,15 @@ class _Held:
 
     def __init__(self, value: Any, raised: bool = False) -> None:
         self._value, self._raised = value, raised
+        # Unlike `__del__`, this runs before the coroutine's own finaliser even in a garbage cycle.
+        self._closer = weakref.finalize(self, value.close) if inspect.iscoroutine(value) else None
 
     def take(self) -> Any:
-        value, self._value = self._value, None
+        if self._closer:
+            self._closer.detach()
         if self._raised:
-            raise value
-        return value
-
-    def __del__(self) -> None:
-        if inspect.iscoroutine(self._value):
-            self._value.close()
+            raise self._value
+        return self._value
 
 
 def arguments_for(
