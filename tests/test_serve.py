@@ -287,9 +287,14 @@ async def test_bad_requests_are_refused_before_anything_is_sent():
     for message in {}, *({"role": "user", "content": each} for each in contents):
         assert problem(await post(app, messages=[message])) == (400, "invalid_input")
 
-    async def endless():
-        while True:
-            yield b" " * 2**20
+    class Endless(httpx.AsyncByteStream):
+        """Not a generator, since httpx would leave that open and trio would warn."""
+
+        def __aiter__(self):
+            return self
+
+        async def __anext__(self):
+            return b" " * 2**20
 
     async def stalled():
         yield b"{"
@@ -301,11 +306,15 @@ async def test_bad_requests_are_refused_before_anything_is_sent():
             (b"[]", "application/json", (400, "invalid_json")),
             (b'{"a": NaN}', "application/json", (400, "invalid_json")),
             (b'{"a": %s}' % (b"[" * 202 + b"]" * 202), "application/json", (400, "invalid_json")),
-            (endless(), "application/json; charset=utf-8", (413, "request_too_large")),
             (stalled(), "application/json", (408, "request_timeout")),
         ):
             response = await client.post(PATH, content=body, headers={"content-type": kind})
             assert problem(response) == expected
+        headers = {"host": "localhost", "content-type": "application/json; charset=utf-8"}
+        endless = httpx.Request(
+            "POST", client.base_url.join(PATH), headers=headers, stream=Endless()
+        )
+        assert problem(await client.send(endless)) == (413, "request_too_large")
         assert problem(await client.get(PATH)) == (405, "unknown_route")
         assert problem(await client.post("/chat/completions")) == (404, "unknown_route")
     assert lm.requests == []
