@@ -15,7 +15,12 @@ async def install(spec, folder):
 
 if __name__ == "__main__":
     spec, folder = sys.argv[1:]
+    status = 0
     try:
         asyncio.run(install(spec, os.path.abspath(folder)))
     except Exception as error:  # rattler's errors have no common base
-        sys.exit(f"Cannot get {spec} from conda-forge: {error}\nPut it on the PATH yourself.")
+        message = f"Cannot get {spec} from conda-forge: {error}\nPut it on the PATH yourself."
+        print(message, file=sys.stderr, flush=True)
+        status = 1
+    # One of rattler's threads may still be in Python, and aborts if the interpreter shuts down.
+    os._exit(status)
