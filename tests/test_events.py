@@ -1,5 +1,6 @@
 import json
 import logging
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -176,6 +177,15 @@ async def test_the_waterfall_in_a_terminal():
         "  attempt 1          |===============================x|   4.00 s  cancelled",
         "    Predict (fake)   |###############################x|   4.00 s  cancelled",
     ]
+
+
+@pytest.mark.parametrize("uptime", [127.3, 511.7, 1023.9, 65535.1])
+async def test_durations_do_not_vary_with_the_machines_uptime(monkeypatch, uptime):
+    # A float loses a digit where the clock passes a power of two.
+    monkeypatch.setattr("manyways._runtime.loops.time", SimpleNamespace(monotonic=lambda: uptime))
+    timed((2, "1"))
+    (call,) = mw.details(await mw.BestOfN(qa(), 1, as_number)("q")).calls
+    assert call.ended - call.started == 2
 
 
 async def test_the_waterfall_shows_queueing_and_errors():

@@ -42,7 +42,8 @@ def now() -> float:
         return time.monotonic()
     offset = _offset.get(None)
     if offset is None:
-        offset = time.monotonic() - loop_time
+        # A binary fraction adds exactly, so durations do not vary with the machine's uptime.
+        offset = round((time.monotonic() - loop_time) * 2**20) / 2**20
         _offset.set(offset)
     _last.loop, _last.offset = loop, offset
     return loop_time + offset
