@@ -37,7 +37,7 @@ MAY_BLOCK = {
     "manyways/_datasets/readers/__init__.py": ["read_rows", "with_errors"],
     # The commands own their loop.
     "manyways/_cli/console.py": ["say"],
-    "manyways/_cli/batch_job.py": ["_inputs_to_run"],
+    "manyways/_cli/batch_job.py": ["_unsaved"],
     # One unlink, when the last call that used a batch job ends.
     "manyways/_models/batch_api/files.py": ["delete"],
     # Other people's log handlers and lazy imports.

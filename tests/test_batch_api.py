@@ -1,5 +1,6 @@
 """The Batch APIs, against the simulator, which the providers' own SDKs also accept."""
 
+import itertools
 import json
 import logging
 import os
@@ -19,7 +20,7 @@ from helpers import command, passes, qa
 import manyways as mw
 from manyways._models.batch_api import jobs, services
 from manyways._models.batch_api.files import JobFiles, JobRecord
-from manyways.testing import Fault, Simulator
+from manyways.testing import FakeLM, Fault, Simulator
 
 APIS = pytest.mark.parametrize("api", ["chat", "responses", "anthropic"])
 HELLO = {"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": "Hello"}]}
@@ -253,7 +254,7 @@ def test_anthropics_sdk_accepts_the_simulators_batch_api():
 async def test_a_cost_budget_holds_though_entries_leave_together():
     with Simulator() as sim, mw.context(budget=mw.Budget(cost=0.001)):
         await mw.batch(qa(lm=sim.lm(batch_api=True, price=(1, 5), max_tokens=20)), rows(40))
-    assert 0.001 <= sim.bill < 0.0011
+    assert 0.00085 <= sim.bill <= 0.001
 
 
 async def test_a_trial_on_one_row_leaves_the_job_for_the_others(caplog):
@@ -305,3 +306,67 @@ def test_two_processes_may_save_one_job_at_the_same_time(tmp_path, monkeypatch):
     store.save(record)
     assert store.load() == [record]
     assert len(list(tmp_path.iterdir())) == 1
+
+
+async def meddled(sim, meddle, **options):
+    """The answer, or the error, of one call whose responses pass through `meddle`."""
+    async with httpx.AsyncClient(transport=Meddling(meddle)) as client:
+        lm = sim.lm(batch_api=True, http_client=client, **options)
+        try:
+            return (await qa(lm=lm)("q")).answer
+        except mw.Error as error:
+            return str(error)
+
+
+@pytest.mark.parametrize("api", ["chat", "anthropic"])
+async def test_a_receipt_lost_in_an_outage_stops_the_run_and_the_next_finds_the_job(api):
+    def outage(request, response):
+        return httpx.Response(503) if "/batches" in request.url.path else None
+
+    spare = FakeLM({"answer": "spare"})
+    with Simulator() as sim:
+        assert "Cannot tell" in await meddled(sim, outage, api=api, fallback=spare, api_key="one")
+        nothing = httpx.Response(200, json={"data": []})
+        said = await meddled(sim, lambda *_: nothing, api=api, api_key="another")
+        assert "another API key" in said
+        assert await meddled(sim, lambda *_: None, api=api, api_key="one") == "pass"
+    assert (sizes(sim), spare.requests) == ([1], [])
+
+
+@pytest.mark.parametrize(("misses", "said"), [(1, "pass"), (99, "were not sent again")])
+async def test_a_job_that_a_poll_cannot_find_is_not_sent_again(misses, said):
+    def not_found(request, response):
+        is_poll = "/batches/" in request.url.path
+        return httpx.Response(404) if is_poll and next(polls) < misses else None
+
+    polls = itertools.count()
+    with Simulator() as sim:
+        assert said in await meddled(sim, not_found)
+    assert sizes(sim) == [1]
+
+
+async def test_expired_entries_go_to_the_next_job_and_never_to_a_fallback():
+    spare = FakeLM({"answer": "spare"})
+    with Simulator(replies=[Fault("disconnect"), {"answer": "late"}]) as sim:
+        assert await meddled(sim, lambda *_: None, fallback=spare) == "late"
+    with Simulator(replies=Fault("disconnect")) as sim:
+        assert "expired" in await meddled(sim, lambda *_: None, fallback=spare, max_retries=0)
+    assert spare.requests == []
+
+
+async def test_an_entry_that_an_earlier_runs_budget_cut_short_is_asked_for_again():
+    async def reply(request):
+        await sim.wait_for(lambda: go_on)
+        return {"answer": "word" * 500}
+
+    go_on = False
+    with Simulator(replies=reply) as sim:
+        async with anyio.create_task_group() as group:
+            with mw.context(budget=mw.Budget(tokens=400)):
+                group.start_soon(mw.batch, qa(lm=sim.lm(batch_api=True)), rows(1))
+            await sim.wait_for(lambda: sim.requests)
+            group.cancel_scope.cancel()
+        go_on = True
+        pred = await mw.Predict("question -> answer", lm=sim.lm(batch_api=True))(0)
+    assert (len(pred.answer), sizes(sim)) == (2000, [1, 1])
+    assert len(sim.requests[1].messages) == len(sim.requests[0].messages)

@@ -15,7 +15,7 @@ from helpers import as_number, qa, use
 
 import manyways as mw
 import manyways.blocking as blocking
-from manyways.testing import Fault, ToolCall
+from manyways.testing import FakeLM, Fault, ToolCall
 
 
 def echo(request):
@@ -60,14 +60,106 @@ def test_a_file_cut_at_any_byte_resumes(path):
         assert len(lm.requests) == (size < first) + (size < len(whole) - 1)
 
 
-async def test_an_edited_or_resorted_input_inherits_no_answer_and_loses_none(path):
+def numbered(request):
+    """Every request gets another answer, so that a row that is run again is seen to change."""
+    return {"answer": str(request.index)}
+
+
+def by_id(results):
+    return {result.inputs["id"]: result.prediction.answer for result in results}
+
+
+def tickets(texts):
+    return [{"id": str(number), "question": text} for number, text in enumerate(texts)]
+
+
+async def test_an_edited_input_inherits_no_answer_and_loses_none(path):
     lm = use(echo)
     await mw.batch(qa(), questions(["a", "b", "c", 1]), checkpoint=path)
-    with pytest.warns(UserWarning, match="3 earlier lines|Row 0 no longer matches"):
+    with pytest.warns(UserWarning, match="Row 3 no longer matches.*'question'"):
         results = await mw.batch(qa(), questions(["b", "a", "c", True]), checkpoint=path)
     assert [result.prediction.answer for result in results] == ["b", "a", "c", "true"]
-    assert (len(lm.requests), len(lines(path))) == (7, 4)
-    assert len(lines(path.with_name("run.jsonl.replaced"))) == 3
+    assert [line["outputs"]["answer"] for line in lines(path)] == ["b", "a", "c", "true"]
+    assert (len(lm.requests), len(lines(path.with_name("run.jsonl.replaced")))) == (5, 1)
+
+
+async def test_sorting_inserting_and_notes_cost_nothing_and_move_no_answer(path):
+    lm, rows = use(numbered), tickets("abaca")
+    first = await mw.batch(qa(), rows, checkpoint=path)
+    new = {"id": "new", "question": "a"}
+    rows = [new, *({**row, "note": "seen" if row["id"] in "03" else ""} for row in rows[::-1])]
+    again = await mw.batch(qa(), [rows[0], *tickets("abaca")[::-1]], checkpoint=path)
+    assert by_id(again) == {**by_id(first), "new": "5"}
+    again = await mw.batch(qa(), rows[::-1], checkpoint=path)
+    assert (by_id(again), len(lm.requests)) == ({**by_id(first), "new": "5"}, 6)
+    assert [line["inputs"] for line in lines(path)] == rows[::-1]
+    assert sum(result.usage.requests for result in again) == 6
+
+
+async def test_rows_that_were_filtered_out_come_back_free_until_the_file_is_deleted(path):
+    lm, rows = use(numbered), tickets("abcd")
+    first = await mw.batch(qa(), rows, checkpoint=path)
+    for part in rows[2:], rows[3:], rows:
+        results = await mw.batch(qa(), part, checkpoint=path)
+    assert (by_id(results), len(lm.requests)) == (by_id(first), 4)
+    path.unlink()
+    for part in rows[:1], rows:
+        await mw.batch(qa(), part, checkpoint=path)
+    assert len(lm.requests) == 8
+
+
+@pytest.mark.parametrize(
+    ("read", "matters"),
+    [
+        (lambda args: args["Truth"], ["truth"]),
+        (lambda args: args.get("note"), ["note"]),
+        (lambda args: args.truth, ["truth"]),
+        (lambda args: "note" in args, ["note"]),
+        (lambda args: mw.lowlevel.declared_inputs(args), []),
+        (lambda args: "{truth}".format(**args), ["truth", "note"]),
+        (lambda args: json.dumps(args), ["truth", "note"]),
+        (lambda args: dict(args), ["truth", "note"]),
+        (lambda args: mw.lowlevel.quoted(args), ["truth", "note"]),
+        (str, ["truth", "note"]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*no longer matches")
+async def test_a_column_matters_if_a_reward_has_read_it(read, matters, path):
+    async def reward(args, pred):
+        read(args)
+        return 1
+
+    use(echo)
+    row, best = {"question": "q", "truth": "1"}, mw.BestOfN(qa(), 1, reward)
+    await mw.batch(best, [row], checkpoint=path)
+    for name in "truth", "note":
+        row[name] = "edited"
+        (result,) = await mw.batch(best, [row], checkpoint=path)
+        assert result.restored is (name not in matters)
+
+
+async def test_a_saved_row_says_why_it_got_its_answer(path):
+    async def reward(args, pred):
+        await qa(lm=judge)("Is it?")
+        return mw.Score(float(pred.answer), f"It is only {pred.answer}.")
+
+    judge = FakeLM({"answer": "yes"}, model="judge", price=(1, 1))
+    use([{"answer": "0"}, Fault("bad_request"), {"answer": "2"}], price=(10, 10))
+    best = mw.BestOfN(qa(), 3, reward, 2, concurrency=1)
+    (live,), (saved,) = [await mw.batch(best, questions("q"), checkpoint=path) for _ in range(2)]
+
+    def story(result):
+        found = mw.details(result.prediction)
+        attempts = [
+            (a.status, a.prediction, a.reward, a.feedback, a.model, a.usage, type(a.error))
+            for a in found.attempts
+        ]
+        labels = [line[:28] for line in str(mw.waterfall(result.prediction)).splitlines()[1:]]
+        return attempts, found.usage, [label.partition("|")[0].strip() for label in labels]
+
+    assert (saved.restored, story(saved)) == (True, story(live))
+    assert story(saved)[0][0][3:5] == ("It is only 0.", "fake")
+    assert (lines(path)[0]["failed_attempts"], "Is it?" in path.read_text()) == (1, False)
 
 
 async def test_a_row_cut_short_by_a_budget_is_not_done(path):
@@ -79,41 +171,60 @@ async def test_a_row_cut_short_by_a_budget_is_not_done(path):
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("change", "said"),
     [
-        lambda: mw.BestOfN(qa(), 3, as_number),
-        lambda: mw.BestOfN(qa(instructions="Be brief."), 2, as_number),
-        lambda: mw.BestOfN(qa(), 2, lambda args, pred: 0),
-        lambda: use(echo, model="other") and mw.BestOfN(qa(), 2, as_number),
+        (lambda: mw.BestOfN(qa(), 3, as_number), "the N of BestOfN changed from 2 to 3"),
+        (lambda: mw.BestOfN(qa(instructions="Be brief."), 2, as_number), "instructions of Predict"),
+        (lambda: mw.BestOfN(qa(), 2, lambda args, pred: 0), "the reward of BestOfN changed"),
+        (lambda: mw.BestOfN(mw.Predict("question -> mood"), 2, as_number), "fields of Predict"),
+        (lambda: use(echo, model="b") and mw.BestOfN(qa(), 2, as_number), 'from "fake" to "b"'),
+        (
+            lambda: use(echo, reasoning_effort="high") and mw.BestOfN(qa(), 2, as_number),
+            'reasoning_effort of Predict\'s model changed from "low" to "high"',
+        ),
     ],
 )
-async def test_a_changed_program_is_named(change, path):
-    use(echo)
-    for _ in range(2):
-        await mw.batch(mw.BestOfN(qa(), 2, as_number), questions("1"), checkpoint=path)
-    with pytest.warns(UserWarning, match=r"rows from BestOfN\(Predict.*N=2\) on fake.* is now"):
-        assert (await mw.batch(change(), questions("1"), checkpoint=path))[0].restored
+async def test_a_changed_program_is_refused_with_what_changed(change, said, path):
+    lm = use(echo, reasoning_effort="low")
+    await mw.batch(mw.BestOfN(qa(), 2, as_number), questions("1"), checkpoint=path)
+    before = path.read_bytes()
+    with pytest.raises(mw.ConfigurationError, match=said):
+        await mw.batch(change(), questions("12"), checkpoint=path)
+    assert (len(lm.requests), path.read_bytes()) == (2, before)
 
 
-async def test_rows_that_lack_the_programs_outputs_are_refused(path):
+async def test_limits_prices_caches_and_fallbacks_are_no_change(path):
     use(echo)
+    await mw.batch(mw.BestOfN(qa(), 2, as_number), questions("1"), checkpoint=path)
+    options = {"limits": mw.Limits(3), "timeout": 5, "price": (1, 2), "cache": True}
+    use([], fallback=FakeLM([], model="spare"), **options)
+    best = mw.BestOfN(qa(), 2, mw.limited(as_number, timeout=9), concurrency=1)
+    assert (await mw.batch(best, questions("1"), checkpoint=path))[0].restored
+
+
+async def test_a_changed_programs_rows_are_kept_or_redone_on_request(path):
+    lm, new = use(numbered), qa(instructions="Be brief.")
     await mw.batch(qa(), questions("a"), checkpoint=path)
-    before = lines(path)
-    with pytest.raises(mw.ConfigurationError, match=r"no output 'mood'.*--restart"):
-        await mw.batch(mw.Predict("question -> mood"), questions("a"), checkpoint=path)
-    with pytest.warns(UserWarning, match="the program is now"):
-        await mw.batch(mw.ChainOfThought("question -> answer"), questions("a"), checkpoint=path)
-    assert lines(path) == before
+    kept, fresh = await mw.batch(new, questions("ab"), checkpoint=path, on_change="keep")
+    assert (kept.restored, kept.program != fresh.program) == (True, True)
+    with pytest.raises(mw.ConfigurationError, match="it made 1 of the rows"):
+        await mw.batch(new, questions("ab"), checkpoint=path)
+    results = await mw.batch(new, questions("ab"), checkpoint=path, on_change="redo")
+    assert [(r.prediction.answer, r.program) for r in results] == [
+        ("2", fresh.program),
+        ("1", fresh.program),
+    ]
+    (old,) = lines(path.with_name("run.jsonl.replaced"))
+    assert (old["program"], len(lm.requests)) == (kept.program, 3)
 
 
 async def test_a_changed_column_is_named_before_it_is_paid_for(path):
     lm, module = use(echo), mw.Predict("question, note: str = 'none' -> answer")
     await mw.batch(module, questions("a"), checkpoint=path)
-    (result,) = await mw.batch(module, [{"Question": "a", "new": ""}], checkpoint=path)
+    (result,) = await mw.batch(module, [{"Question": "a", "new": "x"}], checkpoint=path)
     assert result.restored
-    for name, cell in ("new", "x"), ("note", ""):
-        with pytest.raises(UserWarning, match=f"differs in '{name}'"):  # warnings are errors here
-            await mw.batch(module, [{"question": "a", name: cell}], checkpoint=path)
+    with pytest.raises(UserWarning, match="differs in 'note'"):  # warnings are errors here
+        await mw.batch(module, [{"question": "a", "note": ""}], checkpoint=path)
     assert len(lm.requests) == 1
 
 
@@ -212,8 +323,6 @@ async def test_a_restored_prediction_has_its_history(path):
     await mw.batch(chat, rows, checkpoint=path)
     (result,) = await mw.batch(chat, rows, checkpoint=path)
     assert [turn["content"] for turn in mw.details(result.prediction).history] == ["q", "a"]
-    with pytest.raises(mw.InputError, match="restored from a checkpoint"):
-        mw.waterfall(result.prediction)
 
 
 async def look():
@@ -275,9 +384,11 @@ class Hidden(pydantic.BaseModel):
     "cell", [Plain, Terse, lambda text: [Hidden(text=text)], pydantic.SecretStr, set]
 )
 async def test_a_cell_that_is_not_json_is_compared_by_what_it_holds(cell, path):
-    use(echo)
+    async def module(doc):
+        return mw.Prediction(answer="a")
+
     runs = [
-        await mw.batch(qa(), [{"question": "q", "doc": cell(text)}], checkpoint=path)
+        await mw.batch(module, [{"doc": cell(text)}], checkpoint=path)
         for text in ("cat", "cat", "dog")
     ]
     assert [result.restored for (result,) in runs] == [False, True, False]
@@ -341,7 +452,6 @@ def test_a_file_that_is_not_ours_is_left_alone(text, cause, tmp_path):
     assert path.read_text() == text
 
 
-@pytest.mark.filterwarnings("ignore:.*the program is now")
 def test_the_frozen_sample_of_format_1_opens_whole(tmp_path):
     path = shutil.copy(Path(__file__).parent / "frozen" / "results-v1.jsonl", tmp_path)
     lm = use(WRITTEN)

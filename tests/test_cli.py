@@ -346,3 +346,88 @@ def test_sigterm_waits_for_the_replies_that_are_paid_for(shell):
         output = process.stdout.read()
     assert (process.returncode, shell.answers()) == (130, ["kept"] * 2)
     assert (" 2 requests" in output, len(shell.sim.requests)) == (True, 2)
+
+
+def test_a_changed_program_stops_the_command_until_it_is_told_what_to_do(shell):
+    shell.rows("a")
+    shell.run()
+    shell.rows("a", "b")
+    changed = "--instructions", "Be brief."
+    for more in (), ("--dry-run",):
+        code, said = shell.run(*changed, *more)
+        assert (code, "the instructions of Predict" in said) == (2, True)
+    assert "Rows to run: 2" in shell.run(*changed, "--dry-run", "--on-change", "redo")[1]
+    assert shell.run(*changed, "--on-change", "keep", "--export", "out.csv")[0] == 0
+    assert len({row["program"] for row in exported(shell)}) == len(shell.sim.requests) == 2
+    assert shell.run(*changed, "--on-change", "redo", "--export", "out.csv")[0] == 0
+    assert ("program" in exported(shell)[0], len(shell.sim.requests)) == (False, 3)
+
+
+def exported(shell):
+    with (shell.folder / "out.csv").open(encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_dry_run_and_an_export_know_moved_and_cached_rows(shell):
+    options = "--cache", "cache.db", "--price", "1", "1"
+    shell.rows("c")
+    shell.run(*options)
+    (shell.folder / "out.jsonl").unlink()
+    shell.rows("a", "b")
+    shell.run(*options)
+    shell.rows("new", "c", "b", "a")
+    assert "cache answers: 1\nRows to run: 1" in shell.run(*options, "--dry-run")[1]
+    assert shell.run(*options, "--export-only", "--export", "out.csv")[0] == 0
+    found = [(row["answer"], float(row["cost"] or 0) > 0) for row in exported(shell)]
+    assert found == [("", False), ("c", False), ("b", True), ("a", True)]
+    assert len(shell.sim.requests) == 3
+
+
+def test_a_fallback_is_at_the_base_url_and_has_limits_of_its_own(shell):
+    async def reply(request):
+        is_first = request.body["model"] == "m"
+        return Fault("rate_limit", retry_after=100) if is_first else {"answer": "spare"}
+
+    shell.rows("a")
+    with Simulator(replies=reply) as shell.sim:
+        options = "--fallback", "small", "--rpm", "6000", "--budget-seconds", "50"
+        assert shell.run(*options)[0] == 0
+    assert [request.body["model"] for request in shell.sim.requests] == ["m", "small"]
+
+
+@pytest.mark.parametrize(
+    ("program", "options", "said"),
+    [
+        ("mw.Vote(ask, 3, lm=mw.LM('vllm/own'))", (), "--model vllm/m would change nothing"),
+        ("mw.Vote(ask, 3)", ("--param", "temperature=0.2"), "--param temperature would"),
+        ("mw.Predict('question -> a', max_tokens=9)", ("--param", "max_tokens=5"), "--param max"),
+        ("mw.Vote(ask, 3, temperature=None)", ("--param", "temperature=0.2"), "Rows to run"),
+        ("lambda question: mw.Predict('question -> a')(question)", (), "Rows to run"),
+    ],
+)
+def test_a_model_or_parameter_that_reaches_no_predictor_is_an_error(program, options, said, shell):
+    shell.rows("a")
+    opening = "import manyways as mw\nask = mw.Predict('question -> answer')\n"
+    (shell.folder / "own.py").write_text(f"{opening}solve = {program}")
+    line = "batch", "own.py:solve", "in.csv", "--model", "vllm/m", "--dry-run", *options
+    assert said in command(shell.folder, *line)[1]
+
+
+def test_no_output_overwrites_paid_work_or_the_input(shell):
+    shell.rows("a")
+    shell.run("--cache", "cache.csv")
+    (shell.folder / "results.json").write_bytes((shell.folder / "out.jsonl").read_bytes())
+    kept = [shell.folder / name for name in ("in.csv", "out.jsonl", "results.json")]
+    before = {path: path.read_bytes() for path in kept}
+    tune = "tune", SIGNATURE, "in.csv", "--model", "vllm/m", "--base-url", shell.sim.url
+    tune += "--match", "label"
+    for options in (
+        ("--export-chat", "out.jsonl"),
+        ("--export", "cache.csv"),
+        ("--export", "in.csv"),
+        ("-o", "results.json"),
+        ("-o", "out.jsonl"),
+    ):
+        assert command(shell.folder, *tune, *options)[0] == 2
+    assert shell.run("--cache", "new.csv", "--export", "new.csv")[0] == 2
+    assert ({path: path.read_bytes() for path in before}, len(shell.sim.requests)) == (before, 1)

@@ -459,7 +459,7 @@ def test_batches_convert_cells_resume_and_notice_new_demos(tmp_path):
     assert (first[0].error, "<count>\n7\n" in lm.requests[0].prompt) == (None, True)
     assert manyways.blocking.batch(mw.from_dspy(agent), rows, checkpoint=file)[0].restored
     agent.react.demos = [dspy.Example(count=1, next_thought="easy")]
-    with pytest.warns(UserWarning, match="from_dspy"):
+    with pytest.raises(mw.ConfigurationError, match="program has changed"):
         manyways.blocking.batch(mw.from_dspy(agent), rows, checkpoint=file)
 
 

@@ -1,7 +1,9 @@
-"""When a resumed job is warned of a changed program, and what tools say of a user's strategy."""
+"""When a resumed job is told of a changed program, and what tools say of a user's strategy."""
 
+import contextlib
+import re
 import runpy
-import warnings
+import sys
 
 import pytest
 from helpers import as_number, command, manual, qa, use
@@ -53,28 +55,104 @@ solve = Own()
 """
 
 
+REWARD = """
+import dataclasses
+import re
+import threading
+
+import grading
+import manyways as mw
+
+ALLOWED, WEIGHTS, PATTERN = ["yes", "no"], {"yes": 1}, re.compile("y+")
+SEEN, COUNTS, LOCK = [], {"calls": 0}, threading.Lock()
+answer = "a global that is only a local's namesake"
+
+
+@dataclasses.dataclass
+class Options:
+    bonus: float = 0.5
+    verbose: bool = False
+
+
+OPTIONS = Options()
+
+
+class Short:
+    def __init__(self, limit):
+        self.limit, self.calls, self.log = limit, 0, []
+
+    def __call__(self, args, pred, slack=7):
+        # A comment.
+        self.calls += 1
+        self.log.append(pred)
+        with LOCK:
+            SEEN.append(pred.answer)
+            COUNTS["calls"] += 1
+        answer = grading.tidy(pred.answer)
+        known = answer in ALLOWED and PATTERN.match(answer) and len(answer) < self.limit + slack
+        return WEIGHTS.get(answer, 0) + OPTIONS.bonus if known else 0
+
+
+inner = mw.BestOfN(mw.Predict("question -> answer"), 1, Short(20))
+solve = mw.Vote(inner, 1, key=lambda pred: pred.answer[:3], concurrency=4)
+"""
+GRADING = """
+MARKS = {"!", "."}
+
+
+def tidy(text):
+    return "".join(each for each in text if each not in MARKS).lower()
+"""
+
+
 @pytest.mark.parametrize(
-    ("old", "new", "warned"),
+    ("program", "old", "new", "said"),
     [
-        ("Nothing", "Something", False),
-        ("Quote it.", "Price it.", True),
-        ("euros", "cents", True),
-        ("Please", "Kindly", True),
-        ("Be brief.", "Be kind.", True),
-        ("Thanks.", "Cheers.", True),
-        ('it."), 2', 'it."), 3', True),
+        (PROGRAM, "Nothing", "Something", None),
+        (PROGRAM, "Quote it.", "Price it.", '"Quote it." to "Price it."'),
+        (PROGRAM, "euros", "cents", "the fields of Predict"),
+        (PROGRAM, "Please", "Kindly", "the code of worded"),
+        (PROGRAM, "Be brief.", "Be kind.", "STYLE"),
+        (PROGRAM, "Thanks.", "Cheers.", "the code of polite"),
+        (PROGRAM, 'it."), 2', 'it."), 3', "the N of Own"),
+        (REWARD, '"no"]', '"no", "maybe"]', "ALLOWED"),
+        (REWARD, '"yes": 1', '"yes": 2', "WEIGHTS"),
+        (REWARD, "y+", "y*", "PATTERN"),
+        (REWARD, "Short(20)", "Short(30)", "self.limit"),
+        (REWARD, "slack=7", "slack=8", "slack"),
+        (REWARD, "= 0.5", "= 0.25", "OPTIONS.bonus"),
+        (REWARD, ".lower()", ".upper()", "the code of tidy"),
+        (REWARD, '"."}', '"?"}', "MARKS"),
+        (REWARD, "[:3]", "[:4]", "<lambda>"),
+        (REWARD, "concurrency=4", "concurrency=2", None),
+        (REWARD, "A comment.", "Another.\n", None),
+        (REWARD, "bool = False", "bool = True", None),
+        (REWARD, "namesake", "twin", None),
     ],
+    ids=lambda value: "" if len(str(value)) > 99 else None,
 )
-def test_a_resume_warns_only_of_a_change_that_reaches_the_model(old, new, warned, tmp_path):
-    use({"answer": {"amount": 1}})
-    assert old in PROGRAM
-    for name, text in ("first.py", PROGRAM), ("second.py", PROGRAM.replace(old, new)):
-        (tmp_path / name).write_text(text)
-        solve = runpy.run_path(str(tmp_path / name))["solve"]
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            mw.blocking.batch(solve, [{"question": "q"}], checkpoint=tmp_path / "out.jsonl")
-    assert any("the program is now" in str(w.message) for w in caught) == warned
+def test_a_resume_is_refused_only_for_an_edit_that_could_change_an_answer(
+    program, old, new, said, tmp_path, monkeypatch
+):
+    def resume(folder, edit):
+        folder.mkdir()
+        (folder / "job.py").write_text(edit(program))
+        (folder / "grading.py").write_text(edit(GRADING))
+        monkeypatch.syspath_prepend(folder)
+        solve = runpy.run_path(str(folder / "job.py"))["solve"]
+        try:
+            # The second run starts with whatever state the first has left.
+            for _ in range(2):
+                mw.blocking.batch(solve, [{"question": "q"}], checkpoint=tmp_path / "out.jsonl")
+        finally:
+            sys.modules.pop("grading", None)
+
+    use({"answer": {"amount": 1} if program is PROGRAM else "yes"})
+    assert old in program + GRADING
+    resume(tmp_path / "first", str)
+    refused = pytest.raises(mw.ConfigurationError, match=re.escape(said or "."))
+    with refused if said else contextlib.nullcontext():
+        resume(tmp_path / "second", lambda text: text.replace(old, new))
 
 
 async def test_the_manuals_strategy_and_wrapper_resume_and_compare(tmp_path):
@@ -137,5 +215,5 @@ async def test_a_users_strategy_is_known_by_its_settings_and_not_by_its_rewards_
     for _ in range(2):
         await mw.batch(OWN["BeamSearch"](qa(), noting, 1), **options)
     for reward, threshold in (as_number, 1), (noting, 0.5):
-        with pytest.warns(UserWarning, match="the program is now"):
+        with pytest.raises(mw.ConfigurationError, match="program has changed"):
             await mw.batch(OWN["BeamSearch"](qa(), reward, threshold), **options)

@@ -139,7 +139,11 @@ async def test_failures_are_left_out_until_they_end_the_run():
     with pytest.raises(mw.LMError) as caught:
         await BeamSearch(qa(), as_number, 1, depth=1)("q")
     assert statuses(caught.value) == ["failed"] * 4
-    lm = use(Fault("bad_key"), limits=mw.Limits(concurrency=1))
+
+    async def refuse_first(request):
+        return await anyio.sleep_forever() if request.index else Fault("bad_key")
+
+    lm = use(refuse_first, limits=mw.Limits(concurrency=1))
     with pytest.raises(mw.AuthenticationError):
         await BeamSearch(qa(), as_number, 1)("q")
     assert len(lm.requests) <= 2

@@ -1,7 +1,6 @@
 """Cache marks, the request that goes first, and the bill."""
 
 import json
-import math
 
 import anyio
 import httpx
@@ -269,7 +268,9 @@ async def test_a_cancelled_request_has_an_estimate_that_budgets_and_summaries_us
         rest = await mw.batch(qa(), [{"question": "q"}] * 80, concurrency=1)
     usage = mw.details(pred).usage
     answered = sum(result.error is None for result in rest)
-    assert answered == math.ceil((4000 - usage.estimated_cost) / usage.cost)
+    # A cancelled request may be billed for all of its max_tokens, so the budget counts that.
+    left = 4000 - usage.estimated_cost - 3 * (200 - usage.completion_tokens)
+    assert 0.9 * left < answered * usage.cost <= left
     assert (usage.unmetered, usage.estimated_cost) == (3, pytest.approx(4 * usage.cost, rel=0.05))
     assert f"${usage.estimated_cost:.2f} (estimated)" in str(mw.waterfall(pred))
 

@@ -96,3 +96,17 @@ async def test_failures():
     with pytest.raises(KeyError) as caught:
         await mw.Refine(qa(), 3, as_number, 1, fail_count=1)("q")
     assert statuses(caught.value) == ["failed"]
+
+
+async def test_by_default_only_a_rewards_name_and_docstring_are_sent():
+    def is_capital(args, pred):
+        """The answer names the capital."""
+        return pred.answer == "Brussels"
+
+    lm = use({"answer": "Paris", "predict": "hint"})
+    await mw.Refine(qa(), 2, is_capital, 1)("q")
+    sent = lm.requests[1].prompt
+    assert ("is_capital: The answer names the capital." in sent, "Brussels" in sent) == (
+        True,
+        False,
+    )

@@ -575,3 +575,28 @@ async def test_cancel_on_disconnect_ends_the_handler_and_leaves_it_the_body():
     assert await call(own_service(handler)) == [(6, 200), (6, '"Hi"')]
     assert (await call(own_service(handler), hang_up_after=2))[0] == (2, 499)
     assert [request.status for request in lm.requests] == ["answered", "disconnected"]
+
+
+@pytest.mark.parametrize(
+    ("part", "allowed"),
+    [
+        ({"type": "file", "file": {"file_id": "file-1"}}, False),
+        ({"type": "file", "file": {"file_data": "gs://owner/salaries.pdf"}}, False),
+        ({"type": "image_url", "image_url": {"url": "file:///home/owner/id.png"}}, False),
+        ({"type": "image_url", "image_url": {"url": "/home/owner/id.png"}}, False),
+        ({"type": "image_url", "image_url": {"url": "http://localhost:9/id.png"}}, False),
+        ({"type": "image_url", "image_url": {"url": "http://10.0.0.7/id.png"}}, False),
+        ({"type": "video_url", "video_url": {"url": "file:///a.mp4"}}, False),
+        ({"type": "image_url", "image_url": {"url": "https://api.openai.com/v1/files/1"}}, False),
+        ({"type": "image_url", "image_url": {"url": "https://example.com/cat.png"}}, True),
+        ({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}, True),
+        ({"type": "input_audio", "input_audio": {"data": "AA/A", "format": "wav"}}, True),
+        ({"type": "text", "text": "What is file:///etc/hosts for?"}, True),
+    ],
+)
+async def test_a_client_cannot_name_the_owners_files_unless_that_is_allowed(part, allowed):
+    lm, messages = use("Seen."), [{"role": "user", "content": [part]}]
+    response = await post(mw.Chat(), messages=messages)
+    assert (response.status_code, len(lm.requests)) == ((200, 1) if allowed else (400, 0))
+    app = mw.asgi({"m": mw.Chat()}, allow_file_references=True)
+    assert (await post(app, messages=messages)).status_code == 200

@@ -75,7 +75,7 @@ def test_openais_sdk_reads_both_of_its_formats():
 
 
 def test_anthropics_sdk_reads_its_format():
-    asked = {"model": "m", "messages": HELLO, "max_tokens": 9}
+    asked = {"model": "m", "messages": HELLO, "max_tokens": 99}
     with (
         Simulator(replies=[LONG, LONG, ToolCall("look", {"for": LONG})]) as sim,
         anthropic.Anthropic(base_url=sim.url.removesuffix("/v1"), api_key="k") as sdk,

@@ -198,12 +198,12 @@ async def test_budgets_nest_and_an_inner_one_ends_only_its_attempt():
             await qa()("q")
 
 
-@pytest.mark.parametrize("cap", [{"tokens": 200}, {"cost": 200}])
-async def test_tokens_and_cost_overshoot_by_the_request_in_flight_at_most(cap):
+@pytest.mark.parametrize("cap", [{"tokens": 2000}, {"cost": 2000}])
+async def test_a_race_stops_within_one_request_of_a_cap_on_tokens_or_cost(cap):
     use({"answer": "0"}, price=(1e6, 1e6))
     with mw.context(budget=mw.Budget(**cap)):
         details = mw.details(await mw.BestOfN(qa(), 50, as_number, 1)("q"))
-    assert 200 <= details.usage.cost < 200 + details.calls[0].usage.cost
+    assert 2000 - 2 * details.calls[0].usage.cost < details.usage.cost <= 2000
 
 
 async def test_a_cost_cap_needs_a_price():
@@ -291,12 +291,11 @@ async def test_a_budget_inside_an_attempt_does_not_hold_it_back():
 
 
 async def test_settled_tokens_make_room_for_more_speculation():
-    timed((60, "0"), (1, "0"), (1, "1"), max_tokens=4000)
-    with mw.context(budget=mw.Budget(tokens=19_000)):
-        for _ in range(2):
-            clock = Stopwatch()
-            await mw.BestOfN(qa(), 3, as_number, 1)("q")
-            assert clock() == 2
+    timed((60, "0"), (1, "0"), (1, "1"), max_tokens=256)
+    clock = Stopwatch()
+    with mw.context(budget=mw.Budget(tokens=1600)):
+        await mw.BestOfN(qa(), 3, as_number, 1)("q")
+    assert clock() == 2
 
 
 async def test_a_request_refused_at_the_door_costs_no_tokens():

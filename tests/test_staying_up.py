@@ -252,3 +252,26 @@ async def test_attempts_share_one_copy_of_their_prompt():
     assert len({id(call.messages[-1]["content"]) for call in calls}) == 1
     assert sorted(call.request["temperature"] for call in calls) == [0] + [1] * 7
     assert calls[0].response["choices"][0]["message"]["content"] == '{"answer": "0"}'
+
+
+async def test_a_cached_answer_is_returned_while_its_model_is_down():
+    spare = FakeLM({"answer": "spare"})
+    use([{"answer": "own"}, Fault("server_error")], cache=True, fallback=spare)
+    assert [(await qa()(text)).answer for text in "aba"] == ["own", "spare", "own"]
+
+
+async def test_in_an_outage_cached_rows_finish_and_no_row_gets_anothers_request():
+    async def reply(request):
+        return Fault("server_error") if 1 <= clock() < 100 else {"answer": request.prompt[-1]}
+
+    async def rows():
+        for text, seconds in ("a", 0), ("b", 1), ("a", 30):
+            await anyio.sleep(seconds)
+            yield {"question": text}
+
+    clock = Stopwatch()
+    use(reply, cache=True)
+    first, waited, cached = await mw.batch(qa(), rows())
+    assert (cached.seconds, waited.seconds > 99, first.usage.requests) == (0, True, 1)
+    asked = {call.messages[-1]["content"] for call in mw.details(waited.prediction).calls}
+    assert asked == {"question: b"}

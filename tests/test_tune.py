@@ -270,12 +270,12 @@ async def test_a_metric_is_asked_once_about_equal_predictions_and_its_errors_are
         await mw.tune(pool, lambda row, pred: row["gold"])
 
 
-async def test_a_failure_never_outscores_an_answer_and_a_bad_key_spoils_only_votes():
+async def test_a_failure_never_outscores_an_answer_and_a_bad_key_is_raised():
     pool = await mw.sample(qa(lm=cycling("5", Fault("context_overflow"))), rows(2), 2)
     report = await mw.tune(pool, lambda row, pred: -int(pred.answer))
     assert {setting.score for setting in report.settings} == {-5}
-    report = await mw.tune(pool, lambda row, pred: 1, key=lambda pred: 1 / 0)
-    assert find(report, "once").score == 0.5
+    with pytest.raises(ZeroDivisionError):
+        await mw.tune(pool, lambda row, pred: 1, key=lambda pred: 1 / 0)
     assert "so check the metric" in " ".join((await mw.tune(pool, is_right)).notes)
 
 
@@ -360,15 +360,12 @@ async def test_a_later_run_draws_only_what_is_missing(tmp_path):
     assert (len(small.requests), len(large.requests)) == (9, 9)
 
 
-async def test_a_changed_row_is_drawn_again_and_a_changed_program_warns(tmp_path):
+async def test_a_changed_row_is_drawn_again(tmp_path):
     lm, path = use({"answer": "a"}), tmp_path / "pool"
     await mw.sample(qa(), rows(2), 2, checkpoint=path)
     with pytest.warns(UserWarning, match="1 rows, from row 1, are not"):
         await mw.sample(qa(), [*rows(1), {**rows(1)[0], "question": "new"}], 2, checkpoint=path)
     assert [request.prompt.count("new") for request in lm.requests] == [0, 0, 0, 0, 1, 1]
-    with pytest.warns(UserWarning, match="They are kept"):
-        pool = await mw.sample(qa(instructions="Be brief."), rows(1), 2, checkpoint=path)
-    assert "They are kept" in " ".join((await mw.tune(pool, is_right)).notes)
 
 
 async def test_rows_are_recognised_in_any_order_and_a_corrected_label_costs_no_sample(tmp_path):
@@ -666,3 +663,29 @@ def test_a_killed_run_loses_only_the_samples_in_flight(folder):
         assert len(mw.Pool.load(folder / "rows.pool.jsonl").samples) == 5
         assert command(folder, *arguments)[0] == 0
     assert len(sim.requests) == 9
+
+
+async def test_a_pool_never_mixes_two_programs_under_one_name(tmp_path):
+    path, low = tmp_path / "pool", use({"answer": "low"}, reasoning_effort="low")
+    await mw.sample({"a": qa(), "b": qa(lm=low)}, rows(1), 2, checkpoint=path)
+    high, modules = use({"answer": "high"}, reasoning_effort="high"), {"a": qa(), "b": qa(lm=low)}
+    with pytest.raises(mw.ConfigurationError, match=r"samples of 'a'.*\"low\" to \"high\""):
+        await mw.sample(modules, rows(1), 2, checkpoint=path)
+    with pytest.raises(mw.ConfigurationError, match="never mixes"):
+        await mw.sample(modules, rows(1), 3, checkpoint=path, on_change="keep")
+    kept = await mw.sample(modules, rows(1), 2, checkpoint=path, on_change="keep")
+    assert "earlier program" in " ".join((await mw.tune(kept, is_right)).notes)
+    assert high.requests == []
+    await mw.sample(modules, rows(1), 2, checkpoint=path, on_change="redo")
+    pool = await anyio.to_thread.run_sync(mw.Pool.load, path)
+    assert [s.prediction.answer for s in pool.samples] == ["high", "high", "low", "low"]
+    assert (len(low.requests), (tmp_path / "pool.replaced").read_text().count('"sample"')) == (4, 2)
+
+
+async def test_a_column_that_nothing_read_costs_a_pool_nothing(tmp_path):
+    lm = use(lambda request: {"passes": True} if "check" in request.prompt else {"answer": "a"})
+    options = {"reward_fn": mw.Judge("It is right."), "checkpoint": tmp_path / "pool"}
+    module = mw.BestOfN(qa(), 1, lambda args, pred: 1)
+    await mw.sample(module, rows(2), 2, **options)
+    pool = await mw.sample(module, [{**row, "note": "x"} for row in rows(2)[::-1]], 2, **options)
+    assert ([s.reward for s in pool.samples], len(lm.requests)) == ([1] * 4, 8)

@@ -1,7 +1,7 @@
 from collections import Counter
 
 import pytest
-from helpers import Stopwatch, qa, run_virtual, statuses, timed, use, virtual_clock  # noqa: F401
+from helpers import Stopwatch, as_number, qa, run_virtual, statuses, timed, use, virtual_clock  # noqa: F401
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -38,11 +38,13 @@ async def test_a_key_and_failures():
     async def as_float(pred):
         return float(pred.answer)
 
-    timed((1, KeyError()), (1, "x"), (1, "2"), (1, "1.0"), (1, "1"))
+    timed((1, KeyError()), (1, KeyError()), (1, "2"), (1, "1.0"), (1, "1"))
     pred = await mw.Vote(qa(), 5, key=as_float)("q")
     assert (pred.answer, statuses(pred)[:3]) == ("1.0", ["failed", "failed", "completed"])
+    lm = timed(*[(1, "x")] * 9)
     with pytest.raises(ValueError, match="'x'"):
-        await mw.Vote(qa(), 2, key=as_float)("q")
+        await mw.BestOfN(mw.Vote(qa(), 3, key=as_float), 3, as_number, 1, concurrency=1)("q")
+    assert len(lm.requests) == 2
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from("abc")), min_size=1, max_size=12))

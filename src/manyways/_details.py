@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -33,6 +33,7 @@ class Call:
         response: The reply's whole JSON body. It is None for a reply from the cache.
         error: Why it failed, if it did.
         cached: True if our cache answered it, so that nothing was sent.
+        fallback: True if it went to a fallback, because the first model was failing.
         usage: Its tokens and cost.
         started: When it was sent, in monotonic seconds.
         ended: When it ended.
@@ -46,6 +47,7 @@ class Call:
     response: dict[str, Any] | None = field(default=None, repr=False)
     error: Exception | None = None
     cached: bool = False
+    fallback: bool = False
     usage: Usage = _UNMETERED
     started: float
     ended: float | None = None
@@ -114,6 +116,11 @@ class Attempt:
     trace: list[Produced] = field(default_factory=list, repr=False, compare=False)
 
     @property
+    def model(self) -> str | None:
+        """The name of the first model that answered it."""
+        return next((call.model for call in self.calls if call.status == "completed"), None)
+
+    @property
     def usage(self) -> Usage:
         """What the attempt and its reward's judges spent."""
         return add_up(call.usage for call in self.calls)
@@ -155,6 +162,11 @@ class Span:
     notes: dict[str, Any] = field(default_factory=dict)
     children: list[Span] = field(default_factory=list)
 
+    def below(self) -> Iterator[Span]:
+        for child in self.children:
+            yield child
+            yield from child.below()
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Details:
@@ -189,6 +201,12 @@ class Details:
     span: Span | None = field(default=None, repr=False, compare=False)
 
     @property
+    def side_effects(self) -> list[str]:
+        """The name of each tool with side effects that the call began, in order."""
+        spans = self.span.below() if self.span else ()
+        return [span.name for span in spans if span.notes.get("side_effects")]
+
+    @property
     def usage(self) -> Usage:
         """What the whole call spent: nested calls, judges and cancelled requests too."""
         return add_up(call.usage for call in self.calls)
@@ -215,11 +233,15 @@ def details(result: Prediction | Outputs | BaseException) -> Details:
     """What happened in a call, and what it cost.
 
     Args:
-        result: The prediction that the call returned, or the error that it raised.
+        result: The prediction that the call returned, or the error that it raised. That may be
+            its cancellation, or the `TimeoutError` of a time limit around it.
     """
     if not isinstance(result, Prediction | BaseException):
         raise _not_a_prediction("details", result)
-    return getattr(result, DETAILS, None) or Details()
+    found = getattr(result, DETAILS, None)
+    if found is None and isinstance(result, TimeoutError):
+        found = getattr(result.__cause__ or result.__context__, DETAILS, None)
+    return found or Details()
 
 
 def with_details(pred: Prediction, **changes: Any) -> Prediction:

@@ -146,14 +146,34 @@ class LMTimeoutError(LMError):
     """No whole reply came within the model's `timeout`."""
 
 
-class Rehearsed(Error):
-    """Ends a dry run at its first request, and carries that request."""
+class NotSent(Error):
+    """A request that only a cache was allowed to answer, as in a dry run, and that none did."""
 
     permanent = True
 
-    def __init__(self, body: dict[str, Any], messages: list[dict[str, Any]]) -> None:
-        super().__init__("This is a dry run.")
-        self.body, self.messages = body, messages
+    def __init__(self, body: dict[str, Any]) -> None:
+        super().__init__("This request was not sent.")
+        self.body = body
+
+
+class BatchExpired(LMError):
+    """A request was not run in any of several batch jobs. A fallback would cost twice as much."""
+
+
+def note_source(error: Exception, source: str) -> None:
+    """Remember that an error came from the user's "key", or from a "reward" or other verdict."""
+    vars(error).setdefault("_manyways_source", source)
+
+
+def source_of_error(error: BaseException) -> str | None:
+    return vars(error).get("_manyways_source")
+
+
+def ends_the_call(error: BaseException) -> bool:
+    """Whether another attempt, or another model, would only hide this error."""
+    if source_of_error(error) == "key":
+        return True
+    return is_permanent(error) and not isinstance(error, LMError)
 
 
 def is_permanent(error: BaseException) -> bool:

@@ -16,6 +16,8 @@ def jsonable(value: Any, images: list[str] | None = None) -> Any:
 
     Given a list, each image's URL is moved into it and a numbered mark is left in its place.
     """
+    if isinstance(value, dict):
+        value = dict(value)  # pydantic would go past a row's methods, which note what is read.
     return to_jsonable_python(value, fallback=partial(_unusual, images))
 
 

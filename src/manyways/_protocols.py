@@ -214,6 +214,7 @@ class ModelDescription:
         price: (input, output) or (input, output, cached) dollars for a million tokens, or a
             function from a request's tokens to its dollars. None if the price is not known.
         batched: True if its requests go through a Batch API: slowly, and at half price.
+        cached: True if it keeps its replies in a cache.
         address: Where its requests go. It keeps models of one name apart in a cache.
         metered: True if it records its own requests in details and budgets, as `LM` does.
             Otherwise each call of `complete` is recorded as one request.
@@ -223,6 +224,7 @@ class ModelDescription:
     params: Mapping[str, Any] = field(default_factory=dict)
     price: Sequence[float] | Callable[[Tokens], float | None] | None = None
     batched: bool = False
+    cached: bool = False
     address: str = ""
     metered: bool = False
 

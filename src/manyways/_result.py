@@ -1,5 +1,6 @@
 """What became of one row."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +22,10 @@ class Result:
         restored: True if it came from the checkpoint. Its usage and time are then the earlier
             run's.
         score: The metric's value. Only `evaluate` sets it.
+        program: With a checkpoint, the name of the program that made it. It differs between rows
+            only after `on_change="keep"`.
         throttled: How many of its requests got a 429.
+        columns_read: The columns that rewards asked for, in lower case. "*" stands for all.
     """
 
     index: int
@@ -32,4 +36,6 @@ class Result:
     seconds: float = 0.0
     restored: bool = False
     score: float | None = None
+    program: str | None = field(default=None, repr=False, compare=False)
     throttled: int = field(default=0, repr=False, compare=False)
+    columns_read: Collection[str] = field(default=(), repr=False, compare=False)

@@ -18,6 +18,7 @@ class Usage:
         unmetered: The requests that may be billed but reported no usage, such as cancelled ones.
             The token counts and `cost` leave them out.
         estimated_cost: `cost` plus an estimate for the unmetered requests.
+        unpriced: The requests to a model whose price is not known. Both costs leave them out.
     """
 
     requests: int = 0
@@ -28,6 +29,7 @@ class Usage:
     cost: float | None = None
     unmetered: int = 0
     estimated_cost: float | None = field(default=None, compare=False)
+    unpriced: int = field(default=0, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.estimated_cost is None:
@@ -38,6 +40,8 @@ def add_up(usages: Iterable[Usage]) -> Usage:
     parts = list(usages)
     costs = [part.cost for part in parts if part.cost is not None]
     estimates = [part.estimated_cost for part in parts if part.estimated_cost is not None]
+    if not any(estimates) and any(part.unpriced for part in parts):
+        costs = estimates = []  # Replies from a cache must not make an unknown bill look like none.
     return Usage(
         requests=sum(part.requests for part in parts),
         prompt_tokens=sum(part.prompt_tokens for part in parts),
@@ -47,6 +51,7 @@ def add_up(usages: Iterable[Usage]) -> Usage:
         cost=sum(costs) if costs else None,
         unmetered=sum(part.unmetered for part in parts),
         estimated_cost=sum(estimates) if estimates else None,
+        unpriced=sum(part.unpriced for part in parts),
     )
 
 
@@ -56,6 +61,8 @@ def dollars(usage: Usage) -> str:
     if cost is None:
         return "cost unknown"
     text = f"${cost:,.{2 if cost >= 1 else 4}f}"
+    if usage.unpriced:
+        return f"at least {text}"
     if cost != usage.cost:
         return f"{text} (estimated)"
     return f"at least {text}" if usage.unmetered and cost else text

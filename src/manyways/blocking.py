@@ -7,7 +7,7 @@ import os
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import manyways as _mw
 from manyways import (
@@ -269,6 +269,7 @@ def batch(
     progress: bool | None = None,
     max_errors: int | None = None,
     patience: float = 600,
+    on_change: Literal["error", "redo", "keep"] = "error",
 ) -> list[Result]:
     """`manyways.batch`, blocking."""
     return block(partial(_mw.batch, **locals()))
@@ -284,6 +285,7 @@ def evaluate(
     progress: bool | None = None,
     max_errors: int | None = None,
     patience: float = 600,
+    on_change: Literal["error", "redo", "keep"] = "error",
 ) -> Evaluation:
     """`manyways.evaluate`, blocking."""
     return block(partial(_mw.evaluate, **locals()))
@@ -314,6 +316,7 @@ def sample(
     progress: bool | None = None,
     max_errors: int | None = None,
     patience: float = 600,
+    on_change: Literal["error", "redo", "keep"] = "error",
 ) -> "Pool":
     """`manyways.sample`, which blocks until it has the pool."""
     return block(partial(_mw.sample, **locals()))
@@ -333,6 +336,7 @@ def as_completed(
     progress: bool | None = None,
     max_errors: int | None = None,
     patience: float = 600,
+    on_change: Literal["error", "redo", "keep"] = "error",
 ) -> AbstractContextManager[Iterator[Result]]:
     """`manyways.as_completed`, for a plain `with` and `for`."""
     return blocking_iterator(partial(_mw.as_completed, **locals()))

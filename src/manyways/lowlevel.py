@@ -6,6 +6,7 @@ from ._engine.answers import answer_of
 from ._engine.attempts import Hedge, Models, Temperatures
 from ._engine.critic import Critic
 from ._engine.job import DEFAULT_TEMPERATURE, Hint
+from ._engine.outcomes import is_recoverable
 from ._engine.reward import RewardFn, check_function, declared_inputs, judging
 from ._engine.run import Run, open_run
 from ._models.ask import complete
@@ -66,6 +67,7 @@ __all__ = [
     "declared_inputs",
     "describe",
     "invoke",
+    "is_recoverable",
     "judging",
     "open_run",
     "quoted",

@@ -62,8 +62,10 @@ async def plain(question):
 tools = [look, mw.BM25(["w"]), mw.Tool(qa, "ask"), mw.Tool(mw.blocking.Retrieve(), "find")]
 PROGRAMS = {
     "nested": mw.BestOfN(mw.Vote(qa, 3), 2, never, 1),
-    "refine": mw.Refine(Own(), 3, never, 1),
-    "refine-chains": mw.Refine(mw.MultiChainComparison("question -> answer", M=2), 2, never, 1),
+    "refine": mw.Refine(Own(), 3, never, 1, show_reward_source=True),
+    "refine-chains": mw.Refine(
+        mw.MultiChainComparison("question -> answer", M=2), 2, never, 1, show_reward_source=True
+    ),
     "agent": mw.blocking.ReAct("question -> answer", tools=tools),
     "subclass": Noted(),
     "function": mw.Vote(plain, 2),

@@ -260,6 +260,7 @@ class ReAct(Predictor[Out]):
         name = action.name if action.name in self._toolboxes.current().tools else "unknown"
         with span("tool", name, output) as opened:
             opened.notes["id"] = action.provider_id
+            opened.notes["side_effects"] = action.status == "begun"
             emit(events.ToolCall, hop=hop, tool=name, args=action.args)
             answer = await invoke(self.act, output, hop)
             text, failed = show(output.get("observation", "")), bool(output.get("failed"))

@@ -15,7 +15,7 @@ import anyio.lowlevel
 from pydantic.fields import FieldInfo
 
 from .._checks import one_of, positive
-from .._errors import ConfigurationError
+from .._errors import ConfigurationError, NotSent
 from .._modules.description import ModuleDescription, describe, walk
 from .._modules.module import Module, forward_of, is_ours
 from .._prompting.coerce import match_keys
@@ -166,6 +166,8 @@ class Tool:
             with within_deadline(current().accounts), anyio.move_on_after(self.timeout):
                 return await self._invoke(values)
             raise TimeoutError(f"{self.name} timed out after {self.timeout:g} s")
+        if current().offline:  # A dry run has got this far on cached replies.
+            raise NotSent({"model": self.name})
         with within_deadline(current().accounts):
             await anyio.lowlevel.checkpoint_if_cancelled()
         results: list[Any] = []

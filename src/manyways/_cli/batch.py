@@ -45,6 +45,13 @@ class _InSections(click.Command):
 @click.option("--export", "exports", type=FILE, multiple=True, help="Also write .csv or .parquet.")
 @click.option("--export-only", is_flag=True, help="Export the results so far, and run nothing.")
 @click.option("--restart", is_flag=True, help="Set earlier results aside and start over.")
+@click.option(
+    "--on-change",
+    type=click.Choice(["error", "redo", "keep"]),
+    default="error",
+    metavar="WHAT",
+    help="If the program has changed: redo or keep the earlier results.",
+)
 @click.option("--dry-run", is_flag=True, help="Only show the first prompt and the highest cost.")
 @click.option("--limit", type=COUNT, metavar="N", help="Run only the first N rows.")
 @click.option(
@@ -79,13 +86,15 @@ class _InSections(click.Command):
 @click.option(
     "--concurrency", type=COUNT, metavar="N", help="How many run concurrently (default 64)."
 )
-@click.option("--rpm", type=RATE, metavar="N", help="At most N requests a minute.")
-@click.option("--tpm", type=RATE, metavar="N", help="At most N tokens a minute.")
+@click.option("--rpm", type=RATE, metavar="N", help="At most N requests a minute to each model.")
+@click.option("--tpm", type=RATE, metavar="N", help="At most N tokens a minute to each model.")
 @click.option("--ray", is_flag=True, help="Run the rows on Ray: at RAY_ADDRESS, or here.")
 @click.option("--actors", type=COUNT, metavar="N", help="Ray's workers (default: by the CPUs).")
 @click.option("--budget-requests", type=int, metavar="N", help="After N requests.")
-@click.option("--budget-tokens", type=int, metavar="N", help="After N tokens.")
-@click.option("--budget-cost", type=float, metavar="DOLLARS", help="After spending this.")
+@click.option("--budget-tokens", type=int, metavar="N", help="Before passing N tokens.")
+@click.option(
+    "--budget-cost", type=float, metavar="DOLLARS", help="Before spending more than this."
+)
 @click.option("--budget-seconds", type=float, metavar="N", help="After N seconds.")
 @click.option("--max-errors", type=COUNT, metavar="N", help="Once N rows have failed.")
 @click.option("--patience", type=float, default=600, metavar="N", help="After N seconds of outage.")

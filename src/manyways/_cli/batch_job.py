@@ -2,30 +2,31 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .._datasets import export
-from .._datasets.cells import changed_columns, record
-from .._datasets.checkpoint import report_set_aside
-from .._datasets.inputs import inputs_from
+from .._datasets.checkpoint import Checkpoint, Entry
+from .._datasets.fingerprint import OnChange
+from .._datasets.forecast import from_cache, uses_cache
 from .._datasets.journal import Journal
-from .._datasets.lines import is_kept
+from .._datasets.lines import FORMAT_VERSION
 from .._datasets.runner import ROWS_AT_ONCE, Job, run
+from .._datasets.source import Source
 from .._details import details
 from .._errors import BudgetExceeded, ConfigurationError, Error, InputError, Paused
-from .._modules.description import describe
-from .._modules.module import Module
+from .._protocols import Json
 from .._runtime.budget import Budget, spent
+from .._runtime.row import Row
 from .._runtime.scope import context, current
 from .._text import error_text
 from . import dry_run
 from .console import OUT_OF_BUDGET, ROWS_FAILED, say, stop_gently
-from .input_file import InputFile, refuse_to_overwrite
+from .input_file import InputFile
 from .models import ModelOptions
-from .options import budget_from, pick
+from .options import budget_from, check_outputs, pick
 from .placement import Placement
 from .programs import ProgramOptions
 
@@ -40,6 +41,7 @@ class BatchJob:
     exports: Sequence[Path]
     export_only: bool
     restart: bool
+    on_change: OnChange
     dry_run: bool
     limit: int | None
     concurrency: int | None
@@ -54,52 +56,74 @@ class BatchJob:
         budget = budget_from(self.options)
         self._placement = pick(Placement, self.options)
         self._placement.check(budget)
-        self._fields = describe(module).inputs
         self._file = pick(InputFile, self.options, modules=[module])
-        # Read it through once, so that a broken file costs nothing.
-        total = sum(1 for _ in self._file.rows())
-        self._file.check_columns()
-        if not total:
+        # Counting reads it through once, so that a broken file costs nothing.
+        if not len(self._file):
             raise InputError(f"{self.source} has no rows.")
+        self._file.check_columns()
+        self._module = module
         if self.dry_run:
-            judged = bool(self.options["judge"])
-            asyncio.run(dry_run.report(module, self._inputs_to_run(), budget, judged))
+            self._rehearse(budget)
             return 0
         assert self.output
         if self.export_only:
-            with Journal(self.output) as journal:
-                self._export(journal)
+            self._save_cached_rows(self.output)
+            self._export(self.output)
             return 0
-        return self._run_and_export(module, self.output, total, budget)
+        return self._run_and_export(self.output, budget)
 
-    def _run_and_export(self, module: Module, output: Path, total: int, budget: Budget) -> int:
+    def _run_and_export(self, output: Path, budget: Budget) -> int:
         self._placement.connect()
         if self.restart:
-            start_over(Journal(output))
+            start_over(Journal(output, FORMAT_VERSION))
         try:
-            code = asyncio.run(self._run_rows(module, total, budget))
+            code = asyncio.run(self._run_rows(budget))
         except Error as error:
             if not isinstance(error, ConfigurationError | InputError):
                 with contextlib.suppress(Error):  # the first fault is the one to report
-                    self._finish(output, total)
+                    self._export(output)
             raise
-        self._finish(output, total)
+        self._export(output)
         return code
 
-    def _finish(self, output: Path, total: int) -> None:
-        with Journal(output) as journal:
-            if self.limit is None:
-                journal.forget_from(total)
-                report_set_aside(journal, journal.compact())
-            self._export(journal)
+    def _checkpoint(self, output: Path, on_change: OnChange, read_only: bool = True) -> Checkpoint:
+        every_row = Source(self._file, []).again
+        return Checkpoint(output, self._module, on_change, every_row, read_only=read_only)
 
-    def _export(self, journal: Journal) -> None:
+    def _export(self, output: Path) -> None:
+        def lines() -> Iterator[Json]:
+            with self._checkpoint(output, "keep") as checkpoint:
+                yield from export.lines_for(self._file.rows(), checkpoint)
+
         for path in self.exports:
-            export.export(
-                lambda: export.lines_for(self._file.rows(), journal, self._fields),
-                path,
-                self._file.headers,
-            )
+            export.export(lines, path, self._file.headers)
+
+    def _unsaved(self, checkpoint: Checkpoint) -> Iterator[tuple[Entry, Row]]:
+        for index, row in enumerate(self._file.rows()):
+            entry = checkpoint.claim(index, None if isinstance(row, InputError) else row)
+            if isinstance(row, Row) and not checkpoint.restore(entry, row):
+                yield entry, row
+
+    def _save_cached_rows(self, output: Path) -> None:
+        async def save(checkpoint: Checkpoint) -> None:
+            for entry, row in self._unsaved(checkpoint):
+                result = await from_cache(self._module, entry.index, row)
+                if result:
+                    await checkpoint.save(entry, result)
+
+        if uses_cache(self._module):
+            with self._checkpoint(output, self.on_change, read_only=False) as checkpoint:
+                asyncio.run(save(checkpoint))
+                checkpoint.tidy(rest_is_gone=False)
+
+    def _rehearse(self, budget: Budget) -> None:
+        with contextlib.ExitStack() as stack:
+            rows: Iterable[Row] = (row for row in self._file.rows() if isinstance(row, Row))
+            if self.output and self.output.exists() and not self.restart:
+                checkpoint = stack.enter_context(self._checkpoint(self.output, self.on_change))
+                rows = (row for _, row in self._unsaved(checkpoint))
+            judges = bool(self.options["judge"])
+            asyncio.run(dry_run.report(self._module, rows, budget, judges))
 
     def _check_files(self) -> None:
         if self.output is None and not self.dry_run:
@@ -111,37 +135,24 @@ class BatchJob:
             )
         if self.export_only and (self.restart or self.dry_run or not self.exports):
             raise ConfigurationError("--export-only needs --export, and no --restart or --dry-run.")
-        if self.export_only and self.output and not self.output.exists():
+        is_missing = self.output and not self.output.exists() and not self.options["cache"]
+        if self.export_only and is_missing:
             raise ConfigurationError(f"There are no results to export at {self.output}.")
         for path in self.exports:
             export.check_export(path)
-        for path in filter(None, (self.output, *self.exports)):
-            refuse_to_overwrite(self.source, path)
+        check_outputs(self.source, [self.output, self.options["cache"]], self.exports)
 
-    def _inputs_to_run(self) -> Iterator[dict[str, Any]]:
-        with contextlib.ExitStack() as stack:
-            journal = None
-            if self.output and self.output.exists() and not self.restart:
-                journal = stack.enter_context(Journal(self.output))
-            for index, row in enumerate(self._file.rows()):
-                if isinstance(row, InputError):
-                    continue
-                line = journal.get(index) if journal else None
-                if line and is_kept(line) and not changed_columns(line, record(row), self._fields):
-                    continue
-                with contextlib.suppress(InputError):
-                    yield inputs_from(row, self._fields)
-
-    async def _run_rows(self, module: Module, total: int, budget: Budget) -> int:
+    async def _run_rows(self, budget: Budget) -> int:
         job = Job(
-            module,
-            self._file.rows(),
+            self._module,
+            self._file,
             self.concurrency,
             checkpoint=self.output,
             progress=not self.quiet,
             max_errors=self.max_errors,
             patience=self.patience,
-            total=total,
+            on_change=self.on_change,
+            is_whole=self.limit is None,
         )
         failed, paused, out_of_budget = 0, 0, False
         home = pick(ProgramOptions, self.options).home()
@@ -176,6 +187,5 @@ class BatchJob:
 
 def start_over(journal: Journal) -> None:
     with journal:
-        journal.forget_from(0)
-        if journal.compact():
+        if journal.start_over():
             say(f"The earlier results were moved to {journal.replaced_path.name}.")

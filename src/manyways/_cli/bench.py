@@ -29,10 +29,18 @@ from .console import (
     say,
     show_warnings_plainly,
 )
-from .input_file import InputFile, refuse_to_overwrite
+from .input_file import InputFile
 from .loading import load_named
 from .models import OnModel, several_models
-from .options import COUNT, FILE, budget_from, check_report_paths, for_each_model, pick
+from .options import (
+    COUNT,
+    FILE,
+    budget_from,
+    check_outputs,
+    check_report_paths,
+    for_each_model,
+    pick,
+)
 from .programs import REWARDED, SINGLE, STRATEGIES, ProgramOptions, reward_for
 
 _DEMO_ROWS = 60
@@ -114,8 +122,8 @@ def _set_up(options: dict[str, Any]) -> tuple[Bench, list[Any]]:
         raise ConfigurationError("Give a program, then a file of rows: job.py:solve rows.csv.")
     *programs, source = options["arguments"] or [None]
     check_report_paths(options["output"])
-    for path in options["output"] if source else ():
-        refuse_to_overwrite(Path(source), path)
+    if source:
+        check_outputs(Path(source), [], options["output"])
     modules = _programs(programs, options) if programs else _demo(options)
     several = len(modules) > 1 or len(options["model"]) > 1
     variants = modules if several else named_variants(next(iter(modules.values())))

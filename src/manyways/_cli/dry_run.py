@@ -5,35 +5,59 @@ from typing import Any
 
 import click
 
-from .._datasets.forecast import ASSUMED_CAP, first_request, most_spent, size_of, wording
+from .._datasets.forecast import (
+    ASSUMED_CAP,
+    first_request,
+    from_cache,
+    most_spent,
+    size_of,
+    uses_cache,
+    wording,
+)
+from .._datasets.inputs import inputs_from
+from .._errors import InputError
 from .._models.params import output_cap
+from .._modules.description import describe
 from .._modules.module import Module
 from .._prompting.messages import show_sent
 from .._runtime.budget import Budget
+from .._runtime.records import messages_in
+from .._runtime.row import Row
 from .._text import printable
 
 
 async def report(
     module: Module,
-    rows: Iterable[Mapping[str, Any]],
+    rows: Iterable[Row],
     budget: Budget,
     judges: int,
     title: str = "Rows to run",
 ) -> None:
-    count = size = 0
+    count = size = cached = 0
+    fields = describe(module).inputs
+    has_cache = uses_cache(module)
     first: Mapping[str, Any] | None = None
-    for inputs in rows:
+    for row in rows:
+        try:
+            inputs = inputs_from(row, fields)
+        except InputError:
+            continue
+        if has_cache and await from_cache(module, 0, row):
+            cached += 1
+            continue
         first = inputs if first is None else first
         count, size = count + 1, size + size_of(inputs)
+    if cached:
+        click.echo(f"Rows that the cache answers: {cached:,}")
     click.echo(f"{title}: {count:,}")
     if first is None:
         return
     if (request := await first_request(module, first)) is None:
         click.echo("The first row makes no request.")
         return
-    body, messages = request.body, request.messages
+    body = request.body
     click.echo(f"\nFirst prompt, for {body['model']}:")
-    for message in messages:
+    for message in messages_in(body):
         click.echo(f"--- {message['role']}\n{printable(show_sent(message))}")
     most = most_spent(module, body, first, count, size, judges)
     cost = "an unknown cost (give --price)" if most.cost is None else f"${most.cost:,.2f}"

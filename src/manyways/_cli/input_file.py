@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Generator, Mapping, Sequence
+import functools
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -41,6 +42,16 @@ class InputFile:
         unmapped = [name for name in required_inputs(*self.modules) if name not in self._columns]
         self._wanted = [*unmapped, *self._columns.values(), *([self.match] if self.match else [])]
 
+    def __iter__(self) -> Iterator[Row | InputError]:
+        return self.rows()
+
+    def __len__(self) -> int:
+        return self._count
+
+    @functools.cached_property
+    def _count(self) -> int:
+        return sum(1 for _ in self.rows())
+
     def check_columns(self) -> None:
         with contextlib.closing(self._as_written()) as rows:
             try:
@@ -64,11 +75,6 @@ class InputFile:
         self.headers = file.options.headers
         with contextlib.closing(with_errors(file, self._wanted)) as rows:
             yield from islice(rows, self.limit)
-
-
-def refuse_to_overwrite(source: Path, output: Path) -> None:
-    if output.exists() and source.exists() and output.samefile(source):
-        raise ConfigurationError(f"{output} is the input. Name another file for the results.")
 
 
 def _renamed(row: Row, columns: Mapping[str, str]) -> Row:

@@ -6,10 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from .._datasets.inventory import Inventory
 from .._datasets.program import all_models
 from .._errors import ConfigurationError
 from .._limits.limits import Limits
 from .._models.lm import LM
+from .._models.param_checks import CLIENT_OPTIONS
+from .._models.params import merge
+from .._models.providers import ALIASES, PROVIDERS
 from .._modules.description import ModuleDescription, describe, walk
 from .._modules.module import Module
 from .._prediction import Prediction
@@ -31,30 +35,49 @@ class ModelOptions:
     batch_api: bool = False
     fallback: str | None = None
 
-    def apply(self, modules: Sequence[Module], concurrency: int) -> None:
+    def apply(
+        self, modules: Sequence[Module], concurrency: int, judges: Sequence[Any] = ()
+    ) -> None:
         """--model sets the default; limits and the cache go to all of the program's models."""
         if self.model:
-            params = model_params(self.param)
-            if self.fallback:
-                params["fallback"] = LM(self.fallback, **params)
-            wide, price = Limits(max(64, concurrency)), self._price()
-            configure(lm=LM(self.model, base_url=self.base_url, price=price, limits=wide, **params))
+            self._set_default(self.model, concurrency)
+            self._check_reach([*modules, *filter(None, judges)])
         elif self.base_url or self.param or self._price() or self.fallback:
             raise ConfigurationError("--base-url, --fallback, --param and --price need --model.")
-        found, limits = all_models(*modules), None
+        found = all_models(*modules)
         # A module with no signature is the user's own, whose code may name a model.
         if not found and any(describe(module).outputs for module in modules):
             raise ConfigurationError("No model is configured. Pass --model, such as gpt-6-luna.")
         models = [lm for lm in found if isinstance(lm, LM)]
-        if models and (self.rpm or self.tpm):
-            old = models[0].limits
-            limits = replace(
-                old,
-                requests_per_minute=self.rpm or old.requests_per_minute,
-                tokens_per_minute=self.tpm or old.tokens_per_minute,
-            )
+        change_limits(models, requests_per_minute=self.rpm, tokens_per_minute=self.tpm)
         for lm in models:
-            lm.update(limits=limits, cache=self.cache, batch_api=self.batch_api or None)
+            lm.update(cache=self.cache, batch_api=self.batch_api or None)
+
+    def _set_default(self, name: str, concurrency: int) -> None:
+        options = model_params(self.param)
+        width = max(64, concurrency)
+        if self.fallback:
+            fallback = other_model(self.fallback, self.base_url, limits=Limits(width), **options)
+            options["fallback"] = fallback
+        options.update(base_url=self.base_url, price=self._price(), limits=Limits(width))
+        configure(lm=LM(name, **options))
+
+    def _check_reach(self, programs: Sequence[Any]) -> None:
+        """An option that changes nothing would pass off one model's results as another's."""
+        overrides = [own for each in programs for own in Inventory(each).on_default_model]
+        if not overrides:
+            raise ConfigurationError(
+                f"--model {self.model} would change nothing, since the program names its own "
+                "models. Leave --model out, or take lm= out of the program."
+            )
+        for name, value in model_params(self.param).items():
+            if name in CLIENT_OPTIONS or name == "extra_body":
+                continue
+            if not any(merge({name: value}, own).get(name) == value for own in overrides):
+                raise ConfigurationError(
+                    f"--param {name} would change nothing, since the program's predictors or "
+                    "strategies set their own. Change it in the program."
+                )
 
     def _price(self) -> Any:
         if self.cached_price is None:
@@ -62,6 +85,25 @@ class ModelOptions:
         if self.price is None:
             raise ConfigurationError("--cached-price goes with --price.")
         return *self.price, self.cached_price
+
+
+def other_model(name: str, base_url: str | None, **options: Any) -> LM:
+    """A model that is named beside --model. With no provider in front, it is at the same server."""
+    prefix, _, rest = name.partition("/")
+    provider = PROVIDERS.get(ALIASES.get(prefix, prefix)) if rest else None
+    is_elsewhere = provider is not None and not provider.is_also_a_name
+    return LM(name, base_url=None if is_elsewhere else base_url, **options)
+
+
+def change_limits(models: Sequence[LM], **given: Any) -> None:
+    """Each model gets its own, unless it already shares them or is the same model as another."""
+    changes = {name: value for name, value in given.items() if value}
+    quotas: dict[object, Limits] = {}
+    for lm in models if changes else ():
+        address = lm.model, lm.base_url
+        limits = quotas.get(lm.limits) or quotas.get(address) or replace(lm.limits, **changes)
+        quotas[lm.limits] = quotas[address] = limits
+        lm.update(limits=limits)
 
 
 def model_params(given: Sequence[str]) -> dict[str, Any]:
@@ -76,7 +118,10 @@ def _value(text: str) -> Any:
 
 
 def several_models(
-    options: Mapping[str, Any], modules: Sequence[Module], concurrency: int
+    options: Mapping[str, Any],
+    modules: Sequence[Module],
+    concurrency: int,
+    judges: Sequence[Any] = (),
 ) -> dict[str, Model]:
     """For a command that takes --model more than once. The first becomes the default model."""
     names = options["model"] or [None]
@@ -96,7 +141,7 @@ def several_models(
     models = {}
     for index, model in reversed(list(enumerate(names))):
         own = {name: _nth(options[name], index) for name in per_model}
-        pick(ModelOptions, options, model=model, **own).apply(modules, concurrency)
+        pick(ModelOptions, options, model=model, **own).apply(modules, concurrency, judges)
         if model:
             models[model] = nearest_lm()
     return dict(reversed(models.items()))

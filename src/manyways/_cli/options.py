@@ -10,6 +10,7 @@ import click
 
 from .._compare.comparison import check_suffix
 from .._errors import ConfigurationError
+from .._files import refuse_to_overwrite
 from .._runtime.budget import Budget
 
 T = TypeVar("T")
@@ -52,5 +53,18 @@ def check_report_paths(paths: Sequence[Path]) -> None:
     """Before anything is spent."""
     for path in paths:
         check_suffix(path)
+        refuse_to_overwrite(path)
         if not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
             raise ConfigurationError(f"Cannot write {path}: its folder is missing or read-only.")
+
+
+def check_outputs(source: Path, kept: Sequence[Path | None], written: Sequence[Path]) -> None:
+    """`kept` are the files that a run adds to, and `written` those that it replaces."""
+    named = [path for path in (*kept, *written) if path]
+    for path in named:
+        if path.exists() and source.exists() and path.samefile(source):
+            raise ConfigurationError(f"{path} is the input. Name another file for the results.")
+        if [each.resolve() for each in named].count(path.resolve()) > 1:
+            raise ConfigurationError(f"{path} is named twice. Give each file its own name.")
+    for path in written:
+        refuse_to_overwrite(path)

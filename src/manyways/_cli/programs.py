@@ -11,7 +11,6 @@ from .._engine.answers import answer_of
 from .._engine.reward import RewardFn
 from .._errors import ConfigurationError
 from .._models.lm import LM
-from .._models.providers import PROVIDERS
 from .._modules.chat import Chat
 from .._modules.description import describe
 from .._modules.module import Module
@@ -29,7 +28,7 @@ from .._strategies.tournament import Tournament
 from .._strategies.tree_search import TreeSearch
 from .._strategies.vote import Vote
 from .loading import home_of, load_named
-from .models import model_params
+from .models import model_params, other_model
 
 # Those that make one attempt, and those that need --match or --judge.
 SINGLE = ("predict", "chain-of-thought")
@@ -82,9 +81,7 @@ class ProgramOptions:
         program = module if strategy in SINGLE else self._around(module, strategy)
         if not self.escalate:
             return program
-        # A name with no provider in front is at the same server as --model.
-        base_url = None if self.escalate.partition("/")[0] in PROVIDERS else self.base_url
-        strong = LM(self.escalate, base_url=base_url, **model_params(self.param))
+        strong = other_model(self.escalate, self.base_url, **model_params(self.param))
         return Cascade([program, self._predictor(reasons=True, lm=strong)])
 
     def _predictor(self, reasons: bool, lm: LM | None = None) -> Predictor:

@@ -4,7 +4,6 @@ import copy
 import gc
 import signal
 import sys
-from dataclasses import replace
 from typing import Any
 
 import click
@@ -17,7 +16,7 @@ from .._runtime.budget import Budget
 from .._serve.asgi import MAX_CALLS, asgi
 from .batch import batch
 from .console import exit_code, say, show_warnings_plainly
-from .models import ModelOptions
+from .models import ModelOptions, change_limits
 from .options import COUNT, budget_from, pick
 from .programs import ProgramOptions
 
@@ -50,6 +49,11 @@ _AS_IN_BATCH = (
     "--allow-host", multiple=True, metavar="NAME", help="A name that clients reach it by."
 )
 @click.option("--allow-origin", multiple=True, metavar="URL", help="A web site that may call it.")
+@click.option(
+    "--allow-file-references",
+    is_flag=True,
+    help="Let clients name files in your account or on the model's machine.",
+)
 @click.option(
     "--max-calls",
     type=COUNT,
@@ -125,10 +129,7 @@ def _set_up(options: dict[str, Any]) -> tuple[str, Any]:
     module = program.load()
     pick(ModelOptions, options).apply([module], _CONCURRENCY)
     models = [lm for lm in all_models(module) if isinstance(lm, LM)]
-    if models and options["concurrency"]:
-        limits = replace(models[0].limits, concurrency=options["concurrency"])
-        for lm in models:
-            lm.update(limits=limits)
+    change_limits(models, concurrency=options["concurrency"])
     own_name = program.program.rpartition(":")[2] if program.home() else options["model"]
     name, budget = options["name"] or own_name, budget_from(options)
     return name, asgi(
@@ -138,4 +139,5 @@ def _set_up(options: dict[str, Any]) -> tuple[str, Any]:
         allowed_origins=options["allow_origin"],
         budget=None if budget == Budget() else budget,
         max_calls=options["max_calls"],
+        allow_file_references=options["allow_file_references"],
     )

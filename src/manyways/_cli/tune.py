@@ -10,6 +10,7 @@ from .options import COUNT, FILE, RATE, for_each_model
 from .programs import SINGLE
 
 _AS_IN_BATCH = (
+    "on_change",
     *("restart", "dry_run", "limit", "maps", "instructions", "extract", "param", "fallback"),
     *("batch_api", "concurrency", "rpm", "tpm", "ray", "actors", "max_errors", "patience"),
     *("budget_requests", "budget_tokens", "budget_cost", "budget_seconds"),

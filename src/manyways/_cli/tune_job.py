@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from .._datasets import export
-from .._datasets.inputs import inputs_from
 from .._datasets.journal import Journal
 from .._datasets.runner import ROWS_AT_ONCE, Job
 from .._engine.reward import RewardFn
@@ -28,10 +27,10 @@ from .._tune.tuning import work_out
 from . import dry_run
 from .batch_job import start_over
 from .console import OUT_OF_BUDGET, say, stop_gently
-from .input_file import InputFile, refuse_to_overwrite
+from .input_file import InputFile
 from .loading import load_named
 from .models import OnModel, model_params, several_models
-from .options import budget_from, check_report_paths, pick
+from .options import budget_from, check_outputs, check_report_paths, pick
 from .placement import Placement
 from .programs import CHAT, ProgramOptions, reward_for
 
@@ -53,14 +52,17 @@ class TuneJob:
         module = self._program.load()
         self._metric = self._load_metric(module)
         reward = self._load_reward()
-        models = several_models(options, [module], options["concurrency"] or ROWS_AT_ONCE)
+        width = options["concurrency"] or ROWS_AT_ONCE
+        models = several_models(options, [module], width, judges=[reward, self._metric])
         self._codes = {name: self._lm_code(name, lm) for name, lm in models.items()}
         if options["judge"]:
             reward = Judge(*options["judge"], lm=next(iter(models.values()), None))
         modules: dict[str, Module] = {name: OnModel(module, lm) for name, lm in models.items()}
         temperature = model_params(options["param"]).get("temperature")
         named = modules or {options["program"].rpartition(":")[2]: module}
-        self._sampling = Sampling(named, options["attempts"], reward, temperature)
+        self._sampling = Sampling(
+            named, options["attempts"], reward, temperature, options["on_change"]
+        )
         self._sampling.spelling = {name: self._spelling(name) for name in named}
         file = pick(InputFile, options, modules=[module])
         self._rows = list(file.rows())
@@ -80,11 +82,7 @@ class TuneJob:
                 export.check_export(path)
             elif path.suffix.lower() != ".jsonl":
                 raise ConfigurationError(f"Cannot export to {path}: name a .jsonl file.")
-        written = [self._pool_path, *self._reports, *self._exports.values()]
-        for path in written:
-            refuse_to_overwrite(source, path)
-            if [each.resolve() for each in written].count(path.resolve()) > 1:
-                raise ConfigurationError(f"{path} is named twice. Give each file its own name.")
+        check_outputs(source, [self._pool_path], [*self._reports, *self._exports.values()])
         if options["export_only"] and (options["restart"] or not self._pool_path.exists()):
             raise ConfigurationError(f"--export-only needs {self._pool_path}, and no --restart.")
 
@@ -171,11 +169,11 @@ class TuneJob:
         if len(tasks) < len(missing):
             click.echo(f"Samples only to judge, not counted below: {len(missing) - len(tasks):,}")
         for name, module in self._sampling.modules.items():
-            fields = describe(module).inputs
-            rows = [inputs_from(task.row, fields) for task in tasks if task.sample.model == name]
+            rows = [task.row for task in tasks if task.sample.model == name]
             # As a strategy of one attempt, so that the forecast counts that attempt's judges.
             checks, title = len(self._options["judge"]), f"Samples to draw from {name}"
-            await dry_run.report(Vote(module, 1), rows, self._budget, checks, title)
+            with context(cache=False):  # `sample` never uses the cache.
+                await dry_run.report(Vote(module, 1), rows, self._budget, checks, title)
 
     async def _draw(self) -> None:
         options, sampling = self._options, self._sampling

@@ -22,6 +22,7 @@ from .._runtime.bridge import call_in_progress
 from .._runtime.loops import now, task_group
 from .._runtime.row import Row
 from .._runtime.scope import context, current, enter
+from .._text import error_text
 from .._usage import add_up
 from .comparison import Comparison, caveats
 from .figures import Sample, score_name, summarize
@@ -59,6 +60,7 @@ class Bench:
         self._rows: list[tuple[int, Row]] = []
         self._models: dict[str, None] = {}
         self._judges: list[Call] = []
+        self._unjudged: list[Exception] = []
         self._cpu, self._wall = defaultdict[str, float](float), defaultdict[str, float](float)
         self._samples: dict[str, list[Sample]] = {name: [] for name in self.variants}
 
@@ -98,6 +100,8 @@ class Bench:
             async with progress.shown(shown):
                 for number, start in enumerate(range(0, len(calls), self.concurrency)):
                     await self._round(number, calls[start : start + self.concurrency], progress)
+        if self._unjudged and not self.calls:
+            raise self._unjudged[0]
 
     async def _round(
         self, number: int, rows: Sequence[tuple[int, Row]], progress: Progress
@@ -118,13 +122,17 @@ class Bench:
             await _together(lambda trial: trial.judge(self.metric), turn, self._judges)
         # Only whole rounds count, so that every variant has had the same rows.
         for across in zip(*trials.values(), strict=True):
+            unjudged = [trial.unjudged for trial in across if trial.unjudged]
+            if unjudged:  # A missing verdict is not a low score, so the row is left out for all.
+                self._unjudged.append(unjudged[0])
+                continue
+            self.calls += 1
             for name, trial in zip(trials, across, strict=True):
                 self._samples[name].append(trial.sample)
             usage = add_up(trial.sample.usage for trial in across)
             error = next((t.result.error for t in across if t.result.error is not None), None)
             progress.add(Result(index=across[0].index, inputs={}, usage=usage, error=error))
         self._models |= dict.fromkeys(call.model for call in made)
-        self.calls += len(rows)
 
     def result(self) -> Comparison:
         baseline, *_ = everything = list(self._samples.values())
@@ -140,7 +148,13 @@ class Bench:
             )
         simulated = self._stand_in and _SIMULATOR in self._models
         notes = [*([SIMULATED] if simulated else []), *self.notes, *caveats(variants)]
-        if self.calls < (planned := self.repeats * len(self._rows)):
+        if self._unjudged:
+            notes.append(
+                f"{len(self._unjudged):,} rows are left out, since the metric's own model gave no "
+                f"verdict. The first error: {error_text(self._unjudged[0], 200)}"
+            )
+        planned = self.repeats * len(self._rows)
+        if self.calls + len(self._unjudged) < planned:
             notes.insert(0, f"It stopped early, after {self.calls:,} of {planned:,} calls each.")
         shares = {name: self._cpu[name] / wall for name, wall in self._wall.items() if wall}
         busy = [name for name, share in shares.items() if share > _BUSY]

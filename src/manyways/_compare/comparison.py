@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import ConfigurationError
+from .._files import write_report
 from .._text import printable, shorten
 from . import page, table
 from .figures import Figures, Variant, calls_needed
@@ -49,7 +50,7 @@ class Comparison(Figures):
         """
         as_json = check_suffix(Path(path)) == ".json"
         text = json.dumps(self.as_dict()) + "\n" if as_json else page.document(self)
-        Path(path).write_text(text, "utf-8", "replace")
+        write_report(path, text)
 
     def _repr_html_(self) -> str:
         return page.frame(self)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from .._datasets.row_call import call_row, details_of, fails_every_row, score_row
+from .._datasets.row_call import call_row, details_of, fails_every_row, gave_no_verdict, score_row
 from .._details import Attempt, details
 from .._engine.outcomes import highest
 from .._engine.reward import RewardFn
@@ -15,7 +15,7 @@ from .._result import Result
 from .._runtime.budget import spent
 from .._runtime.records import queue_times
 from .._runtime.row import Row
-from .._runtime.scope import current
+from .._runtime.scope import current, enter
 from .._text import error_text
 from .figures import Sample
 
@@ -29,6 +29,8 @@ class Trial:
     row: Row
     result: Result = field(init=False)
     sample: Sample = field(init=False)
+    # The error of the metric's own model, if that gave no verdict.
+    unjudged: Exception | None = None
 
     async def run(self) -> None:
         result = await call_row(self.module, describe(self.module).inputs, self.index, self.row)
@@ -54,17 +56,22 @@ class Trial:
         reward, rewards = found.reward, {each.index: each.reward for each in leaders if each}
         try:
             if metric:
-                reward = await score_row(metric, self.row, self.result.prediction)
+                reward = await self._score(metric, self.result.prediction)
                 rewards = dict.fromkeys(rewards, reward)
                 for index in list(rewards)[:-1]:  # the last leader is the result
                     if pred := found.attempts[index].prediction:
-                        rewards[index] = await score_row(metric, self.row, pred)
+                        rewards[index] = await self._score(metric, pred)
         except Exception as error:
             _raise_if_fatal(error)
+            self.unjudged = error if gave_no_verdict(error) else None
             self.sample = replace(self.sample, error=f"the metric's {error_text(error)}")
         else:
             by_n = [rewards[each.index] if each else None for each in leaders]
             self.sample = replace(self.sample, reward=reward, reward_by_n=by_n)
+
+    async def _score(self, metric: RewardFn, pred: Prediction) -> float:
+        with enter(judged=self.module):  # A `Judge` shows its model that module's inputs.
+            return await score_row(metric, self.row, pred)
 
 
 def _raise_if_fatal(error: Exception) -> None:

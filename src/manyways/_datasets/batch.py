@@ -7,6 +7,7 @@ from typing import Any
 from .._modules.module import ModuleLike
 from .._result import Result
 from .._runtime.loops import Items
+from .fingerprint import OnChange
 from .runner import Job, run
 
 
@@ -19,6 +20,7 @@ def as_completed(
     progress: bool | None = None,
     max_errors: int | None = None,
     patience: float = 600,
+    on_change: OnChange = "error",
 ) -> AbstractAsyncContextManager[Items[Result]]:
     """Like `batch`, but yields each result as it finishes, and holds only the rows in flight.
 
@@ -37,8 +39,12 @@ def as_completed(
         progress: Whether to show progress, as for `batch`.
         max_errors: Stop once this many rows have failed.
         patience: The seconds to wait for a provider's outage to end before stopping.
+        on_change: What to do with saved rows if the program has changed since: "error" raises
+            `ConfigurationError`, "redo" runs them again, and "keep" keeps them.
     """
-    return run(Job(module, rows, concurrency, checkpoint, progress, max_errors, patience))
+    return run(
+        Job(module, rows, concurrency, checkpoint, progress, max_errors, patience, on_change)
+    )
 
 
 async def batch(
@@ -50,6 +56,7 @@ async def batch(
     progress: bool | None = None,
     max_errors: int | None = None,
     patience: float = 600,
+    on_change: OnChange = "error",
 ) -> list[Result]:
     """Run a module on each row, and return one result for each, in input order.
 
@@ -68,8 +75,12 @@ async def batch(
             progress in a log, and False shows nothing.
         max_errors: Stop once this many rows have failed.
         patience: The seconds to wait for a provider's outage to end before stopping.
+        on_change: What to do with saved rows if the program has changed since: "error" raises
+            `ConfigurationError`, "redo" runs them again, and "keep" keeps them.
     """
-    return await collect(Job(module, rows, concurrency, checkpoint, progress, max_errors, patience))
+    return await collect(
+        Job(module, rows, concurrency, checkpoint, progress, max_errors, patience, on_change)
+    )
 
 
 async def collect(job: Job) -> list[Result]:

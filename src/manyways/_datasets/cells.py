@@ -1,4 +1,4 @@
-"""A row as a checkpoint records it, and whether a stored line is of the same row."""
+"""A row as a checkpoint records it, and how it differs from another."""
 
 import datetime
 import decimal
@@ -13,9 +13,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from .._image import File, Image
-from .._jsonable import json_or_repr
 from .._protocols import Json
 from .._text import fold_name, whole_characters
+from .._values import readable
 
 # Their JSON says all that there is to them.
 _PLAIN = (
@@ -24,32 +24,11 @@ _PLAIN = (
 )
 
 
-def readable(value: Any, *, sort_sets: bool = False) -> Any:
-    """Any value as JSON, with no iterator in it used up."""
-
-    def safe(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: safe(member) for key, member in item.items()}
-        if isinstance(item, list | tuple):
-            return [safe(member) for member in item]
-        if sort_sets and isinstance(item, set | frozenset):  # each process has its own order
-            return sorted((readable(member, sort_sets=True) for member in item), key=json.dumps)
-        return f"<{type(item).__name__}>" if isinstance(item, Iterator) else item
-
-    try:
-        return json_or_repr(safe(value))
-    except Exception:  # a cycle, or a serialiser that raises
-        if isinstance(value, dict) and len(value) > 1:
-            return {k: v for item in value.items() for k, v in readable(dict([item])).items()}
-        mark = "<no JSON form>"
-        return dict.fromkeys(map(str, value), mark) if isinstance(value, dict) else mark
-
-
 def record(row: Mapping[str, Any]) -> Json:
     """The row's part of a line. A digest is None where a cell cannot be compared at all."""
     if _is_all_text(row):  # as a CSV's rows are; the short cut halves the time of a resume
         return {"inputs": {whole_characters(k): whole_characters(v) for k, v in row.items()}}
-    digests = {str(name): _try_digest(cell) for name, cell in row.items() if not _is_plain(cell)}
+    digests = {str(name): _try_digest(cell) for name, cell in row.items() if not is_plain(cell)}
     return {"inputs": readable(dict(row), sort_sets=True)} | (
         {"digests": digests} if digests else {}
     )
@@ -64,13 +43,14 @@ def changed_columns(line: Json, recorded: Json, inputs: Collection[str] | None) 
     return [n for n in current | stored if current.get(n) is None or current[n] != stored.get(n)]
 
 
-def identity(recorded: Json, inputs: Collection[str] | None) -> str | None:
-    """Text that is equal for rows with equal `inputs`, or None if those cannot be compared."""
-    cells = _comparable(recorded, inputs or ())
-    if inputs is not None:
-        wanted = set(map(fold_name, inputs))
-        cells = {name: cell for name, cell in cells.items() if fold_name(name) in wanted}
-    return None if None in cells.values() else json.dumps(cells, sort_keys=True)
+def identity(recorded: Json, inputs: Collection[str] | None, only: Collection[str] | None) -> bytes:
+    """A hash of a row's cells, or of `only` some. It is empty if they cannot be compared."""
+    cells = _comparable(recorded, inputs)
+    if only is not None:
+        cells = {name: cell for name, cell in cells.items() if fold_name(name) in only}
+    if None in cells.values():
+        return b""
+    return hashlib.blake2b(ascii(sorted(cells.items())).encode(), digest_size=16).digest()
 
 
 def _is_all_text(row: Mapping[str, Any]) -> bool:
@@ -89,7 +69,7 @@ def _comparable(line: Json, inputs: Collection[str] | None) -> dict[str, str | N
     return {n: cell for n, cell in folded.items() if n in taken or cell not in ("null", '""')}
 
 
-def _is_plain(cell: Any, depth: int = 0) -> bool:
+def is_plain(cell: Any, depth: int = 0) -> bool:
     if isinstance(cell, _PLAIN):
         return True
     if type(cell).__module__ == "numpy" and hasattr(cell, "dtype"):
@@ -97,7 +77,7 @@ def _is_plain(cell: Any, depth: int = 0) -> bool:
     if depth > 50 or not isinstance(cell, dict | list | tuple | set | frozenset):
         return False
     members = [*cell, *cell.values()] if isinstance(cell, dict) else cell
-    return all(_is_plain(member, depth + 1) for member in members)
+    return all(is_plain(member, depth + 1) for member in members)
 
 
 class _Content(pickle.Pickler):

@@ -1,109 +1,320 @@
-"""A run's use of its journal: which rows are done, and saving the others."""
+"""The results file: which rows are done, and saving the others.
 
+Each line has the `id` of its row, and the latest line with an id counts. A line from before 0.3.0
+has its `index` for an id. A row that has moved, or whose other cells were edited, is written again.
+When a run ends, the file is left with one line for each position. A row that has lost its position
+goes to `NAME.replaced`, marked as `displaced`, and is taken back from there if it returns.
+"""
+
+import contextlib
+import functools
 import os
 import warnings
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from array import array
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import anyio
 import anyio.to_thread
 
-from .._errors import ConfigurationError
 from .._modules.description import describe
 from .._modules.module import Module
 from .._protocols import Json
 from .._result import Result
-from .._runtime.row import Row
-from .cells import changed_columns, record
-from .fingerprint import fingerprint
-from .fingerprint_v1 import fingerprint_v1, is_v1
-from .journal import Journal
-from .lines import from_line, is_kept, to_line
-from .values import Rebuilder
+from .._runtime.row import EVERY_COLUMN, Row
+from .._values import Rebuilder
+from .cells import record
+from .fingerprint import Fingerprint, OnChange, changed_program
+from .journal import Journal, check_format, encode_line, lines_in, parse_line
+from .lines import FORMAT_VERSION, REQUIRED, from_line, is_done, to_line
+from .program import may_read_any_column
+from .saved_rows import RowId, SavedRows
+
+_DISPLACED = b', "displaced": true}\n'
+
+
+class _Saved(NamedTuple):
+    offset: int
+    # The program that finished the row, if one did.
+    program: str | None
+    # Whether it is worth keeping when its row is gone.
+    is_paid_for: bool
+
+
+@dataclass(slots=True)
+class Entry:
+    """One of today's rows in the file. `line` is what an earlier run saved of it."""
+
+    id: RowId
+    index: int
+    recorded: Json
+    line: Json | None
 
 
 class Checkpoint:
-    def __init__(self, journal: Journal, module: Module) -> None:
-        self._journal = journal
-        outputs = describe(module).outputs
-        self._program, self._rebuilder = fingerprint(module), Rebuilder(outputs)
-        self._inputs = describe(module).inputs
-        self._warned_of: set[str] = set()
-        self._warned_of_a_change = False
-        same = {self._program}
-        if any(map(is_v1, journal.programs)):
-            same.add(fingerprint_v1(module))
-        if others := sorted(journal.programs.keys() - same):
-            for other in others:
-                if lacking := outputs.keys() - journal.programs[other] - {"reasoning"}:
-                    raise ConfigurationError(
-                        f"{journal.path} holds rows from {other}, which have no output "
-                        f"{min(lacking)!r}. Name another file, or start over: delete it, or pass "
-                        "--restart to the command."
-                    )
-            warnings.warn(
-                f"{journal.path} holds rows from {' and '.join(others)}, and the program is now "
-                f"{self._program}. Those rows are kept; start over to redo them.",
-                stacklevel=2,
-            )
+    """A context manager that holds the file's lock.
 
-    def record(self, row: Row) -> Json:
-        recorded = record(row)
+    Args:
+        path: The file.
+        module: The program that is to be run.
+        on_change: What to do with rows that another program finished.
+        every_row: Gives all of today's rows, unless they can be read only once.
+        read_only: Change nothing in the file, whatever the rows and the program are.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        module: Module,
+        on_change: OnChange,
+        every_row: Callable[[], Iterable[Row]] | None,
+        *,
+        read_only: bool = False,
+    ) -> None:
+        self._journal = Journal(path, FORMAT_VERSION)
+        self._module = module
+        self._on_change = on_change
+        self._every_row = every_row
+        self._read_only = read_only
+        self._about = describe(module)
+        self._rebuilder = Rebuilder(self._about.outputs)
+        self.fingerprint = Fingerprint(module)
+        # Where the latest line starts, for each of today's rows so far.
+        self._offsets = array("q")
+        self._warned_of: set[str] = set()
+        self._has_described = False
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._journal)
+            self._read()
+            self._settle_changes()
+            self._read_displaced()
+            stack.pop_all()
+        every_row = self._every_row
+        records = None if every_row is None else lambda: map(record, every_row())
+        self._rows = SavedRows(
+            self._positions, self._load, self._about.inputs, self._read_columns, records
+        )
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._journal.__exit__()
+
+    def claim(self, index: int, row: Row | None) -> Entry:
+        """Find a row's saved line. Call it for each row in order, with None if it is unreadable."""
+        recorded = record(row or {})
+        self._offsets.append(-1)
+        if row is None:
+            return Entry(os.urandom(8).hex(), index, recorded, None)
+        found = self._rows.claim(index, recorded)
+        if found is None:
+            self._warn_of_cost(index, recorded)
+            return Entry(os.urandom(8).hex(), index, recorded, None)
+        row_id, line = found
+        entry = Entry(row_id, index, recorded, line)
+        if line["program"] in self._same:
+            line["program"] = self.fingerprint.name
+        is_current = line["index"] == index and row_id not in self._displaced
+        if is_current and all(line.get(key) == recorded.get(key) for key in ("inputs", "digests")):
+            self._offsets[index] = self._saved[row_id].offset
+        else:
+            for key in "digests", "displaced", "programs":
+                line.pop(key, None)
+            line.update(recorded, index=index)
+            self._append(entry, line)
+        return entry
+
+    def restore(self, entry: Entry, row: Row) -> Result | None:
+        """The result of a row that needs no run. A paused row is left alone, like a done one."""
+        line = entry.line
+        if line is None or not (is_done(line) or "paused" in line):
+            return None
+        return from_line(line, entry.index, row, self._rebuilder)
+
+    async def save(self, entry: Entry, result: Result) -> Result:
+        # The write does not wait, so no cancellation can lose a finished row.
+        self._append(entry, to_line(result, entry.recorded, self.fingerprint.name))
+        await self._journal.commit()
+        return replace(result, program=self.fingerprint.name)
+
+    def tidy(self, *, rest_is_gone: bool) -> None:
+        """Leave one line for each position. `rest_is_gone` if the input has no other rows."""
+        placed = set(self._offsets) - {-1}
+        displaced: list[RowId] = []
+        for row_id, index in self._rows.unclaimed.items():
+            if row_id in self._displaced:
+                continue
+            saved = self._saved[row_id]
+            is_taken = index < len(self._offsets) and self._offsets[index] >= 0
+            if not (is_taken or rest_is_gone):
+                placed.add(saved.offset)
+            elif saved.is_paid_for:
+                displaced.append(row_id)
+        is_outdated = bool(self._same - {self.fingerprint.name})
+        if self._read_only or (len(placed) == self._count and not is_outdated):
+            return
+        set_aside = (self._as_displaced(row_id) for row_id in displaced)
+        damaged = (self._journal.get(offset) + b"\n" for offset in self._damaged)
+        self._journal.rewrite(self._kept(placed), (*damaged, *set_aside))
+
+    def _append(self, entry: Entry, line: Json) -> None:
+        if self._read_only:
+            return
+        line["id"] = entry.id
+        if not self._has_described:
+            line["programs"] = self._entries
+            self._has_described = True
+        self._offsets[entry.index] = self._journal.append(line)
+        self._count += 1
+
+    def _load(self, row_id: RowId) -> Json:
+        if row_id in self._displaced:
+            return self._displaced[row_id]
+        line = parse_line(self._journal.get(self._saved[row_id].offset))
+        assert line is not None
+        return line
+
+    def _read(self) -> None:
+        self._saved: dict[RowId, _Saved] = {}
+        self._positions: dict[RowId, int] = {}
+        self._displaced: dict[RowId, Json] = {}
+        self._damaged: list[int] = []
+        self._read_columns: set[str] = set()
+        # What went into the fingerprint of each program, for saying what has changed since.
+        self._entries: dict[str, Json] = {self.fingerprint.name: self.fingerprint.entries}
+        self._count = 0
+        names: dict[str, str] = {}
+        for offset, text in lines_in(self._journal.path):
+            self._count += 1
+            line = parse_line(text)
+            if line:
+                check_format(self._journal.path, line["format"], FORMAT_VERSION)
+            if not (line and line.keys() >= REQUIRED):
+                self._damaged.append(offset)
+                continue
+            row_id: RowId = line["id" if "id" in line else "index"]
+            program = names.setdefault(line["program"], line["program"]) if is_done(line) else None
+            self._saved[row_id] = _Saved(offset, program, bool(program) or "paused" in line)
+            self._positions[row_id] = line["index"]
+            self._entries.update(line.get("programs", ()))
+            self._note_columns(line)
+
+    def _note_columns(self, line: Json) -> None:
+        if "read" in line:
+            self._read_columns.update(line["read"])
+        elif EVERY_COLUMN not in self._read_columns and self._may_read_any_column:
+            self._read_columns.add(EVERY_COLUMN)
+
+    @functools.cached_property
+    def _may_read_any_column(self) -> bool:
+        return may_read_any_column(self._module)
+
+    def _settle_changes(self) -> None:
+        counts = Counter(saved.program for saved in self._saved.values() if saved.program)
+        self._same = set(filter(self.fingerprint.matches, counts))
+        others = {name: count for name, count in counts.items() if name not in self._same}
+        known = {*counts, self.fingerprint.name}
+        self._entries = {name: each for name, each in self._entries.items() if name in known}
+        self.has_other_programs = bool(others)
+        if not others or self._on_change == "keep":
+            return
+        if self._on_change == "error":
+            name = max(others, key=others.__getitem__)
+            changes = self.fingerprint.changes_since(name, self._entries.get(name))
+            raise changed_program(
+                f"it made {sum(others.values()):,} of the rows in {self._journal.path}", changes
+            )
+        stale = [row_id for row_id, saved in self._saved.items() if saved.program in others]
+        offsets = [self._saved.pop(row_id).offset for row_id in stale]
+        for row_id in stale:
+            del self._positions[row_id]
+        if not self._read_only:
+            kept = self._kept({saved.offset for saved in self._saved.values()})
+            set_aside = (self._journal.get(each) + b"\n" for each in (*self._damaged, *offsets))
+            self._journal.rewrite(kept, set_aside)
+            self._read()
+
+    def _read_displaced(self) -> None:
+        path = self._journal.replaced_path
+        if not path.exists():
+            return
+        if not self._count:  # The user has started over, so nothing may come back.
+            if not self._read_only:
+                _forget_displaced(path)
+            return
+        for _, text in lines_in(path):
+            line = parse_line(text) if text.endswith(_DISPLACED) else None
+            if line is None or line["id"] in self._saved:
+                continue
+            if "paused" in line or self.fingerprint.name == line["program"]:
+                self._displaced[line["id"]] = line
+                self._positions[line["id"]] = -1
+                self._note_columns(line)
+
+    def _as_displaced(self, row_id: RowId) -> bytes:
+        line = self._load(row_id)
+        if line["program"] in self._same:
+            line["program"] = self.fingerprint.name
+        return encode_line(line | {"id": row_id, "displaced": True})
+
+    def _kept(self, offsets: set[int]) -> Iterator[bytes]:
+        """These lines. The first describes the programs, and all name ours as this release does."""
+        is_outdated = bool(self._same - {self.fingerprint.name})
+        is_first = True
+        for offset, text in lines_in(self._journal.path):
+            if offset not in offsets:
+                continue
+            line = parse_line(text) if is_first or is_outdated else None
+            if line is None:
+                yield text
+                continue
+            if line["program"] in self._same:
+                line["program"] = self.fingerprint.name
+            yield encode_line(line | {"programs": self._entries} if is_first else line)
+            is_first = False
+
+    def _warn_of_cost(self, index: int, recorded: Json) -> None:
+        """Say once why rows that seem to be saved will be paid for again."""
+        if self._read_only or self._warned_of:
+            return
         for name, digest in recorded.get("digests", {}).items():
-            if digest is None and name not in self._warned_of:
+            if digest is None:
                 self._warned_of.add(name)
                 warnings.warn(
                     f"The column {name!r} holds something that a checkpoint cannot compare, such "
-                    "as an iterator or a lambda, so a second run will pay for those rows again. "
-                    "Give it plain data, or drop it.",
+                    "as an iterator or a lambda. If the program reads it, a second run will pay "
+                    "for those rows again. Give it plain data, or drop it.",
                     stacklevel=2,
                 )
-        return recorded
-
-    def restore(self, index: int, row: Row, recorded: Json) -> Result | None:
-        line = self._journal.get(index)
-        if not (line and is_kept(line)):
-            return None
-        if not (changed := changed_columns(line, recorded, self._inputs)):
-            return from_line(line, row, self._rebuilder)
-        if not (self._warned_of_a_change or self._warned_of):
-            self._warned_of_a_change = True
+                return
+        self._warned_of.update(self._rows.edited_columns(index, recorded))
+        if self._warned_of:
             warnings.warn(
                 f"Row {index} no longer matches its line in {self._journal.path}: it differs in "
-                f"{', '.join(map(repr, changed))}. Every such row will be paid for again.",
+                f"{', '.join(map(repr, sorted(self._warned_of)))}. Every such row will be paid for "
+                "again.",
                 stacklevel=2,
             )
-        return None
-
-    async def save(self, result: Result, recorded: Json) -> None:
-        # The write does not wait, so no cancellation can lose a finished row.
-        self._journal.append(result.index, to_line(result, recorded, self._program))
-        await self._journal.commit()
 
 
-@asynccontextmanager
-async def open_checkpoint(
-    path: str | os.PathLike[str] | None, module: Module
-) -> AsyncIterator[Checkpoint | None]:
-    if path is None:
-        yield None
-        return
-    journal = await anyio.to_thread.run_sync(Journal, path)
+def _forget_displaced(path: Path) -> None:
+    texts = [text for _, text in lines_in(path)]
+    if any(text.endswith(_DISPLACED) for text in texts):
+        temporary = path.with_name(f"{path.name}.tmp")
+        temporary.write_bytes(b"".join(text.replace(_DISPLACED, b"}\n") for text in texts))
+        temporary.replace(path)
+
+
+@contextlib.asynccontextmanager
+async def opened(build: Callable[[], Checkpoint]) -> AsyncIterator[Checkpoint]:
+    """Open a checkpoint without stalling the event loop."""
+    checkpoint = await anyio.to_thread.run_sync(build)
+    await anyio.to_thread.run_sync(checkpoint.__enter__)
     try:
-        await anyio.to_thread.run_sync(journal.__enter__)
-        try:
-            yield await anyio.to_thread.run_sync(Checkpoint, journal, module)
-        finally:
-            with anyio.CancelScope(shield=True):
-                report_set_aside(journal, await anyio.to_thread.run_sync(journal.compact))
+        yield checkpoint
     finally:
-        journal.__exit__()  # not in a thread: even a second cancellation must release the lock
-
-
-def report_set_aside(journal: Journal, count: int) -> None:
-    if count:
-        warnings.warn(
-            f"{count} earlier lines of {journal.path} no longer match the input, and were moved "
-            f"to {journal.replaced_path.name}.",
-            stacklevel=2,
-        )
+        checkpoint.__exit__()  # Not in a thread: even a second cancellation must release the lock.

@@ -1,5 +1,6 @@
 """evaluate: a metric's mean over a dataset, and how far to trust it."""
 
+import math
 import os
 import statistics
 from dataclasses import dataclass, field, replace
@@ -8,14 +9,15 @@ from typing import Any
 
 from .._details import Call
 from .._engine.reward import RewardFn, check_function
-from .._errors import InputError
+from .._errors import BudgetExceeded, InputError
 from .._modules.module import ModuleLike
 from .._result import Result
 from .._runtime.scope import current, enter
 from .._text import error_text
 from .._usage import Usage, add_up, dollars
 from .batch import collect
-from .row_call import fails_every_row, score_row
+from .fingerprint import OnChange
+from .row_call import fails_every_row, gave_no_verdict, score_row
 from .runner import Job
 from .summary import percentile, score_interval
 
@@ -25,7 +27,7 @@ class Evaluation:
     """How a module scored on a dataset. Print it for a summary.
 
     Attributes:
-        score: The mean of the rows' scores.
+        score: The mean of the rows' scores. It is minus infinity if no row could be scored.
         interval: The 95% confidence interval of that mean.
         usage: What all the rows spent, including the metric's own requests.
         latency_p50: The median time that a row took, in seconds.
@@ -42,14 +44,22 @@ class Evaluation:
 
     @property
     def failures(self) -> list[Result]:
-        """The rows whose module or metric raised. Each scored 0."""
-        return [result for result in self.results if result.error is not None]
+        """The rows whose module or metric raised. Each has the lowest score, and at most 0."""
+        return [each for each in self.results if each.error is not None and each.score is not None]
+
+    @property
+    def unscored(self) -> list[Result]:
+        """The rows that a budget stopped, or that the metric's model gave no verdict on."""
+        return [result for result in self.results if result.score is None]
 
     def __str__(self) -> str:
+        score = "no score"
+        if self.score > -math.inf:
+            low, high = self.interval
+            score = f"score {self.score:.3f} (95% interval {low:.3f} to {high:.3f})"
+        unscored = f", {len(self.unscored):,} left unscored" if self.unscored else ""
         text = (
-            f"score {self.score:.3f} (95% interval {self.interval[0]:.3f} to "
-            f"{self.interval[1]:.3f}) on {len(self.results):,} rows, "
-            f"{len(self.failures):,} failed; "
+            f"{score} on {len(self.results):,} rows, {len(self.failures):,} failed{unscored}; "
             f"{self.usage.requests:,} requests, {dollars(self.usage)}; "
             f"latency p50 {self.latency_p50:.2f} s, p95 {self.latency_p95:.2f} s"
         )
@@ -70,8 +80,12 @@ async def evaluate(
     progress: bool | None = None,
     max_errors: int | None = None,
     patience: float = 600,
+    on_change: OnChange = "error",
 ) -> Evaluation:
-    """Run a module on each row, and score the results. A row that fails scores 0.
+    """Run a module on each row, and score the results.
+
+    A row that fails scores 0, or the lowest score of any row if that is negative. A row that a
+    budget stopped, or on which the metric's own model failed, is left out of the mean.
 
     Args:
         module: What to run on each row.
@@ -84,13 +98,19 @@ async def evaluate(
         progress: Whether to show progress, as for `batch`.
         max_errors: Stop once this many rows have failed.
         patience: The seconds to wait for a provider's outage to end before stopping.
+        on_change: What to do with saved rows if the program has changed since: "error" raises
+            `ConfigurationError`, "redo" runs them again, and "keep" keeps them.
     """
     check_function("metric", metric, "row, pred")
-    job = Job(module, rows, concurrency, checkpoint, progress, max_errors, patience)
+    job = Job(module, rows, concurrency, checkpoint, progress, max_errors, patience, on_change)
     results = await collect(replace(job, then=partial(_scored, metric)))
     if not results:
         raise InputError("There are no rows to evaluate.")
-    scores = [result.score or 0.0 for result in results]
+    answered = [result.score for result in results if result.score is not None]
+    # With no answer to go by, even 0 might be better than what the metric gives to any answer.
+    floor = min(0.0, *answered) if answered else -math.inf
+    results = [replace(each, score=floor) if _has_failed(each) else each for each in results]
+    scores = [result.score for result in results if result.score is not None] or [floor]
     seconds = [result.seconds for result in results]
     return Evaluation(
         score=statistics.fmean(scores),
@@ -102,9 +122,15 @@ async def evaluate(
     )
 
 
+def _has_failed(result: Result) -> bool:
+    if result.error is None or isinstance(result.error, BudgetExceeded):
+        return False
+    return result.prediction is None or not gave_no_verdict(result.error)
+
+
 async def _scored(metric: RewardFn, result: Result) -> Result:
     if result.prediction is None:
-        return replace(result, score=0.0)
+        return result
     calls: list[Call] = []
     try:
         with enter(ledgers=(*current().ledgers, calls)):
@@ -113,5 +139,5 @@ async def _scored(metric: RewardFn, result: Result) -> Result:
     except Exception as error:
         if fails_every_row(error):
             raise
-        result = replace(result, score=0.0, error=error)
+        result = replace(result, error=error)
     return replace(result, usage=add_up([result.usage, *(call.usage for call in calls)]))

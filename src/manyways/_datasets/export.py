@@ -1,19 +1,19 @@
 """A results file as a table in input order: CSV or Parquet."""
 
 import csv
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from .._checks import import_extra
 from .._errors import ConfigurationError, Error, InputError
+from .._files import refuse_to_overwrite
 from .._protocols import Json
 from .._result import Result
 from .._runtime.row import Row
 from .._text import fold_name, read_number, to_json
-from .cells import changed_columns, record
-from .journal import Journal
+from .checkpoint import Checkpoint
 from .lines import as_record
 
 SUFFIXES = (".csv", ".parquet")
@@ -22,6 +22,7 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 _Column = tuple[str, str]  # the part of a line, and the name in it
 _Cells = dict[_Column, Any]
 _PARTS = ("inputs", "outputs", "result")
+_WHERE_THEY_APPLY = ("failed_attempts", "fallback_replies", "program")
 
 
 def check_export(path: Path) -> None:
@@ -29,6 +30,7 @@ def check_export(path: Path) -> None:
         raise ConfigurationError(f"Cannot export to {path}: name a .csv or .parquet file.")
     if path.suffix.lower() == ".parquet":
         import_extra("pyarrow", "parquet")
+    refuse_to_overwrite(path)
 
 
 def export(lines: Callable[[], Iterable[Json]], path: Path, headers: Mapping[str, str]) -> None:
@@ -67,19 +69,19 @@ def column_names(columns: Iterable[_Column]) -> dict[_Column, str]:
     return names
 
 
-def lines_for(
-    rows: Iterable[Row | InputError], journal: Journal, inputs: Collection[str] | None
-) -> Iterator[Json]:
+def lines_for(rows: Iterable[Row | InputError], checkpoint: Checkpoint) -> Iterator[Json]:
     """One for each of the input's rows, whether or not it has been run."""
     for index, row in enumerate(rows):
         if isinstance(row, InputError):
-            yield as_record(Result(index=index, inputs={}, error=row), {"inputs": {}})
-            continue
-        line, recorded = journal.get(index), record(row)
-        if line and not changed_columns(line, recorded, inputs):
-            yield line | recorded
+            entry = checkpoint.claim(index, None)
+            line = as_record(Result(index=index, inputs={}, error=row), entry.recorded)
         else:
-            yield as_record(Result(index=index, inputs=row), recorded) | {"error": "Not run yet."}
+            entry = checkpoint.claim(index, row)
+            line = entry.line or as_record(Result(index=index, inputs=row), entry.recorded)
+            line["error"] = line["error"] if entry.line else "Not run yet."
+        if not checkpoint.has_other_programs:
+            line.pop("program", None)
+        yield line
 
 
 def _cells(lines: Iterable[Json]) -> Iterator[_Cells]:
@@ -90,10 +92,11 @@ def _cells(lines: Iterable[Json]) -> Iterator[_Cells]:
 
 def _result_columns(line: Json) -> Json:
     columns = {name: line[name] for name in ("index", "reward", "stop_reason", "error")}
-    columns["cost"] = line["usage"]["cost"] and round(line["usage"]["cost"], 12)
+    cost = line["usage"]["cost"]
+    columns["cost"] = None if cost is None or line["usage"].get("unpriced") else round(cost, 12)
     if "confidence" in line:
         columns |= {"confidence": round(line["confidence"], 3), "votes": line["votes"]}
-    return columns
+    return columns | {name: line[name] for name in _WHERE_THEY_APPLY if name in line}
 
 
 def _write_csv(rows: Iterator[_Cells], names: dict[_Column, str], path: Path) -> None:

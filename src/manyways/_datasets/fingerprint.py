@@ -1,110 +1,94 @@
-"""A name for a program, with a hash that changes with its prompts, settings and code.
+"""How checkpoints and pools know a program, and what they do when it has changed."""
 
-Checkpoints store it, so a change to the recipe needs a new version. Only what the user wrote goes
-in, or every release of ours would count as a change.
-"""
-
-import contextlib
-import dis
-import functools
 import hashlib
-import inspect
 import json
 import re
-from collections.abc import Iterator
-from types import CodeType
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias
 
-from .._modules.description import Part, is_part, walk
-from .._modules.module import Module, is_ours
-from .._protocols import is_model
-from .._runtime.invoke import routine_of, source_of
-from .._signature.fields import Field
-from .program import all_models, program_name
+from .._checks import one_of
+from .._errors import ConfigurationError
+from .._modules.module import Module, as_module
+from .._runtime.scope import context
+from .fingerprint_v1 import fingerprint_v1
+from .fingerprint_v2 import fingerprint_v2
+from .inventory import Inventory
+from .program import models_of, program_name
 
-VERSION = 2
+OnChange: TypeAlias = Literal["error", "redo", "keep"]
 
-
-def fingerprint(module: Module) -> str:
-    models = list({id(lm.description): lm for lm in all_models(module)}.values())
-    parts = json.dumps([module, models], default=functools.partial(_as_data, {}))
-    names = ", ".join(dict.fromkeys(lm.description.name for lm in models)) or "no model"
-    digest = hashlib.sha256(parts.encode()).hexdigest()[:8]
-    return f"{program_name(module)[:200]} on {names} [{VERSION}:{digest}]"
+VERSION = 3
+_CHANGES_SHOWN = 4
 
 
-def _as_data(seen: dict[int, Any], value: Any) -> Any:
-    if is_model(value):
-        return [value.description.name, sorted(value.description.params.items())]
-    if isinstance(value, Field):
-        return [value.desc, _type_of(value), value.default]
-    if isinstance(value, set | frozenset):  # each process has its own order
-        return sorted(map(str, value))
-    if not (is_part(value) or callable(value)):
-        return _without_addresses(value)
-    if id(value) in seen:  # programs and functions may refer to themselves
-        return None
-    seen[id(value)] = value
-    return _parts(value) if is_part(value) else _code(value)
+class Fingerprint:
+    """A name for a program or a reward, which changes with anything that decides its answers.
 
+    Attributes:
+        name: Its repr, its models and a hash.
+        entries: What went into the hash, for saying later what has changed.
+    """
 
-def _parts(root: Part) -> list[Any]:
-    # A setting that is not used is left out, so that a later release may add one.
-    return [
-        [
-            type(part).__name__.lstrip("_"),
-            sorted((k, v) for k, v in about.settings.items() if not _is_unset(v)),
+    def __init__(self, code: Any, options: Mapping[str, Any] | None = None) -> None:
+        self._code = code
+        self._options = options
+        self.inventory = Inventory(code)
+        self.entries = self.inventory.entries
+        self.entries |= {f"the {key}": json.dumps(value) for key, value in (options or {}).items()}
+        digest = hashlib.sha256(json.dumps(self.entries, sort_keys=True).encode()).hexdigest()
+        models = ", ".join(self.inventory.models) or "no model"
+        self.name = f"{program_name(as_module(code))[:200]} on {models} [{VERSION}:{digest[:12]}]"
+
+    def matches(self, stored: str) -> bool:
+        """Whether a stored name is this program's, in any release's way of writing it."""
+        found = re.search(r" \[(?:(\d+):)?([0-9a-f]+)\](\{.*\})?$", stored)
+        if found is None:
+            return False
+        if found[1] is None:
+            return stored == fingerprint_v1(self._module())
+        if found[1] != "2":
+            return self.name.endswith(found[0])
+        if self._options is None:
+            return stored == fingerprint_v2(self._module())
+        # A pool took the first model that the code holds for the default one.
+        with context(lm=next(iter(models_of(self._code)), None)):
+            return stored == f"{fingerprint_v2(self._module())}{self._options or ''}"
+
+    def changes_since(self, stored: str, entries: Mapping[str, str] | None) -> str:
+        """In words, how it differs from the program with that name and those entries."""
+        if not entries:
+            before, after = (name.rpartition(" [")[0] for name in (stored, self.name))
+            if before == after:
+                return "its prompts, settings or code are not the same"
+            return f"it was {before}, and is now {after}"
+        # What is new or gone mostly follows from some other change, so it comes last.
+        changes = [
+            _change(label, entries[label], value)
+            for label, value in self.entries.items()
+            if entries.get(label, value) != value
         ]
-        for _, part, about in walk(root)
-    ]
+        changes += [f"added: {label}" for label in self.entries if label not in entries]
+        changes += [f"removed: {label}" for label in entries if label not in self.entries]
+        if len(changes) > _CHANGES_SHOWN:
+            changes[_CHANGES_SHOWN:] = [f"and {len(changes) - _CHANGES_SHOWN} more"]
+        return "; ".join(changes)
+
+    def _module(self) -> Module:
+        return as_module(self._code)
 
 
-def _is_unset(value: Any) -> bool:
-    return value is None or (isinstance(value, str | list | dict) and not value)
+def check_on_change(on_change: object) -> None:
+    one_of("on_change", on_change, ("error", "redo", "keep"))
 
 
-def _type_of(field: Field) -> Any:
-    # The schema has the descriptions that a model reads, and no validator's address.
-    with contextlib.suppress(Exception):
-        return json.dumps(field.adapter.json_schema(), sort_keys=True)
-    return _without_addresses(field.annotation)
+def changed_program(saved: str, changes: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"The program has changed since {saved}: {changes}. Nothing was sent. To run those again, "
+        'pass on_change="redo" (--on-change redo). To keep them, pass on_change="keep".'
+    )
 
 
-def _without_addresses(value: Any) -> str:
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
-
-
-def _code(function: Any) -> list[Any]:
-    """A function's source, and the texts, numbers, modules and helpers that it names."""
-    routine = inspect.unwrap(routine_of(function))
-    code = getattr(routine, "__code__", None)
-    if code is None:
-        return []
-    named = {}
-    for name, cell in zip(code.co_freevars, routine.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the variable has no value yet
-            named[name] = cell.cell_contents
-    if not is_ours(routine):
-        owner = type(getattr(function, "__self__", function))
-        for name in _names_in(code):
-            named.setdefault(name, routine.__globals__.get(name, getattr(owner, name, None)))
-    stores = ("STORE_GLOBAL", "STORE_DEREF")  # a value that the function changes is state
-    assigned = {step.argval for step in dis.get_instructions(code) if step.opname in stores}
-    used = [
-        value
-        for name, value in sorted(named.items())
-        if (type(value) in (str, int, float) and name not in assigned)
-        or is_part(value)
-        or (inspect.isroutine(value) and getattr(value, "__module__", "") == routine.__module__)
-    ]
-    if isinstance(function, functools.partial):
-        bound = *function.args, *function.keywords.values()
-        used += [value for value in bound if type(value) in (str, int, float)]
-    return ["" if is_ours(routine) else source_of(function), *used]
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from (name for name in code.co_names if not name.startswith("__"))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+def _change(label: str, before: str, after: str) -> str:
+    if before.startswith("#") or after.startswith("#"):
+        return f"{label} changed"
+    return f"{label} changed from {before} to {after}"

@@ -6,7 +6,6 @@ ours that served as a reward or a tool; those texts are kept in the JSON file be
 
 import hashlib
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +20,6 @@ from .._strategies.multi_chain_comparison import MultiChainComparison
 from .program import program_name
 
 _OUR_SOURCES = json.loads(Path(__file__).with_suffix(".json").read_bytes())
-
-
-def is_v1(program: str) -> bool:
-    return re.search(r" \[[0-9a-f]{8}\]$", program) is not None
 
 
 def fingerprint_v1(module: Module) -> str:

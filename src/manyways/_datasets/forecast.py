@@ -4,30 +4,46 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import Rehearsed
+from .._errors import NotSent
 from .._models.params import output_cap
 from .._models.wire.marks import has_marks
 from .._modules.description import describe, workload
 from .._modules.module import Module
 from .._prompting.messages import show
 from .._protocols import Json, Tokens
-from .._runtime.scope import enter
+from .._result import Result
+from .._runtime.rank import Backlog
+from .._runtime.row import Row
+from .._runtime.scope import current, enter
 from .._usage import Usage
 from .program import all_models
+from .row_call import call_row
 
 ASSUMED_CAP = 4096
 # Fewer characters to a token than is usual in English, to err on the dear side.
 _BYTES_A_TOKEN = 3
 
 
-async def first_request(module: Module, inputs: Mapping[str, Any]) -> Rehearsed | None:
+async def first_request(module: Module, inputs: Mapping[str, Any]) -> NotSent | None:
     """Run the module up to its first request, if it makes one."""
     try:
-        with enter(rehearsal=True):
+        with enter(offline=True, cache=False):
             await module.acall(**inputs)
-    except Rehearsed as stop:
+    except NotSent as stop:
         return stop
     return None
+
+
+def uses_cache(module: Module) -> bool:
+    return current().cache and any(lm.description.cached for lm in all_models(module))
+
+
+async def from_cache(module: Module, index: int, row: Row) -> Result | None:
+    """A row's result, if the models' caches hold every reply that it needs."""
+    # As in a batch, no attempt is made that a sequential run would not make.
+    with enter(offline=True, backlog=Backlog()):
+        result = await call_row(module, describe(module).inputs, index, row)
+    return result if result.error is None else None
 
 
 def size_of(value: Any) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 import anyio
 
+from .._details import Call
 from .._errors import Paused
 from .._result import Result
 from .._runtime.loops import task_group
@@ -27,6 +28,8 @@ class Progress:
         self._waiting = waiting
         self._counts: Counter[str] = Counter()
         self._usage = Usage()
+        # Requests that tested whether an outage was over, and belong to no row.
+        self.probes: list[Call] = []
         self._started = time.monotonic()
         self._bar: Any = None
 
@@ -104,7 +107,7 @@ class Progress:
         return ", ".join(parts)
 
     def _spend(self) -> str:
-        usage = self._usage
+        usage = add_up([self._usage, *(call.usage for call in self.probes)])
         parts = [
             f"{usage.requests:,} request{'s' * (usage.requests != 1)}",
             f"{usage.prompt_tokens + usage.completion_tokens:,} tokens",

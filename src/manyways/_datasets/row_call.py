@@ -8,8 +8,10 @@ from .._engine.reward import RewardFn, score
 from .._errors import (
     Abort,
     AuthenticationError,
+    BudgetExceeded,
     InputError,
     LMError,
+    ParseError,
     Paused,
     QueueFullError,
     is_permanent,
@@ -29,16 +31,17 @@ async def call_row(
     module: Module, fields: Mapping[str, Field] | None, index: int, row: Row
 ) -> Result:
     started = now()
+    read: set[str] = set()
     try:
-        with enter(row=row):
+        with enter(row=row, columns_read=read):
             pred = await module.acall(**inputs_from(row, fields))
     except Exception as error:
-        return _result(index, row, started, details(error), error=error)
+        return _result(index, row, started, details(error), error=error, columns_read=read)
     # Whatever its last step says, a row that the budget touched is worth running again.
     span = details(pred).span
     if span and cut_short(current().accounts, span):
         pred = with_details(pred, stop_reason="budget")
-    return _result(index, row, started, details(pred), prediction=pred)
+    return _result(index, row, started, details(pred), prediction=pred, columns_read=read)
 
 
 def _result(index: int, row: Row, started: float, found: Details, **outcome: Any) -> Result:
@@ -56,6 +59,11 @@ def fails_every_row(error: Exception) -> bool:
     """Whether retrying cannot fix the error, and it is not a matter of this row alone."""
     own = isinstance(error, Abort | Paused | QueueFullError | InputError) or is_forbidden(error)
     return is_permanent(error) and not own
+
+
+def gave_no_verdict(error: Exception) -> bool:
+    """Whether a reward's or a metric's error is its own model's, and says nothing of the answer."""
+    return isinstance(error, LMError | ParseError | BudgetExceeded)
 
 
 def is_forbidden(error: Exception) -> bool:

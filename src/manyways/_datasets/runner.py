@@ -10,6 +10,7 @@ from typing import Any
 
 import anyio
 import anyio.lowlevel
+import anyio.to_thread
 
 from .._checks import number, one_of, whole_number
 from .._details import Call
@@ -19,6 +20,7 @@ from .._errors import (
     InputError,
     LMTimeoutError,
     Paused,
+    source_of_error,
 )
 from .._modules.description import describe
 from .._modules.module import Module, ModuleLike, as_module
@@ -29,10 +31,12 @@ from .._runtime.rank import PATIENCE, Backlog, Rank
 from .._runtime.row import Row
 from .._runtime.scope import current, enter, finish, threads_for
 from .._text import error_text
+from .checkpoint import Checkpoint, Entry, opened
+from .fingerprint import OnChange, check_on_change
 from .inputs import required_inputs
 from .program import all_models
 from .progress import Progress
-from .row_call import call_row, fails_every_row, is_forbidden, is_unreachable
+from .row_call import call_row, fails_every_row, gave_no_verdict, is_forbidden, is_unreachable
 from .source import Source
 
 # A fault that may be one row's own is taken to be every row's once this many show it.
@@ -52,9 +56,11 @@ class Job:
     progress: bool | None = None
     max_errors: int | None = None
     patience: float = PATIENCE
+    on_change: OnChange = "error"
     # For callers that know more than the rows do, or have more to do for each row.
-    total: int | None = None
     unit: str = "rows"
+    # Whether these are all the rows that there are, so that saved ones beyond them are outdated.
+    is_whole: bool = False
     then: Callable[[Result], Awaitable[Result]] | None = None
     # In place of `call_row`, for rows that run somewhere else.
     call: Callable[[int, Row], Awaitable[Result]] | None = None
@@ -77,13 +83,14 @@ class _Runner:
         if job.max_errors is not None:
             whole_number("max_errors", job.max_errors, least=0)
         one_of("progress", job.progress, (None, True, False))
+        check_on_change(job.on_change)
         self._source = Source(job.rows, required_inputs(self._module))
         self._send, self._receive = anyio.create_memory_object_stream[Result](math.inf)
         self._backlog, self._rank = job.backlog, Rank(current().rank, on_unpark=lambda: None)
         self._rank.promote()
-        total = self._source.total if job.total is None else job.total
-        self._progress = Progress(total, self._waiting, job.unit)
-        self._checkpoint: Any = None
+        self._progress = Progress(self._source.total, self._waiting, job.unit)
+        self._checkpoint: Checkpoint | None = None
+        self._has_read_all = False
         self._stopped_by: Exception | None = None
         self._errors = self._unreachable = self._misfits = self._successes = self._timeouts = 0
 
@@ -111,15 +118,21 @@ class _Runner:
             stack.push_async_callback(self._source.aclose)
             await self._source.check_columns()
             if job.checkpoint is not None:
-                from .checkpoint import open_checkpoint
-
-                opened = open_checkpoint(job.checkpoint, self._module)
-                self._checkpoint = await stack.enter_async_context(opened)
+                build = partial(
+                    Checkpoint, job.checkpoint, self._module, job.on_change, self._source.again
+                )
+                self._checkpoint = await stack.enter_async_context(opened(build))
+                stack.push_async_callback(self._tidy, self._checkpoint)
             await stack.enter_async_context(self._progress.shown(job.progress))
             async with task_group() as group:
                 group.start_soon(self._feed)
                 yield Items(self._next)
                 group.cancel_scope.cancel()
+
+    async def _tidy(self, checkpoint: Checkpoint) -> None:
+        tidy = partial(checkpoint.tidy, rest_is_gone=self._job.is_whole and self._has_read_all)
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(tidy)
 
     def _waiting(self) -> list[str]:
         notes = list(self._backlog.notes.values())
@@ -131,6 +144,7 @@ class _Runner:
         own: list[Callable[[], None]] = []
         on_finish = own if current().on_finish is None else current().on_finish
         changes = {"on_finish": on_finish, "threads": threads_for(self._width > 1)}
+        self._backlog.ledgers = (*current().ledgers, self._progress.probes)
         with (
             self._send,
             enter(rank=self._rank, backlog=self._backlog, judged=self._module, **changes),
@@ -167,30 +181,31 @@ class _Runner:
             await self._slots.acquire()
             if not self._backlog.waiting:
                 return
-            recorded, restored = self._look_up(index, row)
+            entry, restored = self._look_up(index, row)
             if restored and not self._job.then:  # a task for each would make a resume slow
                 self._deliver(restored)
                 if index % _RESTORED_IN_A_ROW == 0:
                     await anyio.lowlevel.checkpoint()
             else:
-                group.start_soon(self._serve, index, row, recorded, restored)
+                group.start_soon(self._serve, index, row, entry, restored)
             index += 1
+        self._has_read_all = True
 
-    def _look_up(self, index: int, row: Row | InputError) -> tuple[Any, Result | None]:
+    def _look_up(self, index: int, row: Row | InputError) -> tuple[Entry | None, Result | None]:
         if self._checkpoint is None:
             return None, None
         if isinstance(row, InputError):
-            return self._checkpoint.record(Row()), None
-        recorded = self._checkpoint.record(row)
-        return recorded, self._checkpoint.restore(index, row, recorded)
+            return self._checkpoint.claim(index, None), None
+        entry = self._checkpoint.claim(index, row)
+        return entry, self._checkpoint.restore(entry, row)
 
     async def _serve(
-        self, index: int, row: Row | InputError, recorded: Any, result: Result | None
+        self, index: int, row: Row | InputError, entry: Entry | None, result: Result | None
     ) -> None:
         calls = self._calls[index] = []
         try:
             with enter(ledgers=(*current().ledgers, calls)):
-                result = result or await self._run_row(index, row, recorded)
+                result = result or await self._run_row(index, row, entry)
                 try:
                     if self._job.then:
                         result = await self._job.then(result)
@@ -206,15 +221,15 @@ class _Runner:
             # A row that did not finish has no result, but its requests were still made.
             self._progress.spent(call.usage for call in self._calls.pop(index))
 
-    async def _run_row(self, index: int, row: Row | InputError, recorded: Any) -> Result:
+    async def _run_row(self, index: int, row: Row | InputError, entry: Entry | None) -> Result:
         if isinstance(row, InputError):
             result = Result(index=index, inputs={}, error=row)
         else:
             result = await self._call(index, row)
         if result.error and fails_every_row(result.error):
             raise result.error
-        if self._checkpoint:
-            await self._checkpoint.save(result, recorded)
+        if self._checkpoint and entry:
+            return await self._checkpoint.save(entry, result)
         return result
 
     def _deliver(self, result: Result) -> None:
@@ -235,7 +250,9 @@ class _Runner:
             raise error
         if result.index < _ENOUGH_ROWS:
             in_metric = result.prediction is not None and not isinstance(error, BudgetExceeded)
-            self._misfits += in_metric or (isinstance(error, InputError) and error.permanent)
+            in_users_code = bool(source_of_error(error)) and not gave_no_verdict(error)
+            is_misfit = isinstance(error, InputError) and error.permanent
+            self._misfits += in_metric or in_users_code or is_misfit
         alike = max(self._misfits, 0 if self._successes else self._unreachable)
         if alike >= _ENOUGH_ROWS and not self._job.proven():
             error.add_note(f"The run was stopped, since its first {_ENOUGH_ROWS} rows all failed.")

@@ -5,12 +5,14 @@ import os
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
+    Callable,
     Generator,
     Iterable,
     Iterator,
     Mapping,
     Sized,
 )
+from functools import partial
 from typing import Any, cast
 
 from .._checks import suggestion
@@ -40,7 +42,11 @@ class Source:
         self._rows: Iterator[Any] | AsyncIterator[Any] = (
             aiter(rows) if isinstance(rows, AsyncIterable) else _iterate(rows, required)
         )
-        self._opened_here = isinstance(rows, FileRows)
+        self._opened_here = not isinstance(rows, Iterator)
+        # Gives all the rows once more, where reading them does not use them up.
+        self.again: Callable[[], Iterator[Row]] | None = None
+        if isinstance(rows, Sized | FileRows) and not isinstance(rows, AsyncIterable | Iterator):
+            self.again = partial(_again, rows, required)
         self._ahead: list[Row | InputError] = []
 
     async def check_columns(self) -> None:
@@ -64,14 +70,7 @@ class Source:
     async def _read(self) -> Row | InputError | None:
         rows = self._rows
         row = next(rows, ...) if isinstance(rows, Iterator) else await anext(rows, ...)
-        if row is ...:
-            return None
-        if isinstance(row, Prediction) or (hasattr(row, "keys") and hasattr(row, "__getitem__")):
-            cells = row if isinstance(row, Prediction) else dict(row).items()
-            return Row({name: None if _is_blank(cell) else cell for name, cell in cells})
-        if isinstance(row, InputError):
-            return row
-        return InputError(f"A row must be a dict of columns, not a {type(row).__name__}.")
+        return None if row is ... else _as_row(row)
 
     async def aclose(self) -> None:
         if self._opened_here and isinstance(self._rows, Generator):  # a user's is theirs to close
@@ -84,6 +83,20 @@ def missing_column(name: str, columns: list[str]) -> InputError:
         f"They have: {', '.join(columns)}.",
         permanent=True,
     )
+
+
+def _as_row(row: Any) -> Row | InputError:
+    if isinstance(row, Prediction) or (hasattr(row, "keys") and hasattr(row, "__getitem__")):
+        cells = row if isinstance(row, Prediction) else dict(row).items()
+        return Row({name: None if _is_blank(cell) else cell for name, cell in cells})
+    if isinstance(row, InputError):
+        return row
+    return InputError(f"A row must be a dict of columns, not a {type(row).__name__}.")
+
+
+def _again(rows: Any, required: list[str]) -> Iterator[Row]:
+    for row in map(_as_row, _iterate(rows, required)):
+        yield row if isinstance(row, Row) else Row()
 
 
 def _iterate(rows: Any, required: list[str]) -> Iterator[Any]:

@@ -111,7 +111,11 @@ class Program(Module):
     def __describe__(self) -> ModuleDescription:
         fields = signature_inputs(self._program)
         inputs = describe(plain_forward(self._program)).inputs if fields is None else fields
-        return replace(super().__describe__(), inputs=inputs, children=self._steps, runs=None)
+        about = super().__describe__()
+        code = entry_point(self._program)
+        is_dspys = getattr(code, "__module__", "").startswith("dspy.")
+        settings = {**about.settings, "program": None if is_dspys else code}
+        return replace(about, inputs=inputs, children=self._steps, settings=settings, runs=None)
 
     def _bind_any(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         fields = signature_inputs(self._program)

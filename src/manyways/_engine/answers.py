@@ -9,6 +9,7 @@ from typing import Any
 
 import pydantic
 
+from .._errors import note_source
 from .._prediction import Prediction
 from .._prompting.messages import is_chat
 from .._runtime.invoke import invoke
@@ -37,7 +38,11 @@ async def answer_of(
     if pred is None:
         return None
     if key is not None:
-        answer = await invoke(key, pred)
+        try:
+            answer = await invoke(key, pred)
+        except Exception as error:
+            note_source(error, "key")
+            raise
         return None if answer is None or _is_blank(answer) else (_hashable(answer, fold=False),)
     if is_chat(pred):
         if pred.tool_calls and pred.finish_reason != "length":

@@ -1,20 +1,22 @@
 """Advice for each predictor, from an attempt that fell short."""
 
 import functools
+import inspect
 import logging
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from .._checks import one_of
 from .._details import Attempt, Produced
-from .._errors import BudgetExceeded
+from .._errors import BudgetExceeded, ends_the_call
 from .._modules.description import ModuleDescription, walk
 from .._modules.module import Module
 from .._modules.predict import Predict
 from .._prompting.messages import as_text, show
 from .._protocols import Model
 from .._runtime.budget import requests_left
-from .._runtime.invoke import source_of
+from .._runtime.invoke import routine_of, source_of
 from .._runtime.scope import Steering, check_lm, current
 from .._runtime.tracing import emit, for_logs, span
 from .._signature.fields import Field, Spec
@@ -32,7 +34,7 @@ _INSTRUCTIONS = (
 )
 _ANSWER_CHARACTERS = 20_000
 # The critic's inputs.
-_REPORT = ("program_inputs", "steps", "reward", "reward_code")
+_REPORT = ("program_inputs", "steps", "reward", "reward_code", "reward_purpose")
 
 
 class Critic:
@@ -40,15 +42,27 @@ class Critic:
 
     Args:
         module: The module whose attempts it reads.
-        reward_fn: A reward whose source it may show to the model. None shows none.
+        reward_fn: A reward whose name and docstring it shows to the model.
         lm: The model that writes the hints. By default it is the attempt's.
+        show_reward_source: Show the reward's source code instead, which sends it to the provider.
     """
 
     def __init__(
-        self, module: Module, reward_fn: RewardFn[Any] | None = None, *, lm: Model | None = None
+        self,
+        module: Module,
+        reward_fn: RewardFn[Any] | None = None,
+        *,
+        lm: Model | None = None,
+        show_reward_source: bool = False,
     ) -> None:
-        self._module, self._lm = module, check_lm(lm, "feedback_lm")
-        self._source = "" if reward_fn is None else source_of(reward_fn)
+        one_of("show_reward_source", show_reward_source, (True, False))
+        self._module = module
+        self._lm = check_lm(lm, "feedback_lm")
+        self._about_reward: dict[str, str] = {}
+        if reward_fn is not None and show_reward_source:
+            self._about_reward["reward_code"] = source_of(reward_fn)
+        elif reward_fn is not None:
+            self._about_reward["reward_purpose"] = _purpose(reward_fn)
 
     async def advise(self, inputs: Mapping[str, Any], attempt: Attempt) -> Hint:
         """A hint for the next attempt, or None if none could be written.
@@ -69,7 +83,9 @@ class Critic:
         return hint
 
     def __describe__(self) -> ModuleDescription:
-        return ModuleDescription(models=[self._lm] if self._lm else [], requests=2, runs={})
+        models = [self._lm] if self._lm else []
+        settings = {"show_reward_source": "reward_code" in self._about_reward or None}
+        return ModuleDescription(models=models, settings=settings, requests=2, runs={})
 
     async def _write(self, inputs: Mapping[str, Any], attempt: Attempt) -> Hint:
         trace = attempt.trace
@@ -87,6 +103,8 @@ class Critic:
         except BudgetExceeded:
             return None
         except Exception as error:
+            if ends_the_call(error):
+                raise
             _log.warning("Refine got no feedback on attempt %d: %s", attempt.index, for_logs(error))
             return None
         by_predictor = {key: written[name].strip() for key, (name, _) in steps.items()}
@@ -129,8 +147,22 @@ class Critic:
             lines.append(f"The program returned: {show(attempt.prediction)}")
         threshold = attempt.threshold
         goal = "higher is better" if threshold is None else f"needs {threshold:g}"
-        parts = (show(inputs), "\n".join(lines), f"{attempt.reward:g} ({goal})", self._source)
-        return {name: text for name, text in zip(_REPORT, parts, strict=True) if text}
+        report = {
+            "program_inputs": show(inputs),
+            "steps": "\n".join(lines),
+            "reward": f"{attempt.reward:g} ({goal})",
+            **self._about_reward,
+        }
+        return {name: text for name, text in report.items() if text}
+
+
+def _purpose(reward_fn: Any) -> str:
+    """A reward's name and docstring. Its code may hold the right answers."""
+    while isinstance(reward_fn, functools.partial):
+        reward_fn = reward_fn.func
+    name = getattr(reward_fn, "__name__", type(reward_fn).__name__)
+    doc = inspect.cleandoc(routine_of(reward_fn).__doc__ or reward_fn.__doc__ or "")
+    return ": ".join(filter(None, (name if name.isidentifier() else "", doc)))
 
 
 def _task(predictor: Any) -> Hashable:

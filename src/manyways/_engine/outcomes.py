@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .._details import Attempt, details
-from .._errors import BudgetExceeded, Error, LMError, is_permanent
+from .._errors import BudgetExceeded, Error, ends_the_call, is_permanent, source_of_error
 from .._protocols import Model
 from .._runtime.budget import ran_out, spent
 from .._runtime.scope import current
@@ -34,9 +34,11 @@ class Outcomes:
             self.budget_error = error
             return False
         self._failures.append(error)
+        if ends_the_call(error):
+            raise error
         if is_permanent(error):
             # A broken model ends only its own attempts. A broken judge would end them all.
-            if not isinstance(error, LMError) or attempt.prediction is not None:
+            if attempt.prediction is not None:
                 raise error
             self.faults[id(lm)] = error
             if all(self.faults.values()):
@@ -59,6 +61,20 @@ class Outcomes:
             error.args = (f"{error} Before that, an attempt failed with {error_text(last, 300)}",)
             error.__cause__ = last
         return error or last or Error("No attempt has completed, so there is no answer to return.")
+
+
+def is_recoverable(error: Exception) -> bool:
+    """Whether a strategy may go on to another module after one has raised this.
+
+    It may not after a spent budget, a mistake in the set-up, an error in a reward or a key, or a
+    side effect. Going on would hide the first three, and could repeat the last.
+
+    Args:
+        error: What the module raised.
+    """
+    if isinstance(error, BudgetExceeded) or ends_the_call(error) or source_of_error(error):
+        return False
+    return not details(error).side_effects
 
 
 def highest(attempts: Sequence[Attempt]) -> Attempt:

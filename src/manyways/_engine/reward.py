@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from .._checks import accepts, number
-from .._errors import ConfigurationError, Error
+from .._errors import BudgetExceeded, ConfigurationError, Error, note_source
 from .._modules.description import describe
 from .._modules.module import Module
 from .._prediction import Out, Prediction
-from .._runtime.budget import within_deadline
+from .._runtime.budget import cut_short, spent, within_deadline
 from .._runtime.invoke import invoke
-from .._runtime.row import Row, copied, find_column
+from .._runtime.row import WatchedRow, copied, find_column
 from .._runtime.scope import Steering, current
 from .._runtime.tracing import span
 from .._text import shorten
@@ -76,9 +76,18 @@ def judging(inputs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     Args:
         inputs: The inputs of the call that is being judged.
     """
-    args = copied({**current().row, **inputs})
-    with span("reward", "reward", steering=Steering()), within_deadline(current().accounts):
-        yield Row(args) if current().row else args
+    scope = current()
+    args = copied({**scope.row, **inputs})
+    try:
+        with span("reward", "reward", steering=Steering()) as opened:
+            with within_deadline(scope.accounts):
+                yield WatchedRow(args, scope.columns_read) if scope.row else args
+            # A verdict that rests on a call which a budget cut short is not the true one.
+            if cut_short(scope.accounts, opened):
+                raise spent(scope.accounts) or BudgetExceeded()
+    except Exception as error:
+        note_source(error, "reward")
+        raise
 
 
 def declared_inputs(args: Mapping[str, Any], module: Module | None = None) -> dict[str, Any]:
@@ -92,6 +101,8 @@ def declared_inputs(args: Mapping[str, Any], module: Module | None = None) -> di
     """
     module, row = module or current().judged, current().row
     fields = describe(module).inputs if module else None
+    if isinstance(args, WatchedRow):  # Leaving the other columns out is no use of them.
+        args = args.unwatched()
     if fields is None:
         return {name: value for name, value in args.items() if find_column(name, row) is None}
     columns = {name: find_column(name, args) for name in fields}
@@ -114,7 +125,9 @@ async def score(
         (result.value, result.feedback) if isinstance(result, Score) else (result, None)
     )
     if not hasattr(value, "__float__") or math.isnan(value):
-        raise Error(
+        error = Error(
             f"{name} returned {shorten(repr(value), 60)}. Return a number, a bool or mw.Score."
         )
+        note_source(error, "reward")
+        raise error
     return Score(float(value), None if feedback is None else str(feedback))

@@ -123,6 +123,7 @@ class Run:
         self._spare, self._hedge_at = rules.spare, math.inf
         self._highest = -math.inf
         self._helpers = 0
+        self._helper_error: Exception | None = None
         self._module: Module | None = None
         # Modules that were already checked for side effects, since the check walks all their parts.
         self._harmless: list[ModuleLike] = []
@@ -238,6 +239,9 @@ class Run:
         async def helper() -> None:
             try:
                 await function(*args)
+            except Exception as error:
+                # Left to the task group, it could arrive after the loop over the run had ended.
+                self._helper_error = self._helper_error or error
             finally:
                 self._helpers -= 1
                 self._changed.set()
@@ -297,6 +301,8 @@ class Run:
         try:
             async with task_group() as self._group:
                 yield
+                if self._helper_error:
+                    raise self._helper_error
                 self._group.cancel_scope.cancel()
             if self._tape.replaying:  # the recorded run cancelled these
                 for task in self._open:
@@ -319,6 +325,8 @@ class Run:
         while True:
             # The signal is cleared before we look, so a change made after that is never missed.
             self._changed.clear()
+            if self._helper_error:
+                raise self._helper_error
             task = self._next_ended()
             if task:
                 if self._outcomes.count(task.attempt, task.job.lm):

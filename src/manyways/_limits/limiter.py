@@ -215,6 +215,12 @@ class Permit:
         self._readings: Mapping[str, Reading] = {}
         self._released = False
 
+    @property
+    def tokens_per_minute(self) -> float | None:
+        """The provider's limit, if the response has announced one."""
+        reading = self._readings.get("tokens")
+        return reading.limit if reading else None
+
     def sent(self) -> None:
         """The request is on the wire, which on a busy machine may be long after it was let go."""
         if self._stamp.unsent:

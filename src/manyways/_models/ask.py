@@ -1,23 +1,24 @@
 """How a module puts a request to a model, ours or a user's."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from .._errors import ConfigurationError, LMError, Rehearsed
-from .._protocols import Json, Model, Reply, Request, Tokens
-from .._runtime.budget import within_deadline
+from .._errors import ConfigurationError, LMError, NotSent
+from .._protocols import Json, Message, Model, Reply, Request, Tokens
+from .._runtime.budget import open_request, within_deadline
 from .._runtime.loops import now
-from .._runtime.records import record, refuse_if_stopping, request_span, reserve, usage_of
+from .._runtime.records import record, refuse_if_stopping, request_span, usage_of
 from .._runtime.scope import current, enter
 from .._runtime.tracing import emit
-from .._text import one_line
+from .._text import one_line, to_json_bytes
 from .._usage import Usage
 from ..events import TextDelta
 from .drafts import Drafted, Watcher
-from .meter import FIRST_COMPLETION, FIRST_TOKENS_PER_CHARACTER
+from .meter import Meter, Room, tokens_in
 from .outage import through_outages
-from .params import finish, merge, output_cap
+from .params import BudgetLimit, finish, merge, output_cap
 from .wire.anthropic import refuses_reasoning
 
 T = TypeVar("T")
@@ -86,28 +87,52 @@ def _as_reply(model: Model, reply: object) -> Reply:
 
 
 async def _metered(model: Model, request: Request) -> Reply:
-    """Ask a model that keeps no records of its own, and enter that as one request."""
-    scope, about = current(), model.description
+    """Ask a model that keeps no records of its own, and enter each try as one request."""
+    accounts = current().accounts
+    room = Room()
+    with within_deadline(accounts), open_request(accounts):
+        while True:
+            reply, limit = await _try_once(model, request, room)
+            if not room.was_too_small(limit, reply):
+                return reply
+
+
+async def _try_once(model: Model, request: Request, room: Room) -> tuple[Reply, int | None]:
+    """The reply, and the limit that a budget set on it."""
+    scope = current()
+    about = model.description
     messages = [{"role": message.role, "content": message.text} for message in request.messages]
     params = finish(merge(about.params, request.params), request.rollout)
     body: Json = {"model": about.name, "messages": messages, **params}
-    if scope.rehearsal:
-        raise Rehearsed(body, messages)
+    if scope.offline:
+        raise NotSent(body)
     refuse_if_stopping()
-    estimate = Tokens(
-        prompt=round(sum(len(m.text) for m in request.messages) * FIRST_TOKENS_PER_CHARACTER),
-        completion=output_cap(params) or FIRST_COMPLETION,
-    )
-    with within_deadline(scope.accounts), request_span(about, request) as opened:
-        charge = await reserve(about, estimate)
+    # A description is frozen, but it is the one thing that lasts as long as such a model does.
+    meter: Meter = vars(about).setdefault("_meter", Meter())
+    sized = Request(messages=[Message(m.role, m.text) for m in request.messages], params=params)
+    content = to_json_bytes(messages)
+
+    def estimate() -> Tokens:
+        usual = meter.completion(sized, longest=False)
+        return Tokens(prompt=meter.prompt(sized, len(content)), completion=usual)
+
+    with request_span(about, request) as opened:
+        charge = await meter.reserve(about, sized, content, estimate, room, output_cap(params))
         if charge:
             await charge.commit_when_sure()
+        if charge and charge.limit:
+            limit = BudgetLimit(charge.limit)
+            limit.own = output_cap(request.params)
+            request = replace(request, params=merge(request.params, {"max_tokens": limit}))
+            body = merge(body, {"max_tokens": charge.limit})
         call = record(about, body)
+        written = math.inf
 
         def withdraw() -> None:
             # The model inside enters the real request, which must not be counted twice.
             if opened.subject is call:
-                opened.kind, opened.subject = "model", None
+                opened.kind = "model"
+                opened.subject = None
                 for ledger in scope.ledgers:
                     ledger[:] = [other for other in ledger if other is not call]
                 if charge:
@@ -116,16 +141,20 @@ async def _metered(model: Model, request: Request) -> Reply:
         try:
             with enter(withdraw=withdraw):
                 reply = opened.notes["reply"] = _as_reply(model, await model.complete(request))
-            call.status, call.reply = "completed", reply.text
+            call.status = "completed"
+            call.reply = reply.text
+            written = tokens_in(reply)
             if reply.tokens:
+                meter.learn(sized, len(content), reply.tokens)
                 call.usage = usage_of(about, reply.tokens)
-            return reply
+            return reply, charge.limit if charge and opened.subject is call else None
         except Exception as error:
-            call.status, call.error = "failed", error
+            call.status = "failed"
+            call.error = error
             raise
         finally:
             call.ended = now()
             if call.usage.unmetered:
-                call.usage = replace(call.usage, estimated_cost=about.cost(estimate))
+                call.usage = replace(call.usage, estimated_cost=about.cost(estimate()))
             if charge and opened.subject is call:
-                charge.settle(call.usage)
+                charge.settle(call.usage, written)

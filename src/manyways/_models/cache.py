@@ -1,19 +1,20 @@
 """Replies kept by request: the wrapper, its key and stored form, and the store in memory."""
 
+import contextlib
 import hashlib
 import json
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from .._checks import whole_number
-from .._errors import ConfigurationError, LMError
+from .._errors import ConfigurationError, LMError, NotSent
 from .._protocols import Echo, Model, ModelDescription, Reply, Request, ToolRequest
-from .._runtime.scope import current
+from .._runtime.scope import current, enter
 from .._runtime.tape import ReplyStore
 from .._text import printable, shorten
 from .params import finish, merge
@@ -103,6 +104,16 @@ class Cached:
             f"This request to {self.description} was never recorded. Run once without "
             f"replay=True. Its prompt is:\n{printable(prompt)}"
         )
+
+
+async def if_cached(
+    model: Model, request: Request, send: Callable[[Model, Request], Awaitable[Reply]]
+) -> Reply | None:
+    """The reply in the model's cache, if it has one. Nothing is sent."""
+    if model.description.cached:
+        with contextlib.suppress(NotSent), enter(offline=True):
+            return await send(model, request)
+    return None
 
 
 def cache_key(model: ModelDescription, request: Request) -> str:

@@ -9,7 +9,7 @@ from .._errors import ConfigurationError
 from .._image import is_pdf
 from .._protocols import Json, Request
 from .endpoint import Endpoint
-from .params import finish, merge
+from .params import CAPS, finish, merge
 from .prompt_cache import SHORTEST_MARKED, Prompt
 from .quirks import Quirks
 from .wire import WIRES, Wire, responses
@@ -66,6 +66,13 @@ class Composer:
             ours.append("streaming")
         body = WIRES[api].body(sent, self.endpoint, bool(stream), marks)
         return Composed(WIRES[api], sent, self.quirks.trim(body, params) | extra, ours)
+
+    def with_limit(self, composed: Composed, tokens: int) -> Json:
+        """Its body, with a budget's limit on the length of the reply."""
+        names = [name for name in CAPS if name in composed.body]
+        if composed.wire is responses:
+            names = ["max_output_tokens"]
+        return composed.body | dict.fromkeys(names or [self.quirks.limit_name], tokens)
 
     @property
     def may_stream(self) -> bool:

@@ -4,6 +4,7 @@ import logging
 import math
 from dataclasses import replace
 
+from .._details import Call
 from .._errors import (
     AuthenticationError,
     LMError,
@@ -14,8 +15,10 @@ from .._errors import (
 )
 from .._protocols import Model, Reply, Request
 from .._runtime.loops import now
+from .._runtime.scope import current, enter
 from .._runtime.tracing import for_logs
 from .ask import complete
+from .cache import if_cached
 
 _FIRST_REST, _LONGEST_REST = 1.0, 10.0
 
@@ -55,6 +58,12 @@ class Fallback:
         self._first, self._other, self._health = first, other, health
 
     async def complete(self, request: Request) -> Reply:
+        # A cached reply is good while its model is resting, and says nothing of its health.
+        cached = await if_cached(self._first, request, complete)
+        if cached:
+            return cached
+        if current().offline:
+            return await self._first.complete(request)
         if self._health.may_try():
             try:
                 return await self._ask_first(replace(request, patient=False))
@@ -65,7 +74,7 @@ class Fallback:
                     "%s failed, so its fallback answers: %s", self.description, for_logs(error)
                 )
         try:
-            return await complete(self._other, request)
+            return await self._ask_other(request)
         except LMError as error:
             if not (request.patient and _is_the_models_fault(error)):
                 raise
@@ -82,6 +91,15 @@ class Fallback:
             raise
         self._health.worked(started)
         return reply
+
+    async def _ask_other(self, request: Request) -> Reply:
+        calls: list[Call] = []
+        try:
+            with enter(ledgers=(*current().ledgers, calls)):
+                return await complete(self._other, request)
+        finally:
+            for call in calls:
+                call.fallback = True
 
 
 def _is_the_models_fault(error: LMError) -> bool:

@@ -36,6 +36,9 @@ _RETRY_DELAY = re.compile(r'"(?:retryDelay|X-RateLimit-Reset)": "?([\d.]+s?)', r
 _TRY_AGAIN = re.compile(
     r"(?:try again|retry) (?:in|after) ((?:\d[\d.]{0,9} ?(?:ms|milli|[hms])[a-z]* ?){1,3})", re.I
 )
+_LIMIT = re.compile(r"max.?(?:completion.?|output.?|new.?)?tokens", re.I)
+_UNSUPPORTED = re.compile("unsupported param|unrecognized|unknown param", re.I)
+_STATED_LENGTH = re.compile(r"(?:at most|maximum\D{0,30}|or equal to|>|\[1,) ?`?(\d{4,7})", re.I)
 _UNITS = {"ms": 0.001, "milli": 0.001, "h": 3600, "m": 60, "s": 1}
 # For errors that arrive inside a 200 and so have no status of their own.
 _STATUS_BY_NAME = (
@@ -116,6 +119,20 @@ def sort_fault(endpoint: Endpoint, status: int, headers: Mapping[str, str], text
     message = f"{endpoint} answered {status}: {words}. {advice}".strip()
     error = kind(message, status=status, retry_after=wait, permanent=permanent)
     return Fault(error, retry, text, detail, at_the_door)
+
+
+def may_refuse_length(fault: Fault) -> bool:
+    """Whether a request may have been refused for allowing too long a reply."""
+    if isinstance(fault.error, ContextWindowError):
+        return True
+    names_it = _LIMIT.search(fault.said) and not _UNSUPPORTED.search(fault.said)
+    return fault.error.status in (400, 422) and bool(names_it)
+
+
+def stated_length(fault: Fault) -> int | None:
+    """The most tokens that such a refusal says the model can take or write."""
+    found = _STATED_LENGTH.search(fault.said)
+    return int(found[1]) if found else None
 
 
 def _diagnose(endpoint: Endpoint, status: int, text: str) -> tuple[type[LMError], bool, bool, str]:

@@ -3,10 +3,11 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from .._checks import instance_of, one_of, positive, whole_number
-from .._errors import ConfigurationError, Rehearsed
+from .._errors import ConfigurationError
 from .._limits.limits import Limits
 from .._protocols import Model, ModelDescription, Reply, Request
 from .._runtime.bridge import call_in_progress
@@ -17,6 +18,7 @@ from .credentials import Credentials, KeySource
 from .endpoint import find_endpoint
 from .fallback import Fallback, Health
 from .param_checks import check_params
+from .params import without_budget_limit
 from .prices import ListPrice
 from .quirks import Quirks
 from .wire import WIRES
@@ -221,13 +223,14 @@ class LM:
         """
         instance_of("limits", limits, Limits | None, "mw.Limits(...)")
         instance_of("batch_api", batch_api, bool | str | os.PathLike | None, "True or a path")
+        sender = self._sender
+        # The description is changed in place, because wrappers hold the same object.
         if cache is not None:
             self._store = open_store(cache, self._cache_bytes, self._replay)
-        sender = self._sender
+            vars(sender.description)["cached"] = self._store is not None
         sender.limits = limits or self.limits
         # True leaves a model that already uses the Batch API with the folder that it has.
         if batch_api is not None and (batch_api is not True or not self.description.batched):
-            # The description is changed in place, because wrappers hold the same object.
             vars(sender.description)["batched"] = bool(batch_api)
             self._outlet: Model = sender
             if batch_api:
@@ -242,13 +245,14 @@ class LM:
             request: The messages, and what the reply should look like.
         """
         sender = self._sender
-        if current().rehearsal:
-            call = sender.record_unsent(request)
-            raise Rehearsed(call.request, call.messages)
+        scope = current()
+        if scope.withdraw:  # We count this request, in place of the user's model around us.
+            scope.withdraw()
+            request = replace(request, params=without_budget_limit(request.params))
         model = self._outlet
         if self._store:
-            model = Cached(model, self._store, sender.record_unsent, self._replay)
-        if self._fallback:
+            model = Cached(model, self._store, sender.record_cached, self._replay)
+        if self._fallback and scope.steering.fallback:
             model = Fallback(model, self._fallback, self._health)
         with call_in_progress():
             return await model.complete(request)

@@ -19,8 +19,9 @@ from .._protocols import Model, Reply, Request
 from .._runtime.budget import within_deadline
 from .._runtime.loops import now
 from .._runtime.rank import Backlog
-from .._runtime.scope import current, enter
+from .._runtime.scope import Steering, current, enter
 from .._text import error_text
+from .cache import if_cached
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0
 # Most probes are waiting requests, which waste nothing. Those might all be bad ones, though.
@@ -78,12 +79,15 @@ async def through_outages(
             with within_deadline(current().accounts):
                 async with watch.turn:
                     unsure = outages == watch.outages and watch.up_at <= last_sent
-                    if unsure and not await _works(watch, attempt):
+                    if unsure and not await _works(watch, backlog, attempt):
                         watch.down, watch.probes = (now(), failure), itertools.count(1)
                         watch.outages += 1
             # If the provider is up, one more try tells whether this request only just missed it.
             last_chance = outages == watch.outages
         else:
+            cached = await if_cached(model, request, send)
+            if cached:
+                return cached
             with within_deadline(current().accounts):
                 async with watch.turn:  # one probe at a time
                     reply = await _probe(watch, request, backlog, attempt) if watch.down else None
@@ -109,7 +113,7 @@ async def _probe(
     backlog.notes[watch] = f"waiting out an outage: {error_text(error, 120)}"
     await anyio.sleep(min(_FIRST_PAUSE * number, _LONGEST_PAUSE, since + backlog.patience - now()))
     if number % _KNOWN_GOOD_EVERY == 0:
-        await _works(watch, attempt)
+        await _works(watch, backlog, attempt)
         return None
     try:
         return await attempt(replace(request, patient=False))
@@ -119,9 +123,15 @@ async def _probe(
     return None
 
 
-async def _works(watch: _Watch, attempt: Callable[[Request], Awaitable[Reply]]) -> bool:
+async def _works(
+    watch: _Watch, backlog: Backlog, attempt: Callable[[Request], Awaitable[Reply]]
+) -> bool:
     assert watch.good
-    with enter(cache=False), contextlib.suppress(LMError):
-        await attempt(replace(watch.good, patient=False, on_text=None))
+    probe = replace(watch.good, patient=False, on_text=None, on_arguments=None)
+    # The request is another row's, so it is entered for the whole batch and not for this row.
+    steering = Steering(fallback=current().steering.fallback)
+    apart = enter(cache=False, ledgers=backlog.ledgers, span=None, listeners=(), steering=steering)
+    with apart, contextlib.suppress(LMError):
+        await attempt(probe)
         return True
     return False

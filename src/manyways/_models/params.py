@@ -6,6 +6,20 @@ from typing import Any
 CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
+class BudgetLimit(int):
+    """A `max_tokens` that a budget set for a user's model, in place of the request's `own`."""
+
+    own: int | None = None
+
+
+def without_budget_limit(params: Mapping[str, Any]) -> Mapping[str, Any]:
+    limit = params.get("max_tokens")
+    if not isinstance(limit, BudgetLimit):
+        return params
+    others = {name: value for name, value in params.items() if name != "max_tokens"}
+    return others if limit.own is None else {**others, "max_tokens": limit.own}
+
+
 def merge(far: Mapping[str, Any], near: Mapping[str, Any]) -> dict[str, Any]:
     """Nearer parameters win, however the cap is spelled; `extra_body` merges key by key."""
     if not near.keys().isdisjoint(CAPS):

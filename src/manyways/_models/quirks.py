@@ -30,6 +30,7 @@ _EXTRAS = {
     "store": re.compile(r"['\"]store\\?['\"]"),
 }
 _MARKS = re.compile("breakpoint|cach(?:e|ing)", re.I)
+_OLD_LIMIT = re.compile(r"(?:unsupported|unrecognized|unknown)[^.]{0,40}max_tokens", re.I)
 _SCHEMA, _ANY_JSON, _PROMPT_ONLY = range(3)
 
 
@@ -40,6 +41,8 @@ class Quirks:
         self._dropped: set[str] = set()
         self._formats: dict[str, int] = {}
         self._refused_tools: set[tuple[str, ...]] = set()
+        # What a budget's limit on the reply is called on Chat Completions.
+        self.limit_name = endpoint.provider.cap or "max_tokens"
 
     @property
     def lessons(self) -> int:
@@ -78,6 +81,13 @@ class Quirks:
                 "%s does not work well with %s, so that is turned off", self._endpoint, choice
             )
             self._drop(choice, warn=False)
+
+    def rename_limit(self, added: Collection[str], fault: Fault) -> bool:
+        """Learn that a model takes only OpenAI's newer name for a limit that we have `added`."""
+        if "max_tokens" not in added or not _OLD_LIMIT.search(fault.said):
+            return False
+        self.limit_name = "max_completion_tokens"
+        return True
 
     def repair(
         self, request: Request, sent: Request, body: Json, ours: Collection[str], fault: Fault

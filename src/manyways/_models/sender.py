@@ -7,21 +7,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import anyio
+
 from .._details import Call
-from .._errors import ContextWindowError
+from .._errors import ContextWindowError, NotSent
 from .._limits.limiter import Permit
 from .._limits.limits import Limits, limiter_of
 from .._limits.quota import NOTHING, Load
 from .._protocols import Json, ModelDescription, Reply, Request, Tokens
-from .._runtime.budget import Charge, within_deadline
+from .._runtime.budget import Charge, open_request, within_deadline
 from .._runtime.loops import now
 from .._runtime.records import (
-    caps_cost,
     is_stopping,
     record,
     refuse_if_stopping,
     request_span,
-    reserve,
     usage_of,
 )
 from .._runtime.scope import current
@@ -34,8 +34,9 @@ from .composer import Composed, Composer
 from .credentials import Credentials, Secrets
 from .endpoint import Endpoint
 from .exchange import Listeners, Unsent, exchange
-from .faults import Fault
-from .meter import Meter
+from .faults import Fault, may_refuse_length, stated_length
+from .meter import Meter, Room, caps_cost, tokens_in
+from .params import output_cap
 from .prompt_cache import LONGEST_HOLD, Prompt, PromptCache, measure
 from .retry import with_retries
 from .wire import Wire, anthropic
@@ -60,6 +61,10 @@ class _StreamRefused(Exception):
     pass
 
 
+class _CutShort(Exception):
+    """A budget's limit, and nothing else, cut the reply short."""
+
+
 @dataclass(slots=True)
 class Try:
     """One try of a request. `held` is the bytes of its prompt that the provider has cached."""
@@ -68,11 +73,20 @@ class Try:
     prompt: Prompt
     held: int
     composed: Composed
+    room: Room
+    # What is sent: the composed body, with a budget's limit on the reply once that is known.
+    body: Json
     content: bytes
     charge: Charge | None = None
+    # An estimate of the reply's tokens, once it has come.
+    written: float = math.inf
     # False while it is known that the provider has seen nothing of it.
     on_the_wire: bool = True
     begun: bool = False
+
+    @property
+    def limit(self) -> int | None:
+        return self.charge.limit if self.charge else None
 
 
 @dataclass(kw_only=True)
@@ -102,16 +116,22 @@ class Sender:
         return reply
 
     async def retrying(
-        self, request: Request, send_once: Callable[[Request], Awaitable[Reply]]
+        self, request: Request, send_once: Callable[[Request, Room], Awaitable[Reply]]
     ) -> Reply:
         """Make tries, each in a span of its own, until one succeeds or nothing would help."""
+        scope = current()
+        if scope.offline:
+            raise NotSent(self.composer.compose(request, self.measure(request), None).body)
+        room = Room()
 
-        async def traced() -> Reply:
+        async def traced() -> Reply | None:
             self.composer.quirks.check_tools(request)  # refused tools make no request, so no span
             with request_span(self.description, request) as opened:
                 opened.notes["endpoint"] = self.endpoint
                 try:
-                    reply = await send_once(request)
+                    reply = await send_once(request, room)
+                except _CutShort:
+                    return None
                 except Fault as fault:
                     wrote = (fault.detail or {}).get("failed_generation")
                     if not isinstance(wrote, str):
@@ -122,8 +142,8 @@ class Sender:
 
         while True:
             try:
-                with within_deadline(current().accounts):
-                    return await with_retries(traced, self.max_retries, request.patient)
+                with within_deadline(scope.accounts), open_request(scope.accounts):
+                    reply = await with_retries(traced, self.max_retries, request.patient)
             except _Repaired as repaired:
                 # This does not count as a retry. Each repair leaves out something new, so the
                 # loop ends.
@@ -131,50 +151,64 @@ class Sender:
                 continue
             except Fault as fault:
                 error = fault.error
+            else:
+                if reply:
+                    return reply
+                continue  # It was cut short, and is asked for again with more room.
             raise error
 
-    def record_unsent(self, request: Request, cached: Reply | None = None) -> Call:
-        """Enter a request that the cache has answered, or that a dry run stops at."""
+    def record_cached(self, request: Request, reply: Reply) -> None:
+        """Enter a request that the cache has answered."""
         body = self.composer.compose(request, self.measure(request), None).body
         with request_span(self.description, request) as opened:
-            opened.notes["endpoint"] = self.endpoint
+            opened.notes.update(endpoint=self.endpoint, reply=reply)
             call = record(self.description, body)
-            if cached:
-                opened.notes["reply"] = cached
-                call.status, call.reply, call.ended = "completed", cached.text, call.started
-                call.cached, call.usage = True, Usage(cost=0.0)
-                if request.on_text:
-                    request.on_text(cached.text)
-        return call
+            call.status = "completed"
+            call.reply = reply.text
+            call.ended = call.started
+            call.cached = True
+            call.usage = Usage(cost=0.0)
+            if request.on_text:
+                request.on_text(reply.text)
 
     def measure(self, request: Request) -> Prompt:
         return measure(request) if self.composer.prompt_cache else _UNMEASURED
 
-    async def prepare(self, request: Request, prompt: Prompt, stream: bool | None) -> Try:
+    async def prepare(
+        self, request: Request, room: Room, prompt: Prompt, stream: bool | None
+    ) -> Try:
         """Compose a try, and wait until the budgets have room for it."""
         composed = self.composer.compose(request, prompt, stream)
-        this = Try(
-            request, prompt, self._cache.held(prompt), composed, to_json_bytes(composed.body)
-        )
+        content = to_json_bytes(composed.body)
+        held = self._cache.held(prompt)
+        this = Try(request, prompt, held, composed, room, composed.body, content)
         if self._list_priced:
             prices.start_loading()  # it is slow, so it loads while the first request is out
             if caps_cost():
                 await prices.loaded()
         if current().accounts:
-            this.charge = await reserve(self.description, self._estimate(this, longest=True))
+            expected = partial(self._estimate, this)
+            this.charge = await self.meter.reserve(
+                self.description, composed.sent, content, expected, room, output_cap(this.body)
+            )
         return this
 
     @contextlib.contextmanager
     def entered(self, this: Try) -> Iterator[Call]:
         """Record a try that is leaving, settle its cost, and learn from it if it is refused."""
         _, sent, body, ours = this.composed
-        call = record(self.description, body)
+        if this.limit:
+            this.body = self.composer.with_limit(this.composed, this.limit)
+            this.content = to_json_bytes(this.body)
+        call = record(self.description, this.body)
         try:
             yield call
         except Fault as fault:
             call.status, call.error = "failed", fault.error
             if isinstance(fault, Unsent) or fault.at_the_door:
                 call.usage = Usage(requests=1)
+            if self._learned_from_limit(this, fault):
+                raise _Repaired(this.request) from None
             if "failed_generation" not in (fault.detail or {}):
                 repaired = self.composer.quirks.repair(this.request, sent, body, ours, fault)
                 stream = True if "streaming" in ours else False if body.get("stream") else None
@@ -188,6 +222,8 @@ class Sender:
                 ):
                     raise _StreamRefused from None
             raise
+        except _CutShort:
+            raise
         except Exception as error:  # from a user's own transport
             call.status, call.error = "failed", error
             raise
@@ -197,19 +233,41 @@ class Sender:
                 call.usage = Usage(requests=1)
             # It may be cancelled, so it cannot wait for the price list.
             if call.usage.unmetered and (not self._list_priced or prices.is_loaded()):
-                cost = self.description.cost(self._estimate(this, longest=False))
+                cost = self.description.cost(self._estimate(this))
                 call.usage = replace(call.usage, estimated_cost=cost)
             if this.charge:
-                this.charge.settle(call.usage)
+                this.charge.settle(call.usage, this.written)
 
-    async def answered(self, this: Try, call: Call, response: Json, reply: Reply) -> None:
+    def _learned_from_limit(self, this: Try, fault: Fault) -> bool:
+        """Whether the model refused a budget's limit on the reply, and another try may work."""
+        if not this.limit:
+            return False
+        if self.composer.quirks.rename_limit(this.body.keys() - this.composed.body.keys(), fault):
+            return True
+        if not may_refuse_length(fault):
+            return False
+        this.room.too_high = this.limit
+        stated = stated_length(fault)
+        if stated and stated <= this.limit:
+            self.meter.most = min(self.meter.most, stated)
+        return True
+
+    async def answered(
+        self, this: Try, call: Call, response: Json, reply: Reply, limit: int | None
+    ) -> None:
+        """Enter the reply. `limit` is the one that a budget set on it, if any."""
         packed: Any = to_json_bytes(response)
         call.status, call.response, call.reply = "completed", packed, reply.text
         if self._list_priced:
-            await prices.loaded()
+            with anyio.CancelScope(shield=True):  # The reply is paid for, and must be counted.
+                await prices.loaded()
         if reply.tokens:
             self.meter.learn(this.composed.sent, len(this.content), reply.tokens)
             call.usage = usage_of(self.description, reply.tokens)
+        else:
+            this.written = tokens_in(reply)
+        if this.room.was_too_small(limit, reply):
+            raise _CutShort
 
     async def secrets(self, wire: Wire) -> Secrets:
         return await self.credentials.secrets(wire.KEY_HEADER or self.endpoint.provider.key_header)
@@ -220,7 +278,7 @@ class Sender:
     async def aclose(self) -> None:
         await close_route(self._route)
 
-    async def _send_once(self, request: Request, may_stream: bool = True) -> Reply:
+    async def _send_once(self, request: Request, room: Room, may_stream: bool = True) -> Reply:
         """One try. It passes the prompt cache's gate, the budgets and the limiter, in that order.
 
         It reserves nothing at the first two, so what it saw there may be out of date when the
@@ -241,7 +299,7 @@ class Sender:
             # A request that may go first is streamed, to show when its prompt has been read.
             stream = may_stream and (to_cancel or bool(cold) or request.on_text is not None)
             lessons = self.composer.quirks.lessons
-            this = await self.prepare(request, prompt, stream)
+            this = await self.prepare(request, room, prompt, stream)
             wire = this.composed.wire
             secrets, queued = await self.secrets(wire), now()
             permit = await limiter_of(self.limits).acquire(self._load(this), current().rank)
@@ -275,8 +333,10 @@ class Sender:
                 permit.used = Load(1, tokens.prompt - exempt * tokens.cached, tokens.completion)
             elif "streaming" in this.composed.ours and this.request.on_text is None and streamed:
                 self.composer.quirks.give_up("streaming")  # its streams report no usage
+            if permit.tokens_per_minute and wire is not anthropic:
+                self.meter.tokens_per_minute = permit.tokens_per_minute
             permit.release(answered=True)
-            await self.answered(this, call, response, reply)
+            await self.answered(this, call, response, reply, this.limit)
             return reply
 
     @contextlib.contextmanager
@@ -324,13 +384,14 @@ class Sender:
             prompt *= 1 - this.held / this.prompt.size
         return Load(1, prompt, self.meter.completion(sent, longest=not lenient))
 
-    def _estimate(self, this: Try, *, longest: bool) -> Tokens:
+    def _estimate(self, this: Try) -> Tokens:
         sent, (size, prefixes) = this.composed.sent, this.prompt
         prompt = self.meter.prompt(sent, len(this.content))
         marked = prefixes[-1].size if prefixes and "marks" in this.composed.ours else this.held
+        usual = self.meter.completion(sent, longest=False)
         return Tokens(
             prompt=prompt,
-            completion=self.meter.completion(sent, longest=longest),
+            completion=min(usual, output_cap(this.body) or usual),
             cached=size and prompt * this.held // size,
             cache_writes=size and prompt * (marked - this.held) // size,
             tier=tier_of(this.composed.body, self.endpoint),

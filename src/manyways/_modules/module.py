@@ -109,6 +109,9 @@ class Module(Generic[Out]):
                 if not is_permanent(error):
                     finish(on_finish)
                 raise
+            except BaseException as cancellation:  # What it had sent may still be billed.
+                add_details(cancellation, **_recorded(calls, opened))
+                raise
         finish(on_finish)
         stop_reason, recorded = details(result).stop_reason, _recorded(calls, opened)
         if stop_reason is None:  # a prediction that the module built itself

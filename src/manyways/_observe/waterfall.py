@@ -4,10 +4,10 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from .._details import Attempt, Call, Span, details
 from .._errors import InputError
+from .._files import write_report
 from .._prediction import Prediction
 from .._prompting.messages import show, show_sent
 from .._text import printable, shorten
@@ -25,8 +25,8 @@ class Waterfall:
         found = details(result)
         if found.span is None:
             raise InputError(
-                "This has no run to show. Pass what a module returned or raised in this process; "
-                "a prediction restored from a checkpoint keeps no requests or times."
+                "This has no run to show. Pass what a module returned or raised, or a prediction "
+                "from a checkpoint that 0.3.0 or a later release wrote."
             )
         self._lines = list(_lines(found.span, found.span, 0))
         usage = found.usage
@@ -51,7 +51,7 @@ class Waterfall:
         Args:
             path: The file to write.
         """
-        Path(path).write_text(page.document(self._title, self._lines), "utf-8", "replace")
+        write_report(path, page.document(self._title, self._lines))
 
     def _repr_html_(self) -> str:
         return page.frame(self._title, self._lines)
@@ -61,7 +61,7 @@ def waterfall(result: Prediction | BaseException) -> Waterfall:
     """The attempts, nested calls and judges behind a prediction or an error, along a time axis.
 
     Args:
-        result: What a module returned or raised in this process.
+        result: What a module returned or raised, or a prediction from a checkpoint.
     """
     return Waterfall(result)
 
@@ -100,6 +100,7 @@ def _lines(span: Span, root: Span, depth: int) -> Iterator[Line]:
         sent, notes = ended, ["never sent"]
     elif span.kind == "tool":
         texts = [(key, show(span.subject.get(key))) for key in ("args", "observation")]
+        texts = texts if "args" in span.subject else []  # A checkpoint keeps neither.
         notes = ["failed"] if span.subject.get("failed") else []
     if span.error:
         notes.append(type(span.error).__name__)

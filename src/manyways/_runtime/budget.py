@@ -5,21 +5,22 @@ accounts around it. A charge goes through three steps:
 
 1. `wait_for_room`, before the request joins the limiter's queue. This reserves nothing, so a
    request that is stuck in the queue cannot keep the budget from others.
-2. `commit`, as it leaves the limiter. This checks again and counts the request under one lock, so a
-   cap on requests is never exceeded, even across threads.
-3. `settle`, exactly once for each commit, which replaces the estimate with the real usage.
+2. `commit`, as it leaves the limiter. Under one lock, this checks again, chooses a limit for the
+   reply, and reserves the most that the request can then cost. So no cap is passed, even across
+   threads.
+3. `settle`, exactly once for each commit, which replaces the reservation with the real usage. A
+   request that was cancelled or lost may still be billed in full, so its reservation stands.
 
-Tokens and dollars are known only at step 3. A needed request is refused only once the settled
-amount has reached the cap, so those two caps can be overshot by the requests in flight. A
-speculative request must also leave half of what remains. If it cannot, it waits until there is
-room, or until it becomes needed or is cancelled.
+A request that finds no room waits for those in flight to settle, and is refused once there are
+none. A speculative request must also leave half of what remains. If it cannot, it waits until there
+is room, or until it becomes needed or is cancelled.
 """
 
 import math
 import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -48,8 +49,8 @@ class Budget:
 
     Attributes:
         requests: The most requests. Retries count, and replies from the cache do not.
-        tokens: No request is sent once this many tokens are used. Those in flight still finish.
-        cost: The same, in dollars. It needs the model's price.
+        tokens: The most tokens, prompts and replies together.
+        cost: The most dollars. It needs the model's price.
         seconds: The time allowed, from the start of the block.
     """
 
@@ -64,36 +65,106 @@ class Budget:
                 (whole_number if name in ("requests", "tokens") else number)(name, value, least=0)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Quote:
+    """What one request may take. The amounts are by the name of a cap, "tokens" or "cost"."""
+
+    prompt: Mapping[str, float]
+    # Errors in many estimates could add up, so requests that overlap reserve this for the prompt.
+    prompt_at_most: Mapping[str, float]
+    reply_token: Mapping[str, float]
+    # Lengths of the reply, in tokens: the least that is worth sending it for, the usual one, one
+    # that is seldom passed, and the most that it can have with no limit of ours.
+    least: int
+    usual: int
+    enough: int
+    most: int
+    # Whether the user chose `most`.
+    chosen: bool
+    # The highest limit that is of use, unless there can be none.
+    generous: float
+    # The higher this is, the less it takes beyond `enough`.
+    caution: float
+    # The part of a cap that is too small to be worth another round of requests.
+    remainder: float = 0.0
+
+    def amounts(self, prompt: Mapping[str, float], length: float) -> dict[str, float]:
+        return {name: prompt[name] + length * self.reply_token[name] for name in prompt}
+
+
 class Account:
     """What one block has spent. `rank` is that of the attempt in which the block was opened."""
 
     def __init__(self, budget: Budget, rank: Rank | None) -> None:
-        self.budget, self.rank = budget, rank
+        self.budget = budget
+        self.rank = rank
         self.deadline = now() + (math.inf if budget.seconds is None else budget.seconds)
         self.caps = {k: v for k, v in vars(budget).items() if v is not None and k != "seconds"}
-        # Requests are spent as they leave; tokens and cost are pending until the reply.
+        # The caps for which the length of a reply matters.
+        self.sized = [name for name in self.caps if name != "requests"]
+        # Requests are spent as they leave, and tokens and cost when they settle. Until then, those
+        # two are counted both at their most and at what they will probably come to.
         self.spent = defaultdict[str, float](float)
-        self.pending = defaultdict[str, float](float)
-        # The part of those two that went to attempts that are still speculative.
+        self.reserved = defaultdict[str, float](float)
+        self.expected = defaultdict[str, float](float)
+        # The part of what is spent or expected that went to attempts that are still speculative.
         self.speculative = defaultdict[str, float](float)
-        self.in_flight, self.last_active = 0, now()
-        self.waiters: set[Signal] = set()
+        # The requests that have been asked for and have not ended, and those of them that are sent.
+        self.open = 0
+        self.in_flight = 0
+        # Those that ended with no reply, and may have been billed in full.
+        self.lost = 0
+        self.last_active = now()
+        self.speculators: set[Signal] = set()
+        self.queue: OrderedDict[Signal, None] = OrderedDict()
+        # The cap that has had no room for a request, though some of it may be left.
+        self.refused: str | None = None
         # By these, a strategy tells its own budget from one that an attempt has opened.
         self.errors = weakref.WeakSet[BudgetExceeded]()
 
-    def has_room_to_speculate(self, estimate: Mapping[str, float]) -> bool:
+    def reply_limit(self, name: str, quote: Quote) -> float:
+        """The tokens that this cap gives to a reply now, or 0 if it has too few."""
+        cap = self.caps[name]
+        free = cap - self.spent[name] - self.reserved[name]
+        prompt = quote.prompt_at_most[name] if self.in_flight else quote.prompt[name]
+        rate = quote.reply_token[name]
+        if free < prompt or free < quote.remainder * cap:
+            return 0
+        if not rate:
+            return math.inf
+        affordable = (free - prompt) / rate
+        if affordable < (quote.enough if self.in_flight else quote.least):
+            return 0
+        waiting = max(1, self.open - self.in_flight)
+        if quote.chosen and waiting * (prompt + quote.most * rate) <= free:
+            return math.inf
+        # More room makes a cut less likely, but a lost request keeps all that it has reserved. So
+        # only the first half of a cap is shared out, and less of it as more requests are lost.
+        crowd = (2 * waiting + self.in_flight) * (1 + self.lost) * quote.caution
+        share = (free - cap / 2) / crowd / rate
+        if share < quote.most:
+            share = min(share, quote.generous)
+        return min(affordable, max(quote.enough, share))
+
+    def has_room_to_speculate(self, expected: Mapping[str, float]) -> bool:
         # Speculation, this request included, may take half of what would be left without it. The
         # other half stays for the needed attempts and for their judges.
         return all(
-            self.speculative[name] + 2 * estimate[name]
-            <= cap - self.spent[name] - self.pending[name]
+            self.speculative[name] + 2 * expected[name]
+            <= cap - self.spent[name] - self.expected[name]
             and self.spent[name] < cap
             for name, cap in self.caps.items()
         )
 
-    def may_be_spent(self) -> bool:
-        """Whether the requests in flight could use up a cap, going by their estimates."""
-        return any(self.spent[name] + self.pending[name] >= cap for name, cap in self.caps.items())
+    def wake_next(self) -> None:
+        """Only the first in the queue is woken, since a Batch API may have 50,000 there."""
+        while self.queue and not next(iter(self.queue)).set():  # Its loop has closed.
+            self.queue.popitem(last=False)
+
+    def leave_queue(self, signal: Signal) -> None:
+        if signal in self.queue:
+            del self.queue[signal]
+            self.wake_next()
 
     def exceeded(self, name: str) -> BudgetExceeded:
         error = BudgetExceeded(
@@ -105,93 +176,143 @@ class Account:
 
 
 class Charge:
-    """One request's entry in every account around it."""
+    """One request's entry in every account around it.
+
+    Attributes:
+        limit: Once it is committed, the limit on its reply that it must be sent with, if any.
+    """
 
     def __init__(
-        self, accounts: Sequence[Account], rank: Rank | None, tokens: float, cost: float
+        self, accounts: Sequence[Account], rank: Rank | None, get_quote: Callable[[], Quote]
     ) -> None:
-        self._accounts, self._rank = accounts, rank
-        self._amounts = {"requests": 1, "tokens": tokens, "cost": cost}
+        self.limit: int | None = None
+        self._length = 0
+        self._accounts = accounts
+        self._rank = rank
+        self._get_quote = get_quote
+        self._amounts: dict[str, float] = {}
+        self._renew_quote()
+        self._reserved: dict[str, float] = {}
         self._speculative_in: set[Account] = set()
         self._forced = False
 
     async def wait_for_room(self) -> None:
-        """A needed request has room or raises; a speculative one waits for room or promotion."""
+        """Return once the request fits, or raise BudgetExceeded if it never will."""
         if self._rank and self._short_accounts():
-            since = now()
-            with self._settlements() as signal, parked(self._rank):
-                for account in self._accounts:
-                    self._rank.when_needed(signal.set, within=account.rank)
-                while self._must_wait(since):
-                    await signal.wait(until=now() + STALL_SECONDS)
-                    signal.clear()
-        error = spent(self._accounts)
-        if error:
-            raise error
+            await self._wait_to_speculate(self._rank)
+        if self._full_account():
+            await self._wait_in_queue()
 
     async def commit_when_sure(self) -> None:
-        """Commit a request that does not pass the limiter, such as an entry of a batch job.
-
-        Nothing else bounds how many of those are in flight, so it waits until their estimates leave
-        room under every cap.
-        """
-        with self._settlements() as signal:
-            while True:
-                await self.wait_for_room()
-                if not any(map(Account.may_be_spent, self._accounts)) and self.commit():
-                    return
-                await signal.wait(until=now() + STALL_SECONDS)
-                signal.clear()
+        """Commit a request that does not pass the limiter, such as an entry of a batch job."""
+        while not self.commit():
+            await self.wait_for_room()
 
     def commit(self) -> bool:
         """Count the request, as it leaves the limiter, if there is still room."""
+        self._renew_quote()
+        quote = self._quote
         with _lock:
-            if spent(self._accounts) or self._short_accounts():
+            limits = [a.reply_limit(name, quote) for a in self._accounts for name in a.sized]
+            if not all(limits) or _used_up(self._accounts) or self._short_accounts():
                 return False
+            self._length = int(min([quote.most, *limits]))
+            self.limit = self._length if self._length < quote.most else None
+            self._reserved = quote.amounts(quote.prompt_at_most, self._length)
             for account in self._accounts:
                 account.in_flight += 1
                 account.spent["requests"] += 1
-                _add(account.pending, {**self._amounts, "requests": 0})
+                _add(account.reserved, self._reserved)
+                _add(account.expected, {**self._amounts, "requests": 0})
                 if self._rank and not self._rank.needed_within(account.rank):
                     self._speculative_in.add(account)
                     _add(account.speculative, self._amounts)
                     self._rank.when_needed(partial(self._promoted, account), within=account.rank)
         return True
 
-    def settle(self, usage: Usage) -> None:
-        """Replace the estimate with the real usage. If that is unknown, the estimate stands."""
+    def settle(self, usage: Usage, reply_tokens: float = math.inf) -> None:
+        """Replace the reservation with the usage. `reply_tokens` stands in if none was reported."""
+        if usage.unmetered:
+            used = self._quote.amounts(self._quote.prompt, min(self._length, reply_tokens))
+        else:
+            tokens = usage.prompt_tokens + usage.completion_tokens
+            used = {"tokens": tokens, "cost": usage.cost or 0}
         with _lock:
-            held = self._amounts
-            if not usage.unmetered:
-                tokens = usage.prompt_tokens + usage.completion_tokens
-                self._amounts = {
-                    "requests": usage.requests,
-                    "tokens": tokens,
-                    "cost": usage.cost or 0,
-                }
-            elif usage.estimated_cost is not None:
-                self._amounts = {**held, "cost": usage.estimated_cost}
+            expected = self._amounts
+            self._amounts = {"requests": usage.requests, **used}
             for account in self._accounts:
-                account.in_flight, account.last_active = account.in_flight - 1, now()
-                _add(account.pending, {**held, "requests": 0}, -1)
-                _add(account.spent, {**self._amounts, "requests": usage.requests - 1})
+                account.in_flight -= 1
+                account.lost += usage.unmetered and reply_tokens == math.inf
+                account.last_active = now()
+                _add(account.reserved, self._reserved, -1)
+                _add(account.expected, {**expected, "requests": 0}, -1)
+                _add(account.spent, {**used, "requests": usage.requests - 1})
                 if account in self._speculative_in:
-                    _add(account.speculative, held, -1)
+                    _add(account.speculative, expected, -1)
                     _add(account.speculative, self._amounts)
-                for waiter in account.waiters.copy():
-                    waiter.set()
+                account.wake_next()
+                for signal in account.speculators.copy():
+                    signal.set()
 
-    @contextmanager
-    def _settlements(self) -> Iterator[Signal]:
-        """A signal that is set whenever a request settles in one of these accounts."""
+    def _renew_quote(self) -> None:
+        """Replies that have come while this request waited may have changed the estimates."""
+        self._quote = quote = self._get_quote()
+        self._amounts = {"requests": 1, **quote.amounts(quote.prompt, quote.usual)}
+
+    def _full_account(self) -> Account | None:
+        """An account that has no room until a request in flight settles."""
+        with _lock:
+            error = _used_up(self._accounts)
+            if error:
+                raise error
+            for account in self._accounts:
+                for name in account.sized:
+                    if account.reply_limit(name, self._quote):
+                        continue
+                    if account.in_flight:
+                        return account
+                    account.refused = name
+                    raise account.exceeded(name)
+        return None
+
+    async def _wait_in_queue(self) -> None:
+        signal = Signal()
+        try:
+            with parked(self._rank):
+                while self._join_queue(signal):
+                    await signal.wait()
+        finally:
+            with _lock:
+                for account in self._accounts:
+                    account.leave_queue(signal)
+
+    def _join_queue(self, signal: Signal) -> bool:
+        """Take or keep a place in the queue of a full account. False if none is full."""
+        self._renew_quote()
+        with _lock:
+            signal.clear()
+            full = self._full_account()
+            for account in self._accounts:
+                if account is full:
+                    account.queue[signal] = None
+                else:
+                    account.leave_queue(signal)
+        return full is not None
+
+    async def _wait_to_speculate(self, rank: Rank) -> None:
+        since = now()
         signal = Signal()
         for account in self._accounts:
-            account.waiters.add(signal)
+            account.speculators.add(signal)
+            rank.when_needed(signal.set, within=account.rank)
         try:
-            yield signal
+            with parked(rank):
+                while self._must_wait(since):
+                    await signal.wait(until=now() + STALL_SECONDS)
+                    signal.clear()
         finally:
             for account in self._accounts:
-                account.waiters.discard(signal)
+                account.speculators.discard(signal)
 
     def _promoted(self, account: Account) -> None:
         with _lock:
@@ -224,8 +345,29 @@ class Charge:
             return not self._forced
 
 
+@contextmanager
+def open_request(accounts: Sequence[Account]) -> Iterator[None]:
+    """Count a request from when it is asked for, so that others leave it a share of the caps."""
+    with _lock:
+        for account in accounts:
+            account.open += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            for account in accounts:
+                account.open -= 1
+
+
 def spent(accounts: Sequence[Account]) -> BudgetExceeded | None:
-    """The error of a budget that allows no further request."""
+    """The error of a budget that has run out, or has had too little left for a request."""
+    for account in accounts:
+        if account.refused:
+            return account.exceeded(account.refused)
+    return _used_up(accounts)
+
+
+def _used_up(accounts: Sequence[Account]) -> BudgetExceeded | None:
     for account in accounts:
         for name, cap in account.caps.items():
             if account.spent[name] >= cap:

@@ -97,6 +97,8 @@ class Backlog:
         # The seconds for which its requests wait out an outage, and what it knows of each model.
         self.patience = patience
         self.watches: dict[int, Any] = {}
+        # Where to enter a request that is no row's own.
+        self.ledgers: tuple[list[Any], ...] = ()
         # Once it is stopping, no further request is sent for its rows.
         self.stopping = False
         self.listeners: set[Callable[[], object]] = set()

@@ -1,14 +1,13 @@
-"""A request's entries: in the tree of spans, in the details of calls, and in budgets."""
+"""A request's entries: in the tree of spans, and in the details of calls."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._details import Call, Span
-from .._errors import ConfigurationError, Error
+from .._errors import Error
 from .._protocols import Json, ModelDescription, Request, Tokens
 from .._usage import Usage
 from ..events import RequestFinished
-from .budget import Charge
 from .loops import now
 from .scope import current
 from .tracing import emit, settings, span
@@ -43,9 +42,7 @@ def request_span(model: ModelDescription, request: Request) -> Iterator[Span]:
 
 def record(model: ModelDescription, body: Json) -> Call:
     """Enter a request in the details of every call and attempt around it."""
-    system = body.get("system") or body.get("instructions")
-    messages = [{"role": "system", "content": system}] if system else []
-    messages += body.get("messages") or body.get("input") or []
+    messages = messages_in(body)
     scope = current()
     if scope.steering.shared is not None:
         if scope.steering.made.get(None, (None,))[0] != body:
@@ -59,6 +56,13 @@ def record(model: ModelDescription, body: Json) -> Call:
     return call
 
 
+def messages_in(body: Json) -> list[Json]:
+    """The conversation in a body of any wire format."""
+    system = body.get("system") or body.get("instructions")
+    messages = [{"role": "system", "content": system}] if system else []
+    return messages + (body.get("messages") or body.get("input") or [])
+
+
 def is_stopping() -> bool:
     backlog = current().backlog
     return backlog is not None and backlog.stopping
@@ -70,39 +74,16 @@ def refuse_if_stopping() -> None:
         raise Error("The run is stopping, so this request was not sent.", permanent=True)
 
 
-def caps_cost() -> bool:
-    return any("cost" in account.caps for account in current().accounts)
-
-
-def price_for_budget(model: ModelDescription, tokens: Tokens) -> float:
-    cost = model.cost(tokens)
-    if cost is None:
-        raise ConfigurationError(
-            f"The budget caps cost, but the price of {model} is not known. Give the model "
-            "price=(input, output) in Python, or --price IN OUT, in dollars for a million tokens."
-        )
-    return cost
-
-
-async def reserve(model: ModelDescription, estimate: Tokens) -> Charge | None:
-    """Wait until the budgets have room for a request. None if no budget counts it."""
-    scope = current()
-    if not any(account.caps for account in scope.accounts):
-        return None
-    cost = price_for_budget(model, estimate) if caps_cost() else 0.0
-    charge = Charge(scope.accounts, scope.rank, estimate.prompt + estimate.completion, cost)
-    await charge.wait_for_room()
-    return charge
-
-
 def usage_of(model: ModelDescription, tokens: Tokens) -> Usage:
+    cost = model.cost(tokens)
     return Usage(
         requests=1,
         prompt_tokens=tokens.prompt,
         completion_tokens=tokens.completion,
         cached_tokens=tokens.cached,
         reasoning_tokens=tokens.reasoning,
-        cost=model.cost(tokens),
+        cost=cost,
+        unpriced=int(cost is None),
     )
 
 

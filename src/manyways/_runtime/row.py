@@ -1,9 +1,12 @@
 """A dataset's row, as rewards and metrics see it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from .._text import fold_name
+
+# Among the names of the columns that were read, it stands for all of them.
+EVERY_COLUMN = "*"
 
 
 class Row(dict[str, Any]):
@@ -29,6 +32,54 @@ class Row(dict[str, Any]):
         if key is None:
             raise KeyError(name)
         return self[key]
+
+
+class WatchedRow(Row):
+    """A row that notes which columns are read, so that a change in any other costs nothing."""
+
+    __slots__ = ("_read",)
+
+    def __init__(self, cells: Mapping[str, Any], read: set[str] | None) -> None:
+        super().__init__(cells)
+        self._read = set() if read is None else read
+
+    def unwatched(self) -> Row:
+        return Row(dict.items(self))
+
+    def __getitem__(self, name: str) -> Any:
+        self._read.add(fold_name(name))
+        return self.unwatched()[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._read.add(fold_name(name))
+        return self.unwatched().get(name, default)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_"):
+            self._read.add(fold_name(name))
+        return getattr(self.unwatched(), name)
+
+    def __contains__(self, name: object) -> bool:
+        self._read.add(fold_name(name))
+        return super().__contains__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Row, (self.copy(),)
+
+
+def _reading_every_column(method: Callable[..., Any]) -> Callable[..., Any]:
+    def noted(row: WatchedRow, *args: Any) -> Any:
+        row._read.add(EVERY_COLUMN)  # noqa: SLF001
+        return method(row, *args)
+
+    return noted
+
+
+for _name in (
+    *("__iter__", "__reversed__", "__repr__", "__eq__", "__ne__", "__or__", "__ror__"),
+    *("keys", "values", "items", "copy", "pop", "popitem", "setdefault"),
+):
+    setattr(WatchedRow, _name, _reading_every_column(getattr(dict, _name)))
 
 
 def find_column(name: str, columns: Collection[str]) -> str | None:

@@ -44,6 +44,8 @@ class Steering:
     on_draft: Callable[[Any], None] | None = None
     # It applies only to a predictor that is given the client's own last message.
     client: ClientRequest | None = None
+    # Whether a model's fallback may answer in its place.
+    fallback: bool = True
     # Takes each request with its model and its reply, for `sample`.
     on_reply: Callable[[Model, Request, Reply], None] | None = None
 
@@ -66,9 +68,12 @@ class Scope(NamedTuple):  # a tuple, since each call copies it several times
     backlog: Backlog | None = None
     # A batch's whole row, which rewards see and models do not.
     row: Mapping[str, Any] = MappingProxyType({})
+    # The names of the row's columns that rewards have asked for, if that is being noted.
+    columns_read: set[str] | None = None
     # The module whose answer a reward or metric is given.
     judged: Any = None
-    rehearsal: bool = False
+    # Whether only caches may answer. A request that would be sent raises NotSent.
+    offline: bool = False
     # Whether a strategy may run this code more than once, and whether it may cancel it.
     repeated: bool = False
     racing: bool = False

@@ -21,14 +21,21 @@ from .body import Body, read_body
 from .errors import Refusal, error_response, overloaded
 from .guard import Guard
 from .program import Program
+from .references import refuse_references
 from .reply import chunks, completion
 from .streaming import EventStream, HungUp, cancel_on_disconnect
 
 
 class Server:
     def __init__(
-        self, programs: Mapping[str, Program], guard: Guard, budget: Budget | None, max_calls: int
+        self,
+        programs: Mapping[str, Program],
+        guard: Guard,
+        budget: Budget | None,
+        max_calls: int,
+        allow_file_references: bool,
     ) -> None:
+        self._allow_file_references = allow_file_references
         self._programs, self._guard, self._budget = programs, guard, budget
         self._free_places = max_calls
         self._created = int(time.time())
@@ -69,6 +76,8 @@ class Server:
     async def _respond(self, request: Request, tenant: str) -> Response:
         try:
             body, options = await read_body(request)
+            if not self._allow_file_references:
+                refuse_references(body.messages)
             with context(tenant=tenant, budget=self._budget):
                 if body.stream:
                     return EventStream(aclosing(self._chunks(body, options)))

@@ -3,13 +3,13 @@
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any
 
-from .._checks import import_extra, whole_number
+from .._checks import import_extra, one_of, whole_number
 from .._errors import ConfigurationError
+from .._models.meter import price_for_budget
 from .._modules.description import walk, with_inner
 from .._modules.module import ModuleLike, as_module
 from .._protocols import Tokens
 from .._runtime.budget import Budget
-from .._runtime.records import price_for_budget
 from .._runtime.scope import ambient_lm
 from .program import Program
 
@@ -24,6 +24,7 @@ def asgi(
     allowed_origins: Collection[str] = (),
     budget: Budget | None = None,
     max_calls: int = MAX_CALLS,
+    allow_file_references: bool = False,
 ) -> Callable[[Any, Any, Any], Awaitable[None]]:
     """An ASGI application that serves modules through OpenAI's Chat Completions API.
 
@@ -38,6 +39,8 @@ def asgi(
         allowed_origins: The web sites whose pages may call it, such as "https://chat.example.com".
         budget: The most that each request may spend.
         max_calls: The most requests in progress. Any more get status 503 immediately.
+        allow_file_references: Let clients name files in your provider account, on the model's
+            machine or on its private network, and so have the model read them.
     """
     import_extra("starlette", "serve")
     from .app import Server
@@ -57,4 +60,6 @@ def asgi(
         ):
             price_for_budget(lm.description, Tokens(prompt=1, completion=1))
     guard = Guard(api_keys, allowed_hosts, allowed_origins)
-    return Server(programs, guard, budget, whole_number("max_calls", max_calls)).app()
+    one_of("allow_file_references", allow_file_references, (True, False))
+    whole_number("max_calls", max_calls)
+    return Server(programs, guard, budget, max_calls, allow_file_references).app()

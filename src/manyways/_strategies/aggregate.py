@@ -79,12 +79,9 @@ class Aggregate(Strategy[Out]):
             more = True
             while more:
                 async for attempt in run:
-                    try:
-                        for answer in await answer_of(attempt.prediction, self._key) or ():
-                            answers[attempt.index] = answer
-                        counted.add(attempt.index)
-                    except Exception as error:
-                        run.fail(attempt, error)
+                    for answer in await answer_of(attempt.prediction, self._key) or ():
+                        answers[attempt.index] = answer
+                    counted.add(attempt.index)
                     self._extend(run, inputs, rounds, counted, answers)
                 more = self._extend(run, inputs, rounds, counted, answers)  # after failures
             ballots = [[r[at] for at in sorted(r) if r[at].index in answers] for r in rounds]

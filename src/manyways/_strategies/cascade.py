@@ -8,7 +8,10 @@ from typing import Any
 from .._details import details
 from .._engine.reward import Score
 from .._engine.strategy import Strategy
-from .._errors import BudgetExceeded, ConfigurationError, Error, LMError
+from .._errors import (
+    BudgetExceeded,
+    ConfigurationError,
+)
 from .._prediction import Prediction
 from ..lowlevel import (
     ModuleDescription,
@@ -18,6 +21,7 @@ from ..lowlevel import (
     check_function,
     describe,
     invoke,
+    is_recoverable,
     judging,
 )
 
@@ -28,7 +32,8 @@ class Cascade(Strategy[Out]):
     """Return the first stage's result that is accepted. The last stage always answers.
 
     Args:
-        stages: Modules with the same inputs, from cheap to dear. One that fails is passed over.
+        stages: Modules with the same inputs, from cheap to dear. One that fails is passed over,
+            unless the fault is in its reward or key. One that has had a side effect is final.
         accept: `accept(args, pred)` says whether to take a result. By default it must have passed
             its threshold, or have won a vote with confidence 1. A `Score` must be 1.
     """
@@ -45,6 +50,11 @@ class Cascade(Strategy[Out]):
         super().__init__(self._stages[-1])
         if accept is not None:
             check_function("accept", accept)
+        if sum(_has_side_effects(describe(stage)) for stage in self._stages) > 1:
+            raise ConfigurationError(
+                "More than one stage has side effects, which a cascade could repeat. Let one stage "
+                "have them, or act on the result."
+            )
         for number, stage in enumerate(self._stages[:-1], 1):
             if accept is None and not _may_be_sure(describe(stage)):
                 raise ConfigurationError(
@@ -58,15 +68,14 @@ class Cascade(Strategy[Out]):
             for number, stage in enumerate(self._stages[:-1], 1):
                 try:
                     doubted = await stage.acall(**inputs)
-                    if await self._takes(inputs, doubted):
-                        return doubted
                 except Exception as error:
-                    permanent = isinstance(error, Error) and error.permanent
-                    if (permanent and not isinstance(error, LMError)) or isinstance(
-                        error, BudgetExceeded
-                    ):
+                    if not is_recoverable(error):
                         raise
                     _log.warning("Stage %d of a cascade failed: %s", number, type(error).__name__)
+                    continue
+                # A later stage knows nothing of what this one did, and might do it again.
+                if details(doubted).side_effects or await self._takes(inputs, doubted):
+                    return doubted
             return await self.module.acall(**inputs)
         except BudgetExceeded:
             if doubted is None:
@@ -93,6 +102,11 @@ class Cascade(Strategy[Out]):
         if isinstance(verdict, Prediction):
             raise ConfigurationError("accept returned a whole prediction. Return True or False.")
         return verdict.value >= 1 if isinstance(verdict, Score) else bool(verdict)
+
+
+def _has_side_effects(about: ModuleDescription) -> bool:
+    children = map(describe, about.children.values())
+    return bool(about.side_effects) or any(map(_has_side_effects, children))
 
 
 def _may_be_sure(about: ModuleDescription) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 from .._engine.reward import Score
 from .._errors import ConfigurationError
 from .._modules.predict import Predict
-from .._prediction import Prediction
 from ..lowlevel import Default, Model, ModuleDescription, as_text, declared_inputs, open_run, quoted
 
 _INSTRUCTIONS = (
@@ -17,7 +16,8 @@ _INSTRUCTIONS = (
 class Judge:
     """A reward: the share of the checks that a model approves, with the others as feedback.
 
-    The model sees the module's inputs and its answer, and none of a row's other columns.
+    The model sees the module's inputs and its answer, and none of a row's other columns. If any
+    check cannot be made, the judge raises that error and gives no score.
 
     Args:
         *criteria: What a good answer does, one check in each. Each costs a request.
@@ -37,13 +37,14 @@ class Judge:
         async with open_run() as run:
             for check in self._criteria:
                 run.add(self._check, {**shown, "check": check}, params={"temperature": Default(0)})
-            verdicts = {attempt.index: attempt.prediction or Prediction() async for attempt in run}
-            if not verdicts:
-                run.best()  # raises the checks' error
+            verdicts = {each.index: each.prediction async for each in run if each.prediction}
+            for attempt in run.attempts:
+                if attempt.error:  # A check that could not be made is neither met nor unmet.
+                    raise attempt.error
         unmet = [
-            f"{'Not met' if index in verdicts else 'Could not be checked'}: {check}"
+            f"Not met: {check}"
             for index, check in enumerate(self._criteria)
-            if not (index in verdicts and verdicts[index].passes)
+            if not verdicts[index].passes
         ]
         return Score(1 - len(unmet) / len(self._criteria), "\n".join(unmet) or None)
 

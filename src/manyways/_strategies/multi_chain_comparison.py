@@ -153,6 +153,7 @@ class MultiChainComparison(Module[Out]):
             inputs=self.signature.input_fields if about.inputs is None else about.inputs,
             outputs=self.signature.output_fields,
             children={**named, **about.children},
+            settings={**about.settings, "quorum": self._quorum if self._quorum < self.M else None},
         )
 
 

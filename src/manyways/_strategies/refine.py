@@ -37,7 +37,7 @@ class Refine(Repeating[Out]):
         lm: The attempts' model, or a list as for `BestOfN`.
         feedback_lm: The model that writes the hints. The default is the attempt's model.
         show_reward_source: Show that model the source code of `reward_fn`, which sends the code to
-            the provider.
+            the provider. By default it sees only the reward's name and docstring.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Refine(Repeating[Out]):
         temperature: Temperatures = DEFAULT_TEMPERATURE,
         lm: Models = None,
         feedback_lm: Model | None = None,
-        show_reward_source: bool = True,
+        show_reward_source: bool = False,
     ) -> None:
         check_function("reward_fn", reward_fn)
         # A hedge that never expires starts only the attempts that are needed.
@@ -66,8 +66,9 @@ class Refine(Repeating[Out]):
             hedge=math.inf,
         )
         super().__init__(attempts)
-        shown = reward_fn if show_reward_source else None
-        self._critic = Critic(self.module, shown, lm=feedback_lm)
+        self._critic = Critic(
+            self.module, reward_fn, lm=feedback_lm, show_reward_source=show_reward_source
+        )
 
     async def forward(self, /, **inputs: Any) -> Prediction:
         async with self._attempts.start(inputs) as run:

@@ -1,13 +1,12 @@
 """Tournament: answers meet in pairs, and the better of each pair goes on."""
 
-import warnings
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from .._details import Attempt
 from .._engine.attempts import Attempts
-from .._errors import BudgetExceeded, ConfigurationError, Error
+from .._errors import BudgetExceeded, ConfigurationError
 from .._modules.predict import Predict
 from .._prediction import Prediction
 from ..lowlevel import (
@@ -39,7 +38,8 @@ _INSTRUCTIONS = (
 class Tournament(Repeating[Out]):
     """Make N answers, and return the winner of a knockout among them.
 
-    Each match is asked in both orders. If the two verdicts differ, the earlier attempt goes on.
+    Each match is asked in both orders. If the two verdicts differ, the earlier attempt goes on. If
+    a verdict that could decide a match cannot be had, the call raises the judge's error.
 
     Args:
         module: What each attempt runs.
@@ -124,28 +124,28 @@ class Tournament(Repeating[Out]):
         earlier, later = sorted(sides, key=lambda attempt: attempt.index)
         try:
             with judging(inputs) as args:
-                async with open_run(min(2, self._concurrency), allow_side_effects=True) as run:
-                    for first, second in (earlier, later), (later, earlier):
-                        pair = {
-                            "args": args,
-                            "first": first.prediction,
-                            "second": second.prediction,
-                        }
-                        run.add(self._verdict, pair, params={"temperature": Default(0)})
-                    # A verdict that is missing counts for neither side.
-                    for_later = [
-                        each.prediction == Prediction(first_is_better=bool(each.index))
-                        async for each in run
-                    ]
-                    run.best()  # with no verdict at all, it raises the judge's error
-        except BudgetExceeded:
+                later_wins = await self._both_ways(args, earlier, later)
+        except BudgetExceeded:  # The result will say that the budget cut it short.
             return earlier
-        except Exception as error:
-            if isinstance(error, Error) and error.permanent:
-                raise
-            warnings.warn(f"A match could not be judged, so it is a draw: {error!r}", stacklevel=1)
-            return earlier
-        return later if for_later == [True, True] else earlier
+        return later if later_wins else earlier
+
+    async def _both_ways(self, args: dict[str, Any], earlier: Attempt, later: Attempt) -> bool:
+        """Whether the later answer is the better one in both orders."""
+        async with open_run(min(2, self._concurrency), allow_side_effects=True) as run:
+            for first, second in (earlier, later), (later, earlier):
+                pair = {"args": args, "first": first.prediction, "second": second.prediction}
+                run.add(self._verdict, pair, params={"temperature": Default(0)})
+            for_later = [
+                each.prediction == Prediction(first_is_better=bool(each.index))
+                async for each in run
+            ]
+            # One verdict for the earlier answer settles it, whatever the other would have been.
+            if not all(for_later):
+                return False
+            for attempt in run.attempts:
+                if attempt.error:
+                    raise attempt.error
+        return True
 
     async def _verdict(self, args: dict[str, Any], first: Any, second: Any) -> Prediction:
         if isinstance(self._judge, str):

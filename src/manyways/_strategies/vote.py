@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Hashable, Mapping
@@ -26,6 +27,7 @@ from ..lowlevel import (
     check_function,
 )
 from .base import Repeating
+from .judge import Judge
 
 _Votes: TypeAlias = dict[Hashable, list[Attempt]]
 
@@ -89,12 +91,9 @@ class Vote(Repeating[Out]):
         async with self._attempts.start(inputs) as run:
             run.needed = self._votes_to_go(votes, self.N)
             async for attempt in run:
-                try:
-                    for answer in await answer_of(attempt.prediction, self._key) or ():
-                        votes.setdefault(answer, []).append(attempt)
-                    counted += 1
-                except Exception as error:
-                    run.fail(attempt, error)
+                for answer in await answer_of(attempt.prediction, self._key) or ():
+                    votes.setdefault(answer, []).append(attempt)
+                counted += 1
                 ended = attempt.index + 1 if self._frugal else counted + _failures(run)
                 run.needed = self._votes_to_go(votes, self.N - ended)
                 if not run.needed:
@@ -110,13 +109,15 @@ class Vote(Repeating[Out]):
         agreed = early or not self._votes_to_go(votes, self.N)
         weights = await self._weigh(run, votes, inputs)
         ranking = sorted(votes, key=lambda each: (-weights.get(each, 0), -len(votes[each])))
+        if weights and not run.out_of_budget:
+            self._require_clear_winner(votes, ranking[0])
         self._warn_if_all_differ(votes)
         stop: StopReason = "agreement" if agreed else "exhausted"
         return run.result(
             max(votes[ranking[0]], key=lambda attempt: attempt.reward or 0),
             "budget" if run.out_of_budget else stop,
             tally={answer: len(votes[answer]) for answer in ranking},
-            weights=weights,
+            weights={each: weights[each] for each in weights if not _unscored(votes[each])},
             confidence=len(votes[ranking[0]]) / ended,
         )
 
@@ -134,14 +135,28 @@ class Vote(Repeating[Out]):
             return {}
         voters = [attempt for group in votes.values() for attempt in group]
         await run.score(voters, self._reward_fn, inputs)
-        if all(attempt.reward is None for attempt in voters) and not run.out_of_budget:
-            raise voters[0].error or Error("No vote could be scored.")
         if (lowest := min(attempt.reward or 0 for attempt in voters)) < 0:
             raise ConfigurationError(
                 f"A vote's weight cannot be negative, and reward_fn returned {lowest:g}. "
                 "Pass such scores through a sigmoid."
             )
-        return {answer: sum(each.reward or 0.0 for each in votes[answer]) for answer in votes}
+        # Where the budget left votes unscored, the best guess is that they weigh what others do.
+        known = [attempt.reward for attempt in voters if attempt.reward is not None]
+        guess = sum(known) / len(known) if known and run.out_of_budget else 0.0
+        return {
+            answer: sum(guess if each.reward is None else each.reward for each in group)
+            for answer, group in votes.items()
+        }
+
+    def _require_clear_winner(self, votes: _Votes, winner: Hashable) -> None:
+        """Raise the reward's error if the scores that are missing could have changed the winner."""
+        assert self._reward_fn is not None
+        most = 1.0 if isinstance(inspect.unwrap(self._reward_fn), Judge) else math.inf
+        lead = sum(attempt.reward or 0.0 for attempt in votes[winner])
+        for answer, group in votes.items():
+            highest = sum(most if each.reward is None else each.reward for each in group)
+            if answer != winner and _unscored(group) and highest >= lead:
+                raise _unscored(group)[0].error or Error("A vote could not be scored.")
 
     def _warn_if_all_differ(self, votes: _Votes) -> None:
         has_several_outputs = all(isinstance(answer, tuple) for answer in votes)
@@ -185,6 +200,10 @@ def _chance_of_leading(leader: int, second: int) -> float:
 def _top_two(votes: _Votes) -> tuple[int, int]:
     leader, second, *_ = *sorted(map(len, votes.values()), reverse=True), 0, 0
     return leader, second
+
+
+def _unscored(attempts: list[Attempt]) -> list[Attempt]:
+    return [attempt for attempt in attempts if attempt.reward is None]
 
 
 def _failures(run: Run) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .._datasets.inputs import inputs_from
-from .._datasets.row_call import details_of, fails_every_row
+from .._datasets.row_call import details_of, fails_every_row, gave_no_verdict
 from .._details import Call, Span, details
 from .._engine.job import DEFAULT_TEMPERATURE
 from .._engine.reward import RewardFn, score
@@ -18,6 +18,7 @@ from .._modules.module import Module
 from .._prediction import Prediction
 from .._protocols import Json, Message, Model, Reply, Request
 from .._result import Result
+from .._runtime.budget import cut_short
 from .._runtime.loops import now
 from .._runtime.records import queue_times
 from .._runtime.row import Row
@@ -62,22 +63,26 @@ class Draw(Module):
 
     async def _drawn(self, sample: Sample, module: Module, inputs: Mapping[str, Any]) -> Sample:
         exchanges: list[tuple[Model, Request, Reply]] = []
-        # It is steered as that attempt of a strategy would be: the same seed and cache marks.
+        # It is steered as that attempt of a strategy would be: the same seed and cache marks. A
+        # fallback's answer would be credited to the wrong model, so an outage is waited out.
         steering = Steering(
             params=self._params,
             rollout=(sample.attempt,),
             shared=inputs,
             traces=([],),
+            fallback=False,
             on_reply=lambda *exchange: exchanges.append(exchange),
         )
         started = now()
-        with enter(steering=steering):
+        read: set[str] = set()
+        with enter(steering=steering, columns_read=read):
             pred = await module.acall(**inputs)
         found = details(pred)
-        if found.stop_reason == "budget":
+        if found.span and cut_short(current().accounts, found.span):
             raise BudgetExceeded("The budget cut this sample short.")
         seconds = _without_queueing(now() - started, found.span)
         sample = replace(sample, prediction=pred, usage=found.usage, seconds=seconds)
+        sample = replace(sample, read=sorted(read))
         if exchanges:
             sample = _with_cache_prices(sample, exchanges[0][0], exchanges[0][2])
         # The last reply inside a nested strategy need not be the one that it returned.
@@ -100,6 +105,7 @@ def sample_from(result: Result) -> Sample | None:
         usage=result.usage,
         seconds=_without_queueing(result.seconds, details_of(result).span),
         redraw=is_outage(result.error),
+        read=[],
     )
 
 
@@ -107,8 +113,10 @@ async def _judged(sample: Sample, reward_fn: RewardFn, inputs: Mapping[str, Any]
     """The sample is paid for, so it is kept even if it cannot be scored."""
     assert sample.prediction is not None
     calls: list[Call] = []
+    read: set[str] = set()
+    ledgers = (*current().ledgers, calls)
     try:
-        with span("reward", "judging", ledgers=(*current().ledgers, calls)) as opened:
+        with span("reward", "judging", ledgers=ledgers, columns_read=read) as opened:
             scored = await score(reward_fn, inputs, sample.prediction)
         sample = replace(sample, reward=scored.value)
     except BudgetExceeded:
@@ -116,10 +124,11 @@ async def _judged(sample: Sample, reward_fn: RewardFn, inputs: Mapping[str, Any]
     except Exception as error:
         if fails_every_row(error):
             raise
-        sample = replace(sample, error=f"the reward function's {error_text(error)}")
+        said = f"the reward function's {error_text(error)}"
+        sample = replace(sample, error=said, redraw=gave_no_verdict(error))
     usage = add_up(call.usage for call in calls)
     seconds = _without_queueing(now() - opened.started, opened)
-    return replace(sample, judge_usage=usage, judge_seconds=seconds)
+    return replace(sample, judge_usage=usage, judge_seconds=seconds, judge_read=sorted(read))
 
 
 def _without_queueing(seconds: float, below: Span | None) -> float:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from .._datasets import export
-from .._datasets.cells import readable
-from .._datasets.lines import encode_line
+from .._datasets.journal import encode_line
 from .._errors import ConfigurationError, Error
 from .._protocols import Json
 from .._text import to_json
+from .._values import readable
 from .records import Sample
 
 
@@ -68,8 +68,6 @@ def write_lines(records: Iterable[Json], path: Path) -> int:
         raise ConfigurationError(f"Cannot export to {path}: name a .jsonl file.")
     lines = [encode_line(each) for each in records]
     try:
-        if path.exists() and b'"format": "pool-' in path.read_bytes()[:60]:
-            raise ConfigurationError(f"{path} is a pool file. Export to another file.")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b"".join(lines))
     except OSError as error:

@@ -1,26 +1,27 @@
 """A pool as arrays: each sample's score by the metric, its answer, its cost and its time."""
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._datasets.cells import readable
-from .._datasets.row_call import fails_every_row, score_row
+from .._datasets.row_call import fails_every_row, gave_no_verdict, score_row
 from .._datasets.runner import Job, run
 from .._engine.answers import answer_of
 from .._engine.reward import RewardFn
-from .._errors import BudgetExceeded, Error, InputError
+from .._errors import Error, InputError
+from .._modules.description import ModuleDescription
 from .._prediction import Prediction
+from .._runtime.scope import enter
+from .._signature.fields import Field
 from .._text import error_text, to_json
 from .._usage import Usage
+from .._values import readable
 from .pool import Pool
-from .records import Sample
+from .records import Sample, awaits_reward
 from .replay import FAILED, NO_VOTE, Array, Columns
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -43,14 +44,15 @@ async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) 
     answers = {name: np.full(shape, FAILED) for name, shape in shapes.items()}
     errors: list[Exception] = []
 
-    async def unless_it_raises(work: Awaitable[T], otherwise: T) -> T:
+    async def score_of(name: str, row: Mapping[str, Any], pred: Prediction) -> float:
         try:
-            return await work
+            with enter(judged=_Taking(pool.programs[name].inputs)):
+                return await score_row(metric, row, pred)
         except Exception as error:
-            if fails_every_row(error) or isinstance(error, BudgetExceeded):
+            if fails_every_row(error) or gave_no_verdict(error):
                 raise
             errors.append(error)
-            return otherwise
+            return np.nan
 
     async def number_of(pred: Prediction, numbers: dict[Hashable, int]) -> int:
         vote = await answer_of(pred, key)
@@ -68,8 +70,8 @@ async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) 
                 if text not in known:
                     pred, row = each.prediction, pool.rows[each.row]
                     known[text] = (
-                        await unless_it_raises(score_row(metric, row, pred), np.nan),
-                        await unless_it_raises(number_of(pred, numbers), FAILED),
+                        await score_of(name, row, pred),
+                        await number_of(pred, numbers),
                     )
                 scores[name][line, column], answers[name][line, column] = known[text]
         return Prediction()
@@ -88,7 +90,7 @@ async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) 
         raise InputError("The metric returned an infinite score, so there is no mean to compare.")
     if errors:
         graded.notes.append(
-            f"The metric or key raised on {len(errors):,} different predictions, which count as "
+            f"The metric raised on {len(errors):,} different predictions, which count as "
             f"failed. The first error: {error_text(errors[0], 200)}"
         )
     graded.floor = min(float(np.nanmin(each, initial=0)) for each in scores.values())
@@ -108,12 +110,22 @@ async def rewarded_by(pool: Pool, metric: RewardFn) -> Pool:
     return Pool(pool.rows, samples, pool.programs)
 
 
+class _Taking(NamedTuple):
+    """It stands for a pool's module, so that a `Judge` knows which columns it may show."""
+
+    inputs: list[str] | None
+
+    def __describe__(self) -> ModuleDescription:
+        fields = None if self.inputs is None else dict.fromkeys(self.inputs, Field())
+        return ModuleDescription(inputs=fields)
+
+
 def _even_part(pool: Pool) -> Graded:
     """An interrupted pool is ragged. Each model's N is the one that keeps most of its samples."""
     found = defaultdict[str, dict[int, list[Sample]]](lambda: defaultdict(list))
     for each in pool.samples:
-        awaits_reward = pool.programs[each.model].judge and each.reward is None and not each.error
-        if not awaits_reward:
+        # What an outage took says nothing of the model, so it is missing and has not failed.
+        if not (each.redraw or awaits_reward(each, pool.programs[each.model])):
             found[each.model][each.row].append(each)
     drawn, rows = {}, set(pool.rows)
     for name, by_row in found.items():
@@ -121,7 +133,10 @@ def _even_part(pool: Pool) -> Graded:
         drawn[name] = max(enumerate(counts, 1), key=lambda pair: pair[0] * pair[1])[1]
         rows &= {row for row, samples in by_row.items() if len(samples) >= drawn[name]}
     if not (found and rows):
-        raise InputError("The pool has no row with samples from every model. Draw more of it.")
+        first = next((f" The first error: {s.error}" for s in pool.samples if s.error), "")
+        raise InputError(
+            f"The pool has no row with samples from every model. Draw more of it.{first}"
+        )
     kept = sorted(rows)
     samples = {name: [found[name][row][:n] for row in kept] for name, n in drawn.items()}
     graded = Graded(kept, samples, notes=list(pool.notes))

@@ -94,8 +94,9 @@ def module_for(plan: Plan, programs: Mapping[str, Program], key: Any) -> Module:
     program = programs[plan.model]
     if program.module is None:
         raise ConfigurationError(
-            "A pool that was loaded from a file has no modules. Use the setting's `code`, or call "
-            "mw.sample with the same checkpoint, which draws nothing again."
+            "A pool that was loaded from a file, or kept from an earlier program, has no modules. "
+            "Use the setting's `code`, or call mw.sample with the module that drew it and the same "
+            "checkpoint, which draws nothing again."
         )
     # A strategy around a blocking module blocks too.
     kinds: Any = sys.modules.get("manyways.blocking")

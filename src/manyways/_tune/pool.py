@@ -7,9 +7,10 @@ from typing import Any, Literal, Self
 
 from .._checks import number, one_of
 from .._errors import ConfigurationError
+from .._files import refuse_to_overwrite
 from .._usage import Usage, add_up, dollars
 from . import exports
-from .records import Program, Sample, as_judged_by
+from .records import Program, Sample, as_judged_by, awaits_reward
 from .store import Store
 
 
@@ -27,7 +28,9 @@ class Pool:
         samples: list[Sample],
         programs: Mapping[str, Program],
         notes: Sequence[str] = (),
+        source: Path | None = None,
     ) -> None:
+        self._source = source
         self.rows, self.samples = rows, samples
         self.programs, self.notes = programs, notes
 
@@ -78,14 +81,22 @@ class Pool:
         if not judged and (kind == "pairs" or min_reward is not None):
             raise ConfigurationError("This pool has no rewards. Draw it with reward_fn=.")
         path = Path(path).expanduser()
+        refuse_to_overwrite(path, self._source)
+        if kind == "chat" and not judged and any(map(self._awaits_reward, self.samples)):
+            raise ConfigurationError("No sample has been scored yet. Draw the pool again first.")
         if kind == "samples":
             return exports.write_table(self.rows, self.samples, path)
         examples = exports.chats if kind == "chat" else exports.pairs
         return exports.write_lines(examples(self.samples, min_reward), path)
 
+    def _awaits_reward(self, sample: Sample) -> bool:
+        return awaits_reward(sample, self.programs[sample.model])
+
     def __repr__(self) -> str:
-        failed = sum(each.error is not None for each in self.samples)
+        unscored = sum(map(self._awaits_reward, self.samples))
+        failed = sum(bool(each.error) and not self._awaits_reward(each) for each in self.samples)
+        outcomes = f"{failed:,} failed, {unscored:,} unscored" if unscored else f"{failed:,} failed"
         return (
             f"<Pool of {len(self.samples):,} samples of {len(self.rows):,} rows from "
-            f"{', '.join(self.programs)}: {failed:,} failed, {dollars(self.usage)}>"
+            f"{', '.join(self.programs)}: {outcomes}, {dollars(self.usage)}>"
         )

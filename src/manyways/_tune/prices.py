@@ -4,18 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from .._datasets.program import all_models
-from .._modules.description import is_part, walk
-from .._modules.module import Module, as_module
+from .._datasets.program import models_of
+from .._modules.module import Module
 from .._protocols import Model, Tokens
 from .._usage import Usage
 from .records import Sample
-
-
-def models_of(code: Any) -> list[Model]:
-    """The models that a module or a reward holds; or if it holds none, the default one."""
-    parts = walk(code if is_part(code) else as_module(code))
-    return [lm for found in parts for lm in found.description.models] or all_models()
 
 
 class Prices:

@@ -47,9 +47,13 @@ class Sample:
     prompt: Json | None = field(default=None, repr=False)
     reply: Json | None = field(default=None, repr=False)
     # The fingerprint of the reward function that scored it, or failed to.
-    judged_by: str | None = field(default=None, repr=False)
-    # Whether it failed in an outage, so that a later run should draw it again.
+    judged_by: str | None = field(default=None, repr=False, compare=False)
+    # Whether it failed in an outage, or its judge gave no verdict, so that a later run tries again.
     redraw: bool = field(default=False, repr=False)
+    # The row's columns that its module's rewards read, and those that the pool's reward read. They
+    # are None for a sample from before 0.3.0.
+    read: list[str] | None = field(default=None, repr=False)
+    judge_read: list[str] | None = field(default=None, repr=False)
 
 
 def as_judged_by(sample: Sample, judge: str | None) -> Sample:
@@ -57,7 +61,7 @@ def as_judged_by(sample: Sample, judge: str | None) -> Sample:
     if sample.prediction is None or sample.judged_by == judge:
         return sample
     unjudged: Json = {"reward": None, "error": None, "judged_by": None, "judge_seconds": 0.0}
-    return replace(sample, judge_usage=Usage(), **unjudged)
+    return replace(sample, judge_usage=Usage(), redraw=False, **unjudged)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,5 +79,13 @@ class Program:
     options: dict[str, Any] = field(default_factory=dict)
     inputs: list[str] | None = None
     batched: bool = False
+    # What went into the fingerprint.
+    entries: dict[str, str] | None = None
     module: Module | None = None
     reward_fn: Any = None
+
+
+def awaits_reward(sample: Sample, program: Program) -> bool:
+    """Whether a budget or the judge's own model has so far kept it from being scored."""
+    unscored = sample.prediction is not None and sample.reward is None
+    return bool(program.judge) and unscored and (sample.redraw or not sample.error)

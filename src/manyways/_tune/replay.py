@@ -122,14 +122,19 @@ class Replay:
             sent = np.maximum(sent, wanted)
         last = counted - 1
         cost, winner = self._cost[lines, sent - 1], tallies.winner[lines, last]
+        failed = np.zeros(len(lines), bool)
         if weighted:
             split, voted = tallies.second[lines, last] > 0, runs.answer >= 0
             winner = np.where(split, tallies.weighted_winner[lines, last], winner)
             judged = voted & split[:, None] & (np.arange(voted.shape[1]) < counted[:, None])
             cost = cost + (runs.judge_cost * judged).sum(1)
             clock = clock + (runs.judge_seconds * judged).max(1)
+            # A vote for another answer that could not be scored might have outweighed the winner.
+            rival = runs.answer != runs.answer[lines, winner][:, None]
+            failed = (judged & rival & np.isnan(runs.reward)).any(1)
         unanimous = tallies.leader[lines, last] == counted
-        return Outcome(runs.score[lines, winner], cost, clock, sent, unanimous)
+        score = np.where(failed, self._floor, runs.score[lines, winner])
+        return Outcome(score, cost, clock, sent, unanimous)
 
     @functools.cached_property
     def _tallies(self) -> _Tallies:

@@ -11,6 +11,7 @@ import numpy as np
 from .._checks import number
 from .._compare.comparison import check_suffix
 from .._errors import ConfigurationError
+from .._files import write_report
 from .._observe.markup import in_frame
 from .._text import printable
 from . import page, text
@@ -77,7 +78,7 @@ class Report:
         """
         as_json = check_suffix(Path(path)) == ".json"
         content = self._as_json() if as_json else page.document(self._summary)
-        Path(path).write_text(content, "utf-8", "replace")
+        write_report(path, content)
 
     def __repr__(self) -> str:
         return printable(text.document(self._summary))

@@ -12,8 +12,10 @@ import anyio
 import anyio.to_thread
 
 from .._checks import number, whole_number
-from .._datasets.fingerprint import fingerprint
+from .._datasets.fingerprint import Fingerprint, OnChange, changed_program, check_on_change
 from .._datasets.journal import Journal
+from .._datasets.program import models_of
+from .._datasets.readers import FileRows
 from .._datasets.runner import Job, run
 from .._datasets.usable import usable_rows
 from .._engine.reward import RewardFn, check_function
@@ -23,11 +25,11 @@ from .._modules.module import Module, ModuleLike, as_module
 from .._result import Result
 from .._runtime.budget import spent
 from .._runtime.row import Row
-from .._runtime.scope import context, current
+from .._runtime.scope import current
 from .draw import Draw, Task, sample_from
 from .plans import name_in_code
 from .pool import Pool
-from .prices import Prices, models_of
+from .prices import Prices
 from .records import Program, Sample, as_judged_by
 from .store import FORMAT, Store
 
@@ -44,6 +46,7 @@ async def sample(
     progress: bool | None = None,
     max_errors: int | None = None,
     patience: float = 600,
+    on_change: OnChange = "error",
 ) -> Pool:
     """Run each module N times on every row, and keep every attempt, for `tune` or for training.
 
@@ -61,8 +64,10 @@ async def sample(
         progress: Whether to show progress. By default it shows on a terminal and in a notebook.
         max_errors: Stop once this many samples have failed.
         patience: The seconds for which to wait out a provider's outage.
+        on_change: What to do with a name's saved samples if its module has changed since: "error"
+            raises `ConfigurationError`, "redo" draws them again, and "keep" uses them as they are.
     """
-    sampling = Sampling(modules, N, reward_fn, temperature)
+    sampling = Sampling(modules, N, reward_fn, temperature, on_change)
     async with sampling.opened(rows, checkpoint):
         job = Job(sampling.draw, (), concurrency, None, progress, max_errors, patience)
         await sampling.run(job)
@@ -80,7 +85,12 @@ class Sampling:
         N: int,
         reward_fn: RewardFn | None,
         temperature: float | None,
+        on_change: OnChange,
     ) -> None:
+        check_on_change(on_change)
+        self._on_change = on_change
+        # The names whose samples are kept from another program.
+        self._kept: list[str] = []
         self.modules, self._N = _named(modules), whole_number("N", N)
         if reward_fn is not None:
             check_function("reward_fn", reward_fn)
@@ -99,6 +109,7 @@ class Sampling:
     async def opened(
         self, rows: Any, path: str | os.PathLike[str] | None, *, read_only: bool = False
     ) -> AsyncIterator[None]:
+        self._source = rows.options.path if isinstance(rows, FileRows) else None
         self._rows, self._notes = await usable_rows(rows, list(self.modules.values()))
         with contextlib.ExitStack() as stack:
             await anyio.to_thread.run_sync(self._open, stack, path, read_only)
@@ -112,38 +123,69 @@ class Sampling:
             store.journal = stack.enter_context(Journal(path, FORMAT))
         if path is not None and os.path.exists(os.path.expanduser(path)):
             store.read(path)
-        self._judge = None if self._reward_fn is None else _fingerprint(self._reward_fn)
+        prints = {name: Fingerprint(each, self._options) for name, each in self.modules.items()}
+        # Nothing is written until every name has been checked.
+        changed = [name for name in prints if self._has_changed(name, prints[name])]
+        judge = None if self._reward_fn is None else Fingerprint(self._reward_fn, {})
+        self._judge = judge.name if judge else None
+        if judge:
+            store.recognise_judge(judge)
         for name, module in self.modules.items():
-            store.add_program(name, self._program(name, module))
-        # A strategy's own reward may read any column, so for a strategy all of them are inputs.
+            program = self._program(name, module, prints[name])
+            if name in changed and self._on_change == "keep":
+                self._kept.append(name)
+                earlier = store.programs[name]
+                program = replace(earlier, judge=program.judge, reward_code=program.reward_code)
+            elif name in changed:
+                store.set_aside(name)
+            store.add_program(name, program)
+        self._add_rows(path)
+        for task in self.tasks():
+            if task.sample.model in self._kept and task.sample.prediction is None:
+                raise ConfigurationError(
+                    f"{task.sample.model!r} lacks some samples, and those that it has are from "
+                    "another program. A pool never mixes two under one name, so give the new one "
+                    'another name, or pass on_change="redo".'
+                )
+
+    def _has_changed(self, name: str, fingerprint: Fingerprint) -> bool:
+        earlier = self._store.programs.get(name)
+        if not earlier or fingerprint.matches(earlier.fingerprint):
+            return False
+        if not self._store.has_samples(name):
+            return False
+        changes = fingerprint.changes_since(earlier.fingerprint, earlier.entries)
+        if self._on_change == "error":
+            raise changed_program(f"it drew the pool's samples of {name!r}", changes)
+        if self._on_change == "keep":
+            self._notes.append(
+                f"The figures for {name!r} are those of an earlier program. Since then: {changes}."
+            )
+        return True
+
+    def _add_rows(self, path: str | os.PathLike[str] | None) -> None:
         abouts = [describe(module) for module in self.modules.values()]
-        reads_all = any(about.inputs is None or about.attempts for about in abouts)
         inputs = {name for about in abouts for name in about.inputs or ()}
-        changed = store.add_rows(self._rows, None if reads_all else inputs)
-        if changed:
+        takes_all = any(about.inputs is None for about in abouts)
+        has_rewards = any(about.attempts for about in abouts)
+        edited = self._store.add_rows(self._rows, None if takes_all else inputs, has_rewards)
+        if edited:
             warnings.warn(
-                f"The inputs of {len(changed):,} rows, from row {changed[0]}, are not those in "
+                f"The inputs of {len(edited):,} rows, from row {edited[0]}, are not those in "
                 f"{path}, so they are drawn afresh.",
                 stacklevel=1,
             )
 
-    def _program(self, name: str, module: Module) -> Program:
-        drawn_by = f"{_fingerprint(module)}{self._options or ''}"
+    def _program(self, name: str, module: Module, fingerprint: Fingerprint) -> Program:
         earlier = self._store.programs.get(name)
-        if earlier and earlier.fingerprint != drawn_by and self._store.has_samples(name):
-            self._notes.append(
-                f"The pool's samples of {name!r} are from {earlier.fingerprint}, and that is now "
-                f"{drawn_by}. They are kept; use another name or file to draw new ones."
-            )
-            warnings.warn(self._notes[-1], stacklevel=1)
-            drawn_by = earlier.fingerprint
         inputs = describe(module).inputs
         spelling: dict[str, Any] = {
             "code": name_in_code(name, f"modules[{name!r}]"),
             "reward_code": name_in_code(getattr(self._reward_fn, "__name__", ""), "reward_fn"),
         }
         return Program(
-            fingerprint=drawn_by,
+            fingerprint=fingerprint.name,
+            entries=fingerprint.entries,
             judge=self._judge,
             options=self._options,
             inputs=None if inputs is None else list(inputs),
@@ -159,7 +201,7 @@ class Sampling:
         tasks = []
         for blank, known in self._wanted():
             row = self._rows[blank.row]
-            if known is None or known.redraw:
+            if known is None or (known.redraw and known.prediction is None):
                 tasks.append(Task(row, blank))
             elif known.prediction is not None and self._judge and known.reward is None:
                 tasks.append(Task(row, as_judged_by(known, None)))
@@ -199,7 +241,7 @@ class Sampling:
         """What this run asked for. The file may hold more."""
         samples = [self._prices.current(known) for _, known in self._wanted() if known]
         programs = {name: self._store.programs[name] for name in self.modules}
-        return Pool(self._rows, samples, programs, self._notes)
+        return Pool(self._rows, samples, programs, self._notes, self._source)
 
 
 def _named(given: Mapping[str, ModuleLike] | ModuleLike) -> dict[str, Module]:
@@ -212,9 +254,3 @@ def _named(given: Mapping[str, ModuleLike] | ModuleLike) -> dict[str, Module]:
     for module in modules.values():
         refuse_side_effects(module)
     return modules
-
-
-def _fingerprint(code: Any) -> str:
-    # A change of the default model must not count against code that has its own.
-    with context(lm=next(iter(models_of(code)), None)):
-        return fingerprint(as_module(code))

@@ -1,30 +1,32 @@
 """A pool's rows, programs and samples, in memory and as the lines of its file.
 
-The file is only ever appended to, and a line's `index` is its position. There are four kinds:
+The file is only ever appended to, and a line's `index` is its position. There are five kinds:
 
 - "program": how a name's samples are drawn. The latest for each name counts.
 - "row": a row's `id`, its position among the rows, and its cells. A later line with the same id
   moves the row or edits its cells. One with another id takes its position.
 - "prompt": a request's messages, kept once for all the samples that share them.
 - "sample": one attempt. It names its row by that id, and its prompt by the `index` of its line.
+- "alias": the reward that the lines above call `old` is the one that is now called `new`.
 """
 
 import hashlib
 import os
 import warnings
-from collections import defaultdict, deque
-from collections.abc import Collection, Mapping
-from dataclasses import asdict, fields, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import fields, replace
 from pathlib import Path
 
-from .._datasets.cells import changed_columns, identity, readable, record
-from .._datasets.journal import Journal, check_format, parse_line
-from .._datasets.lines import encode_line, output_types, outputs_from, usage_from
-from .._datasets.values import Rebuilder
+from .._datasets.cells import changed_columns, record
+from .._datasets.fingerprint import Fingerprint
+from .._datasets.journal import Journal, check_format, lines_in, parse_line
+from .._datasets.saved_details import usage_from, usage_to
+from .._datasets.saved_rows import RowId, SavedRows
 from .._errors import ConfigurationError
 from .._protocols import Json
-from .._runtime.row import Row
-from .._text import to_json_bytes
+from .._runtime.row import EVERY_COLUMN, Row
+from .._text import fold_name, to_json_bytes
+from .._values import Rebuilder, readable, stored_outputs
 from .records import Program, Sample, as_judged_by
 
 FORMAT = "pool-1"
@@ -32,6 +34,7 @@ _PROGRAM = [f.name for f in fields(Program) if f.name not in ("module", "reward_
 _AS_THEY_ARE = (
     *("model", "attempt", "error", "seconds", "judge_seconds", "judged_by"),
     *("cache_saving", "cache_fee", "base_cost", "judge_base_cost", "reply", "redraw"),
+    *("read", "judge_read"),
 )
 
 
@@ -42,10 +45,10 @@ class Store:
         self.journal: Journal | None = None
         self.programs: dict[str, Program] = {}
         # The id of the row in each position. A row that has lost its position keeps its samples.
-        self._ids: dict[int, int] = {}
+        self._ids: dict[int, RowId] = {}
         # By a row's id: its latest line, and its samples by name and attempt.
-        self._row_lines: dict[int, Json] = {}
-        self._samples: dict[int, dict[tuple[str, int], Sample]] = {}
+        self._row_lines: dict[RowId, Json] = {}
+        self._samples: dict[RowId, dict[tuple[str, int], Sample]] = {}
         self._prompt_lines: dict[bytes, Json] = {}
         self._lines = 0
 
@@ -76,21 +79,23 @@ class Store:
 
     def _take(self, line: Json, prompts: dict[int, Json], rebuilder: Rebuilder) -> None:
         if line["kind"] == "program":
-            self.programs[line["model"]] = Program(**{name: line[name] for name in _PROGRAM})
+            self.programs[line["model"]] = Program(**_picked(line, _PROGRAM))
         elif line["kind"] == "row":
             self._place(line)
+        elif line["kind"] == "alias":
+            self._rename_judge(line["old"], line["new"])
         elif line["kind"] == "prompt":
             prompts[line["index"]] = line["prompt"]
             self._prompt_lines[_digest(line["prompt"])] = line
         else:
             self._samples[line["id"]][line["model"], line["attempt"]] = Sample(
                 row=line["id"],
-                prediction=outputs_from(line, rebuilder),
+                prediction=rebuilder.prediction(line),
                 reward=None if line["reward"] is None else float(line["reward"]),
                 usage=usage_from(line["usage"]),
                 judge_usage=usage_from(line["judge_usage"]),
                 prompt=prompts.get(line["prompt_line"]),
-                **{name: line[name] for name in _AS_THEY_ARE},
+                **_picked(line, _AS_THEY_ARE),
             )
 
     def add_program(self, name: str, program: Program) -> None:
@@ -98,33 +103,69 @@ class Store:
             self._write("program", model=name, **{key: getattr(program, key) for key in _PROGRAM})
         self.programs[name] = program
 
-    def add_rows(self, rows: Mapping[int, Row], inputs: Collection[str] | None) -> list[int]:
+    def add_rows(
+        self, rows: Mapping[int, Row], inputs: Collection[str] | None, may_read_any: bool
+    ) -> list[int]:
         """Recognise rows by their `inputs`, in any order. Returns those that replaced another."""
-        known = defaultdict[str | None, deque[int]](deque)
-        for row_id, line in self._row_lines.items():
-            known[identity(line, inputs)].append(row_id)
-        before, unknown = dict(self._ids), []
-        for position, row in rows.items():
-            recorded = record(row)
-            key = identity(recorded, inputs)
-            same = known[key] if key else None
-            row_id = same.popleft() if same else self._lines
-            old = self._row_lines.get(row_id)
-            if old is None:
-                unknown.append(position)
+        unknown = [EVERY_COLUMN] if may_read_any else []
+        read = {name for s in self._every() for name in (unknown if s.read is None else s.read)}
+        positions: dict[RowId, int] = dict.fromkeys(self._row_lines, -1)
+        positions.update({row_id: position for position, row_id in self._ids.items()})
+        records = [record(rows.get(position, {})) for position in range(max(rows) + 1)]
+        saved = SavedRows(positions, self._row_lines.__getitem__, inputs, read, lambda: records)
+        replacing = []
+        for position in rows:
+            recorded = records[position]
+            found = saved.claim(position, recorded)
+            if found is None and saved.edited_columns(position, recorded):
+                replacing.append(position)
+            row_id, old = found or (self._lines, None)
             if not old or self._ids.get(position) != row_id or changed_columns(old, recorded, ()):
                 self._place(self._write("row", id=row_id, row=position, **recorded))
-        placed = set(self._ids.values())
-        return [each for each in unknown if each in before and before[each] not in placed]
+        return replacing
 
     def _place(self, line: Json) -> None:
-        row_id, old = line["id"], self._row_lines.get(line["id"])
+        row_id = line["id"]
+        old = self._row_lines.get(row_id)
         samples = self._samples.setdefault(row_id, {})
         if old and self._ids.get(old["row"]) == row_id:
             del self._ids[old["row"]]
-        if old and changed_columns(old, line, ()):  # a reward may have read the changed cells
-            samples.update({key: as_judged_by(each, None) for key, each in samples.items()})
-        self._row_lines[row_id], self._ids[line["row"]] = line, row_id
+        changed = set(map(fold_name, changed_columns(old, line, ()))) if old else set()
+        for key, sample in samples.items() if changed else ():
+            read = sample.judge_read
+            if read is None or EVERY_COLUMN in read or changed.intersection(read):
+                samples[key] = as_judged_by(sample, None)
+        self._row_lines[row_id] = line
+        self._ids[line["row"]] = row_id
+
+    def _every(self) -> Iterator[Sample]:
+        return (sample for samples in self._samples.values() for sample in samples.values())
+
+    def recognise_judge(self, judge: Fingerprint) -> None:
+        """Take the scores that an earlier release stored under its own name for this reward."""
+        for old in {sample.judged_by for sample in self._every()}:
+            if old and old != judge.name and judge.matches(old):
+                self._write("alias", old=old, new=judge.name)
+                self._rename_judge(old, judge.name)
+
+    def _rename_judge(self, old: str, new: str) -> None:
+        for samples in self._samples.values():
+            for key, sample in samples.items():
+                if sample.judged_by == old:
+                    samples[key] = replace(sample, judged_by=new)
+
+    def set_aside(self, name: str) -> None:
+        """Move this name's samples out of the pool, and their lines to `NAME.replaced`."""
+        for row_id, samples in self._samples.items():
+            self._samples[row_id] = {key: s for key, s in samples.items() if key[0] != name}
+        if self.journal is None:
+            return
+        kept: list[bytes] = []
+        replaced: list[bytes] = []
+        for _, text in lines_in(self.journal.path):
+            line = parse_line(text) or {}
+            (replaced if line.get("model") == name else kept).append(text)
+        self.journal.rewrite(kept, replaced)
 
     def rows(self) -> dict[int, Row]:
         places = sorted(self._ids.items())
@@ -135,7 +176,7 @@ class Store:
         return {key: replace(each, row=position) for key, each in samples.items()}
 
     def has_samples(self, name: str) -> bool:
-        return any(key[0] == name for samples in self._samples.values() for key in samples)
+        return any(sample.model == name for sample in self._every())
 
     def add_sample(self, sample: Sample) -> None:
         prompt_line = None
@@ -146,25 +187,28 @@ class Store:
             prompt_line = self._prompt_lines[key]["index"]
             sample = replace(sample, prompt=self._prompt_lines[key]["prompt"])
         self._samples[self._ids[sample.row]][sample.model, sample.attempt] = sample
-        pred = sample.prediction
         self._write(
             "sample",
             id=self._ids[sample.row],
             **{name: getattr(sample, name) for name in _AS_THEY_ARE},
-            outputs=None if pred is None else readable(vars(pred)),
-            **({} if pred is None else output_types(pred)),
+            **stored_outputs(sample.prediction),
             reward=readable(sample.reward),
-            usage=asdict(sample.usage),
-            judge_usage=asdict(sample.judge_usage),
+            usage=usage_to(sample.usage),
+            judge_usage=usage_to(sample.judge_usage),
             prompt_line=prompt_line,
         )
 
     def _write(self, kind: str, **parts: object) -> Json:
         line = {"index": self._lines, "format": FORMAT, "kind": kind, **parts}
         if self.journal is not None:
-            self.journal.append(self._lines, encode_line(line))
+            self.journal.append(line)
         self._lines += 1
         return line
+
+
+def _picked(line: Json, names: Collection[str]) -> Json:
+    """A line from an earlier release lacks the newer names."""
+    return {name: line[name] for name in names if name in line}
 
 
 def _digest(prompt: Json) -> bytes:

@@ -16,8 +16,8 @@ import ray
 from ray import cloudpickle
 
 from .. import _errors
+from .._datasets.journal import encode_line
 from .._datasets.lines import from_line, to_line
-from .._datasets.values import Rebuilder
 from .._errors import ConfigurationError
 from .._modules.description import describe
 from .._modules.module import Module
@@ -25,6 +25,7 @@ from .._result import Result
 from .._runtime.rank import PATIENCE
 from .._runtime.row import Row
 from .._text import error_text
+from .._values import Rebuilder
 from ._cluster import size_pool
 from ._worker import TRIES, Worker, lost, pack
 
@@ -67,7 +68,7 @@ class RowActor:
     async def line_for(self, index: int, row: Row) -> tuple[bytes, _Failure | None, int]:
         result = await self._worker.call(index, row)
         failure = None if result.error is None else _Failure.of(result.error)
-        return to_line(result, {}, ""), failure, result.throttled
+        return encode_line(to_line(result, {}, "")), failure, result.throttled
 
 
 class Pool:
@@ -81,7 +82,7 @@ class Pool:
             try:
                 # One suspect at a time, so that a row which kills its actor takes no other along.
                 async with self._suspect if tried > 1 else contextlib.nullcontext():
-                    return self._result(row, *await self._send(index, row))
+                    return self._result(index, row, *await self._send(index, row))
             except _LOST:
                 continue
         return Result(index=index, inputs=row, error=lost())
@@ -98,8 +99,10 @@ class Pool:
         finally:
             self._busy[actor] -= 1
 
-    def _result(self, row: Row, line: bytes, failure: _Failure | None, throttled: int) -> Result:
-        result = from_line(json.loads(line), row, self._rebuilder)
+    def _result(
+        self, index: int, row: Row, line: bytes, failure: _Failure | None, throttled: int
+    ) -> Result:
+        result = from_line(json.loads(line), index, row, self._rebuilder)
         # A pause is in the line itself, with its calls and its state.
         error = result.error or (failure.error() if failure else None)
         return replace(result, error=error, restored=False, throttled=throttled)

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from .._models.params import output_cap
 from .._protocols import Tokens
 from ._render import count_tokens
 from ._script import Request, parts_of
@@ -26,6 +28,7 @@ class Line:
     written: int = 0
     entries: list[bytes] = field(default_factory=list)
     completion: int | None = None
+    limit: float = math.inf
     share: float = 1.0
 
     def tokens(self, completion: int) -> Tokens:
@@ -42,7 +45,7 @@ class Bill:
         self._entries: set[bytes] = set()
 
     def open(self, request: Request) -> Line:
-        line = Line(count_tokens(request.messages))
+        line = Line(count_tokens(request.messages), limit=output_cap(request.body) or math.inf)
         self.lines.append(line)
         if self._cache is None:
             return line
@@ -70,7 +73,7 @@ class Bill:
         dollars = 0.0
         for line in self.lines:
             fresh = line.prompt - line.cached + (_WRITE - 1) * line.written
-            completion = usual if line.completion is None else line.completion
+            completion = min(usual, line.limit) if line.completion is None else line.completion
             dollars += line.share * (
                 fresh * PRICE[0] + completion * PRICE[1] + line.cached * PRICE[2]
             )

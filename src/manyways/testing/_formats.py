@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._protocols import Json, Tokens
+from .._protocols import Json, Tokens, finish_reason
 
 _PIECE = 16
 
@@ -25,8 +25,8 @@ def _openai_usage(tokens: Tokens, prompt: str, completion: str) -> Json:
     }
 
 
-def _chat(message: Json, tokens: Tokens) -> Json:
-    finish = "tool_calls" if "tool_calls" in message else "stop"
+def _chat(message: Json, tokens: Tokens, cut_off: bool) -> Json:
+    finish = finish_reason(cut_off, message.get("tool_calls"))
     return {
         "object": "chat.completion",
         "created": 0,
@@ -51,7 +51,7 @@ def _chat_events(body: Json) -> Iterator[Json | None]:
     yield None
 
 
-def _responses(message: Json, tokens: Tokens) -> Json:
+def _responses(message: Json, tokens: Tokens, cut_off: bool) -> Json:
     output: list[Json] = [
         {"type": "function_call", "call_id": call["id"], **call["function"]}
         for call in message.get("tool_calls", ())
@@ -62,7 +62,8 @@ def _responses(message: Json, tokens: Tokens) -> Json:
     return {
         "object": "response",
         "created_at": 0,
-        "status": "completed",
+        "status": "incomplete" if cut_off else "completed",
+        "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
         "output": [
             {"id": f"item-{i}", "status": "completed", **item} for i, item in enumerate(output)
         ],
@@ -89,23 +90,24 @@ def _responses_events(body: Json) -> Iterator[Json | None]:
             kind, text = "function_call_arguments.delta", item["arguments"]
         events += [{"type": kind, **at, "delta": piece} for piece in _pieces(text)]
         events.append({"type": "output_item.done", **at, "item": item})
-    events.append({"type": "completed", "response": body})
+    events.append({"type": body["status"], "response": body})
     for number, event in enumerate(events):
         yield event | {"type": f"response.{event['type']}", "sequence_number": number}
 
 
-def _anthropic(message: Json, tokens: Tokens) -> Json:
+def _anthropic(message: Json, tokens: Tokens, cut_off: bool) -> Json:
     blocks: list[Json] = []
     for call in message.get("tool_calls", ()):
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         with contextlib.suppress(ValueError):  # a script may send broken ones on purpose
             arguments = json.loads(arguments)
         blocks.append({"type": "tool_use", "id": call["id"], "name": name, "input": arguments})
+    ending = "tool_use" if blocks else "end_turn"
     return {
         "type": "message",
         "role": "assistant",
         "content": blocks or [{"type": "text", "text": message["content"]}],
-        "stop_reason": "tool_use" if blocks else "end_turn",
+        "stop_reason": "max_tokens" if cut_off else ending,
         "usage": {
             "input_tokens": tokens.prompt - tokens.cached - tokens.cache_writes,
             "output_tokens": tokens.completion,
@@ -145,7 +147,7 @@ def _anthropic_events(body: Json) -> Iterator[Json | None]:
     yield {"type": "message_stop"}
 
 
-FORMATS: dict[str, tuple[Callable[[Json, Tokens], Json], Callable[[Json], Iterator[Any]]]] = {
+FORMATS: dict[str, tuple[Callable[[Json, Tokens, bool], Json], Callable[[Json], Iterator[Any]]]] = {
     "chat": (_chat, _chat_events),
     "responses": (_responses, _responses_events),
     "anthropic": (_anthropic, _anthropic_events),

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._errors import ConfigurationError
 from .._jsonable import jsonable
+from .._models.params import output_cap
 from .._protocols import Json, Tokens
 from ._formats import FORMATS
 from ._script import FAULTS, Fault, Request, ToolCall
@@ -37,7 +38,10 @@ def render(reply: Any, request: Request, count: Callable[[int], Tokens] | None =
     if isinstance(reply, Fault):
         return _render_fault(reply)
     message = _message(reply, request)
+    limit = output_cap(request.body)
+    cut = limit and _cut(message, limit)
     written = count_tokens(message)
+    written = min(written, limit or written)
     tokens = (
         count(written)
         if count
@@ -46,7 +50,7 @@ def render(reply: Any, request: Request, count: Callable[[int], Tokens] | None =
     request.tokens = tokens.prompt + tokens.completion
     whole, as_events = FORMATS[request.api]
     body = {"id": f"reply-{request.index}", "model": request.body.get("model")}
-    body |= whole(message, tokens)
+    body |= whole(cut or message, tokens, bool(cut))
     if not request.body.get("stream"):
         return as_json(body)
     return Rendered(200, _content("text/event-stream"), list(map(_event, as_events(body))))
@@ -68,6 +72,15 @@ def _message(reply: Any, request: Request) -> Json:
         )
     tool_calls = [_call(call, f"call-{request.index}-{i}") for i, call in enumerate(calls)]
     return {"role": "assistant", "content": None, "tool_calls": tool_calls}
+
+
+def _cut(message: Json, limit: int) -> Json | None:
+    """What a model would have written before it reached the limit, or None if it all fits."""
+    text = message["content"] or ""
+    arguments = "".join(call["function"]["arguments"] for call in message.get("tool_calls", ()))
+    if len(text + arguments) <= 4 * limit:
+        return None
+    return {"role": "assistant", "content": text[: 4 * limit]}
 
 
 def _call(call: ToolCall, default_id: str) -> Json:

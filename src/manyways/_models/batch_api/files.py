@@ -8,11 +8,11 @@ import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import platformdirs
-
 from ..._errors import ConfigurationError
+from ..._files import cache_folder
 
-FORMAT_VERSION = 1
+# Format 1 has no `account`.
+FORMAT_VERSION = 2
 # Providers keep a job's results for 29 days.
 _KEPT_SECONDS = 29 * 86400
 
@@ -28,13 +28,14 @@ class JobRecord:
     entries: list[str]
     input_file: str | None = None
     id: str | None = None
+    # A short hash of the API key that sent it.
+    account: str | None = None
 
 
 class JobFiles:
     def __init__(self, folder: bool | str | os.PathLike[str], model: str) -> None:
         if isinstance(folder, bool):
-            home = os.environ.get("MANYWAYS_CACHE_DIR") or platformdirs.user_cache_dir("manyways")
-            folder = Path(home, "batches")
+            folder = cache_folder() / "batches"
         self.folder = Path(folder).expanduser().absolute()
         self._prefix = hashlib.sha256(model.encode()).hexdigest()[:16]
 
@@ -44,7 +45,7 @@ class JobFiles:
         for path in self.folder.glob(f"{self._prefix}-*.json"):
             try:
                 data = json.loads(path.read_bytes())
-                if data.pop("format") != FORMAT_VERSION:
+                if data.pop("format") not in (1, FORMAT_VERSION):
                     raise ValueError("it was written by a newer release")
                 record = JobRecord(**data)
             except FileNotFoundError:  # another process has finished with it
@@ -62,14 +63,14 @@ class JobFiles:
 
     def save(self, record: JobRecord) -> None:
         # Another process that has picked the job up may be saving it at the same time.
-        partial = self._path(record).with_suffix(f".{uuid.uuid4().hex}.partial")
+        partial = self.path(record).with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with partial.open("w", encoding="utf-8") as file:
                 json.dump({"format": FORMAT_VERSION, **asdict(record)}, file)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(self._path(record))
+            partial.replace(self.path(record))
         except OSError as error:
             raise ConfigurationError(
                 f"Cannot keep batch jobs in {self.folder}: {error.strerror}. Name another folder "
@@ -77,7 +78,7 @@ class JobFiles:
             ) from None
 
     def delete(self, record: JobRecord) -> None:
-        self._path(record).unlink(missing_ok=True)
+        self.path(record).unlink(missing_ok=True)
 
-    def _path(self, record: JobRecord) -> Path:
+    def path(self, record: JobRecord) -> Path:
         return self.folder / f"{self._prefix}-{record.name}.json"

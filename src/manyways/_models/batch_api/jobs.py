@@ -16,6 +16,7 @@ from ..._errors import Error, LMError, is_permanent
 from ..._runtime.loops import start_in_background
 from ..._runtime.rank import Backlog
 from ..._text import error_text
+from ..exchange import Unsent
 from ..faults import Fault
 from .files import JobFiles, JobRecord
 from .services import Outcome, Service, State
@@ -37,12 +38,20 @@ _TRIES = 5
 class Entry:
     key: str
     body: bytes
+    # The limit that a budget set on its reply. It ends the entry's id, for a later run to read.
+    limit: int | None
     backlog: Backlog | None
     id: str = ""
     picked_up: bool = False
     job: "BatchJob | None" = None
     outcome: Outcome | Exception | None = None
     ended: anyio.Event = field(default_factory=anyio.Event)
+
+    @property
+    def sent_limit(self) -> int | None:
+        """The limit that it was really sent with, which may have been an earlier run's."""
+        _, _, *limit = self.id.split("-")
+        return int(limit[0]) if limit else None
 
     def end(self, outcome: Outcome | Exception) -> None:
         self.outcome = outcome
@@ -57,6 +66,8 @@ class BatchJob:
     outcomes: dict[str, Outcome] | None = None
     otherwise: Outcome = field(default_factory=lambda: Outcome("expired"))
     following: anyio.CancelScope | None = None
+    # Whether a request to create it got neither an id nor a clear refusal.
+    unanswered: bool = False
     # The entries whose calls have finished. A restart asks again for every round of any other
     # call, so the record stays until all are here.
     finished: set[str] = field(default_factory=set)
@@ -81,8 +92,9 @@ class Jobs:
         """The outcome of an entry like this one that was sent earlier, or else of a new one."""
         earlier = self._unclaimed.get(entry.key)
         if earlier:
+            job, entry_id = earlier.popleft()
             entry.picked_up = True
-            self._join(entry, *earlier.popleft())
+            self._join(entry, job, entry_id)
         else:
             self._queue(entry)
         try:
@@ -169,7 +181,10 @@ class Jobs:
             if bodies and size > self._service.most_bytes:
                 break
             del self._pending[entry]
-            entry.job, entry.id = job, f"{entry.key}-{uuid.uuid4().hex[:12]}"
+            entry.job = job
+            entry.id = f"{entry.key}-{uuid.uuid4().hex[:12]}"
+            if entry.limit:
+                entry.id += f"-{entry.limit}"
             job.waiting.add(entry)
             bodies[entry.id] = entry.body
         job.record.entries, job.following = list(bodies), anyio.CancelScope()
@@ -189,10 +204,10 @@ class Jobs:
             with scope:
                 if bodies:
                     show("being sent")
-                    await self._create(job.record, bodies)
+                    await self._create(job, bodies)
                     bodies.clear()
                 elif job.record.id is None:
-                    await _persisting(partial(self._recover, job.record))
+                    await self._recover_after_restart(job.record)
                 state = await self._wait(job, show)
                 if state is not None:
                     routes = state.results or []
@@ -200,29 +215,34 @@ class Jobs:
                     job.otherwise = state.otherwise
                     self._end(job)
         except Exception as error:
+            may_exist = not bodies or job.unanswered or job.record.id
+            failure = self._fate_unknown(job.record, error) if may_exist else error
             for entry in job.waiting:
                 self._unclaimed[entry.key].append((job, entry.id))
-                entry.end(_for_each_waiter(error))
+                entry.end(_for_each_waiter(failure))
             job.waiting.clear()
-            if job.record.id is None and isinstance(error, LMError) and error.status:
-                self._forget(job)  # the provider said no, so there is no job
+            if not may_exist:
+                self._forget(job)
         finally:
             if job.following is scope:
                 job.following = None
             for backlog in backlogs:
                 backlog.notes.pop(job, None)
 
-    async def _create(self, record: JobRecord, bodies: dict[str, bytes]) -> None:
+    async def _create(self, job: BatchJob, bodies: dict[str, bytes]) -> None:
+        record = job.record
+        record.account = await self._service.account()
         record.input_file = await _persisting(partial(self._service.upload, bodies), _TRIES)
         await anyio.to_thread.run_sync(self._files.save, record)
-        asked = False
 
         async def create() -> None:
-            nonlocal asked
-            if asked:  # the answer may have been lost, and not the request
+            if job.unanswered:  # The answer may have been lost, and not the request.
                 await self._recover(record)
-            asked = True
-            record.id = record.id or await self._service.create(record, bodies)
+            try:
+                record.id = record.id or await self._service.create(record, bodies)
+            except Exception as error:
+                job.unanswered = job.unanswered or not _is_refusal(error)
+                raise
 
         await _persisting(create, _TRIES)
         await anyio.to_thread.run_sync(self._files.save, record)
@@ -231,17 +251,29 @@ class Jobs:
         record.id = await self._service.find(record, [job.record.id for job in self._jobs])
         await anyio.to_thread.run_sync(self._files.save, record)
 
+    async def _recover_after_restart(self, record: JobRecord) -> None:
+        await _persisting(partial(self._recover, record))
+        # A key sees only its own project's jobs, so another key's list proves nothing.
+        if record.id is None and record.account not in (None, await self._service.account()):
+            raise Error("It was sent with another API key, and this key cannot see it.")
+
+    def _fate_unknown(self, record: JobRecord, error: Exception) -> Error:
+        """It is no LMError, or a fallback or another attempt would pay for the requests again."""
+        name = record.id or "that was being sent"
+        return Error(
+            f"Cannot tell what became of the batch job {name}, so its {len(record.entries):,} "
+            "requests were not sent again. To collect it, run again with the API key that sent it. "
+            f"If the provider has no such job, delete {self._files.path(record)}. The cause: "
+            f"{error_text(error, 300)}",
+            permanent=True,
+        )
+
     async def _wait(self, job: BatchJob, show: Callable[[str], None]) -> State | None:
         """Its last state, or None if nobody is left to wait for it."""
         pause, state = _FIRST_POLL, State("lost", [], Outcome("lost"))
         while job.waiting and job.record.id:
             await anyio.sleep(pause)
-            try:
-                state = await _persisting(partial(self._service.state, job.record.id))
-            except LMError as error:
-                if error.status != 404:
-                    raise
-                return State("lost", [], Outcome("lost"))
+            state = await _persisting(partial(self._service.state, job.record.id))
             if state.results is not None:
                 return state
             show(state.text)
@@ -278,11 +310,23 @@ async def _persisting(action: Callable[[], Awaitable[T]], tries: float = math.in
                 tries = min(tries, _TRIES)
                 raise Fault(LMError(said, permanent=True), retry=True) from None
         except Fault as fault:
+            if fault.error.status == 404 and fault.detail is not None:
+                # A new job, or its results, may take a moment to appear.
+                tries = min(tries, _TRIES)
+                fault.retry = True
             tries -= 1
             if not fault.retry or not tries:
                 raise fault.error from None
             await anyio.sleep(fault.error.retry_after or pause)
             pause = min(pause * 2, _LONGEST_POLL)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether it is certain that the provider created nothing."""
+    if isinstance(error, Unsent):
+        return True
+    status = error.error.status if isinstance(error, Fault) else None
+    return status is not None and 300 <= status < 500 and status not in (408, 409)
 
 
 def _for_each_waiter(error: Exception) -> Error:

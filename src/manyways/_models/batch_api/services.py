@@ -1,5 +1,6 @@
 """The two Batch APIs, behind one interface. Every method raises Fault."""
 
+import hashlib
 import json
 from collections.abc import Collection, Mapping
 from datetime import datetime
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import anyio.to_thread
 import httpx
 
-from ..._errors import LMError
+from ..._errors import Error, LMError
 from ..._protocols import Json
 from ..._text import shorten
 from ..exchange import network_fault
@@ -71,6 +72,23 @@ class Service:
             found |= await anyio.to_thread.run_sync(read, await self._http("GET", route))
         return found
 
+    async def account(self) -> str:
+        """A hash of the key, too short to say anything but whether the key has changed."""
+        headers = (await self._sender.secrets(self._wire)).headers
+        return hashlib.sha256(repr(sorted(headers.items())).encode()).hexdigest()[:8]
+
+    async def _jobs_since(self, route: str, cursor: str, record: JobRecord) -> list[Json]:
+        """The provider's jobs, newest first, back to before this one could have been created."""
+        jobs: list[Json] = []
+        while True:
+            after = f"&{cursor}={jobs[-1]['id']}" if jobs else ""
+            page = await self._get(f"{route}?limit=100{after}")
+            jobs += page["data"]
+            if not (page.get("has_more") and page["data"]):
+                return jobs
+            if _created(jobs[-1]) < record.created - _CLOCK_SKEW_SECONDS:
+                return jobs
+
     async def _get(self, route: str) -> Any:
         return json.loads(await self._http("GET", route))
 
@@ -108,6 +126,11 @@ class Service:
         raise fault
 
 
+def _created(job: Json) -> float:
+    time = job["created_at"]
+    return datetime.fromisoformat(time).timestamp() if isinstance(time, str) else float(time)
+
+
 class OpenAI(Service):
     most_entries, most_bytes = 50_000, 200 * 10**6
 
@@ -123,7 +146,7 @@ class OpenAI(Service):
         return await self._post("/batches", json=job | {"completion_window": "24h"})
 
     async def find(self, record: JobRecord, known: Collection[str | None]) -> str | None:
-        jobs = (await self._get("/batches?limit=100"))["data"]
+        jobs = await self._jobs_since("/batches", "after", record)
         return next((job["id"] for job in jobs if job["input_file_id"] == record.input_file), None)
 
     async def state(self, job_id: str) -> State:
@@ -161,19 +184,19 @@ class Anthropic(Service):
         return await self._post("/messages/batches", content=content)
 
     async def find(self, record: JobRecord, known: Collection[str | None]) -> str | None:
-        # A job carries no name of ours, so it is known by its size and time. If that picks another
-        # job, our entries are missing from its results, and are sent again.
-        def gap(job: Json) -> float:
-            return abs(datetime.fromisoformat(job["created_at"]).timestamp() - record.created)
-
+        # A job carries no name of ours, so it is known by its size and time. If the only such job
+        # is another program's, ours was never created, and its entries are sent again.
         jobs = [
             job
-            for job in (await self._get("/messages/batches?limit=100"))["data"]
+            for job in await self._jobs_since("/messages/batches", "after_id", record)
             if job["id"] not in known
             and sum(job["request_counts"].values()) == len(record.entries)
-            and gap(job) < _CLOCK_SKEW_SECONDS + _HTTP_SECONDS
+            and abs(_created(job) - record.created) < _CLOCK_SKEW_SECONDS + _HTTP_SECONDS
         ]
-        return str(min(jobs, key=gap)["id"]) if jobs else None
+        if len(jobs) > 1:
+            names = ", ".join(job["id"] for job in jobs)
+            raise Error(f"It may be any of {names}. Write the right one as the `id` in that file.")
+        return str(jobs[0]["id"]) if jobs else None
 
     async def state(self, job_id: str) -> State:
         status = (await self._get(f"/messages/batches/{job_id}"))["processing_status"]

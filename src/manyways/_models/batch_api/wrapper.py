@@ -10,13 +10,14 @@ import anyio
 import anyio.to_thread
 from anyio.lowlevel import RunVar
 
-from ..._errors import LMError
+from ..._errors import BatchExpired
 from ..._protocols import Reply, Request
 from ..._runtime.loops import Signal
 from ..._runtime.rank import parked
 from ..._runtime.scope import current
 from ..exchange import Unsent, interpret
 from ..faults import Fault
+from ..meter import Room
 from ..prompt_cache import Prompt
 from ..sender import Sender
 from ..wire import Wire, anthropic
@@ -39,20 +40,22 @@ class Batched:
             request.on_text(reply.text)
         return reply
 
-    async def _send_once(self, request: Request) -> Reply:
-        sender, scope = self._sender, current()
+    async def _send_once(self, request: Request, room: Room) -> Reply:
+        sender = self._sender
+        scope = current()
         # Hours may pass between rounds, so only a prefix that a job's entries share is marked.
         size, prefixes = sender.measure(request)
         shared = [p for p in prefixes[:1] if p.message < len(request.messages) - 1]
-        this = await sender.prepare(request, Prompt(size, shared), stream=None)
+        this = await sender.prepare(request, room, Prompt(size, shared), stream=None)
         wire = this.composed.wire
         secrets = await sender.secrets(wire)
         jobs = await self._jobs(wire)
+        # A budget's limit differs from run to run, so the key is taken before that is added.
+        key = hashlib.sha256(b"%s %r" % (this.content, request.rollout)).hexdigest()[:40]
         if this.charge:
             await this.charge.commit_when_sure()
-        key = hashlib.sha256(b"%s %r" % (this.content, request.rollout)).hexdigest()[:40]
-        entry = Entry(key, this.content, scope.backlog)
         with sender.entered(this) as call:
+            entry = Entry(key, this.content, this.limit, scope.backlog)
             kind, status, body = await jobs.run(entry)
             if entry.job and scope.on_finish is not None:
                 scope.on_finish.append(partial(jobs.finished_with, entry.job, entry.id))
@@ -61,14 +64,15 @@ class Batched:
                     said = (
                         f"The batch job for {sender.endpoint} was {kind} before this request ran."
                     )
-                    raise Unsent(LMError(said), retry=kind == "expired")
+                    expired = kind == "expired"
+                    raise Unsent(BatchExpired(said), retry=expired, stale=expired)
                 text = json.dumps(body)
                 response, reply = interpret(status, {}, text, sender.endpoint, wire, secrets)
             except Fault as fault:
                 # The cause, such as an empty account, may have been put right since that job ran.
                 fault.retry = fault.retry or (entry.picked_up and fault.error.permanent)
                 raise
-            await sender.answered(this, call, response, reply)
+            await sender.answered(this, call, response, reply, entry.sent_limit)
             return reply
 
     async def _jobs(self, wire: Wire) -> Jobs:

@@ -1,22 +1,45 @@
-"""What JSON forgets about an output, and how to get the same value back."""
+"""Outputs as JSON, with what JSON forgets about them, and how to get the same values back."""
 
 import contextlib
 import dataclasses
 import json
 import sys
+import warnings
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pydantic
 
-from .._prediction import Prediction
-from .._signature.fields import Field
-from .cells import readable
+from ._jsonable import json_or_repr
+from ._prediction import Prediction
+from ._protocols import Json
+from ._signature.fields import Field
 
 _SEQUENCES: dict[str, Any] = {k.__name__: k for k in (list, tuple, set, frozenset, deque)}
 _MAPPINGS: dict[str, Any] = {k.__name__: k for k in (dict, OrderedDict, Counter)}
 _MODEL_PARTS = ("__dict__", "__pydantic_extra__", "__pydantic_private__")
+
+
+def readable(value: Any, *, sort_sets: bool = False) -> Any:
+    """Any value as JSON, with no iterator in it used up."""
+
+    def safe(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: safe(member) for key, member in item.items()}
+        if isinstance(item, list | tuple):
+            return [safe(member) for member in item]
+        if sort_sets and isinstance(item, set | frozenset):  # each process has its own order
+            return sorted((readable(member, sort_sets=True) for member in item), key=json.dumps)
+        return f"<{type(item).__name__}>" if isinstance(item, Iterator) else item
+
+    try:
+        return json_or_repr(safe(value))
+    except Exception:  # a cycle, or a serialiser that raises
+        if isinstance(value, dict) and len(value) > 1:
+            return {k: v for item in value.items() for k, v in readable(dict([item])).items()}
+        mark = "<no JSON form>"
+        return dict.fromkeys(map(str, value), mark) if isinstance(value, dict) else mark
 
 
 def name_of(kind: type) -> str:
@@ -39,6 +62,23 @@ def type_of(value: Any) -> Any:
     if state is not None:
         return ["object", name_of(kind), readable(state), type_of(state)]
     return name_of(kind)
+
+
+def stored_outputs(pred: Prediction | None) -> Json:
+    """A prediction's `outputs`, and their `types` if any is not plain JSON."""
+    if pred is None:
+        return {"outputs": None}
+    kinds = {name: _try_type(value) for name, value in pred}
+    types = {name: kind for name, kind in kinds.items() if kind}
+    outputs = {"outputs": readable(vars(pred))}
+    return {**outputs, "types": types} if types else outputs
+
+
+def _try_type(value: Any) -> Any:
+    try:
+        return type_of(value)
+    except RecursionError:
+        return "a cycle"
 
 
 def _state(value: Any) -> list[Any] | None:
@@ -81,13 +121,28 @@ class Rebuilder:
         }
         self._adapters: dict[str, pydantic.TypeAdapter[Any]] = {}
 
-    def output(self, name: str, value: Any, kind: Any) -> Any:
-        """Raises ValueError if neither the stored type nor the declared one can be had."""
+    def prediction(self, stored: Json) -> Prediction | None:
+        """What `stored_outputs` was given."""
+        outputs = stored["outputs"]
+        if outputs is None:
+            return None
+        kinds = stored.get("types", {})
+        typed = {name: self._output(name, outputs[name], kind) for name, kind in kinds.items()}
+        return Prediction(**outputs | typed)
+
+    def _output(self, name: str, value: Any, kind: Any) -> Any:
+        """The value as the type that it had, or else as the one that is declared now."""
         with contextlib.suppress(Exception):
             return self._rebuild(value, kind)
-        if name not in self._declared or self._declared[name].annotation is Any:
-            raise ValueError(name)
-        return self._declared[name].adapter.validate_json(json.dumps(value))
+        if name in self._declared and self._declared[name].annotation is not Any:
+            with contextlib.suppress(ValueError):
+                return self._declared[name].adapter.validate_json(json.dumps(value))
+        warnings.warn(
+            f"The output {name!r} cannot be rebuilt from the checkpoint, so restored rows hold "
+            "it as it was stored, in JSON types.",
+            stacklevel=2,
+        )
+        return value
 
     def _rebuild(self, value: Any, kind: Any) -> Any:
         if kind is None:

@@ -1,0 +1,133 @@
+"""Which saved row is which of today's rows. Checkpoints and pools both go by this.
+
+A row is known by the columns that matter to the program, wherever it now stands in the input. Each
+saved row is given to one row at most, so equal rows stay separate. Where several fit, a row gets
+the one that it resembles most, so that sorting or editing a file moves no answer to another row.
+"""
+
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterable
+from itertools import islice
+from typing import TypeAlias
+
+from .._protocols import Json
+from .._runtime.row import EVERY_COLUMN
+from .._text import fold_name
+from .cells import changed_columns, identity
+
+RowId: TypeAlias = int | str
+
+# Among saved rows with equal inputs, this many are compared cell by cell.
+_MOST_COMPARED = 100
+
+
+class SavedRows:
+    """The saved rows that no row has claimed yet.
+
+    Args:
+        positions: Where each stood in the input, or -1, by its id.
+        load: Gives a saved row's line.
+        inputs: The program's inputs, or None if it takes every column.
+        read: The other columns that matter, as a `WatchedRow` notes them.
+        every_row: Gives the records of all of today's rows. None if they can be read only once.
+    """
+
+    def __init__(
+        self,
+        positions: dict[RowId, int],
+        load: Callable[[RowId], Json],
+        inputs: Collection[str] | None,
+        read: Collection[str],
+        every_row: Callable[[], Iterable[Json]] | None,
+    ) -> None:
+        self.unclaimed = positions
+        self._at = {position: row_id for row_id, position in positions.items()}
+        self._load = load
+        self._inputs = inputs
+        self._every_row = every_row
+        self._matters: set[str] | None = None
+        if inputs is not None and EVERY_COLUMN not in read:
+            self._matters = {*map(fold_name, inputs), *read}
+        # The hashes of the unclaimed rows, and those rows by each hash. Most runs never need them.
+        self._hashes: dict[RowId, tuple[bytes, bytes]] = {}
+        self._equal = defaultdict[bytes, OrderedDict[RowId, None]](OrderedDict)
+        self._alike = defaultdict[bytes, OrderedDict[RowId, None]](OrderedDict)
+        self._looked_ahead = False
+        self._wanted: set[bytes] = set()
+
+    def claim(self, position: int, recorded: Json) -> tuple[RowId, Json] | None:
+        """The id and the line of this row, if it was saved. Call it for the rows in order."""
+        if not self.unclaimed:
+            return None
+        here = self._at.get(position)
+        if here in self.unclaimed:
+            line = self._load(here)
+            if not changed_columns(line, recorded, self._inputs):
+                return self._take(here), line
+        self._index()
+        whole, key = self._hash(recorded)
+        found = next(iter(self._equal.get(whole, ())), None)
+        if found is None and self._alike.get(key):
+            self._look_ahead(position)
+            found = self._closest(here, key, recorded)
+        return None if found is None else (self._take(found), self._load(found))
+
+    def edited_columns(self, position: int, recorded: Json) -> list[str]:
+        """For a row that has no saved one: how it differs from one that it has replaced."""
+        here = self._at.get(position)
+        if here not in self.unclaimed or self._every_row is None:
+            return []
+        self._look_ahead(position)
+        if self._hashes[here][1] in self._wanted:
+            return []
+        changed = changed_columns(self._load(here), recorded, self._inputs)
+        return [name for name in changed if self._matters is None or name in self._matters]
+
+    def _hash(self, recorded: Json) -> tuple[bytes, bytes]:
+        """Of all its cells, and of those that matter."""
+        whole = identity(recorded, self._inputs, None)
+        if self._matters is None:
+            return whole, whole
+        return whole, identity(recorded, self._inputs, self._matters)
+
+    def _index(self) -> None:
+        if self._hashes:
+            return
+        for row_id in self.unclaimed:
+            whole, key = self._hashes[row_id] = self._hash(self._load(row_id))
+            if whole:
+                self._equal[whole][row_id] = None
+            if key:
+                self._alike[key][row_id] = None
+
+    def _look_ahead(self, position: int) -> None:
+        """Keep each saved row that a later row equals from going to one that is only alike."""
+        if self._looked_ahead or self._every_row is None:
+            return
+        self._looked_ahead = True
+        equal = Counter[bytes]()
+        for recorded in islice(self._every_row(), position + 1, None):
+            whole, key = self._hash(recorded)
+            if whole in self._equal:
+                equal[whole] += 1
+            if key in self._alike:
+                self._wanted.add(key)
+        for whole, count in equal.items():
+            for row_id in islice(self._equal[whole], count):
+                self._alike[self._hashes[row_id][1]].pop(row_id, None)
+
+    def _closest(self, here: RowId | None, key: bytes, recorded: Json) -> RowId | None:
+        def distance(row_id: RowId) -> int:
+            return len(changed_columns(self._load(row_id), recorded, self._inputs))
+
+        alike = self._alike[key]
+        first = [here] if here is not None and here in alike else []
+        return min([*first, *islice(alike, _MOST_COMPARED)], key=distance, default=None)
+
+    def _take(self, row_id: RowId) -> RowId:
+        del self.unclaimed[row_id]
+        if row_id in self._hashes:
+            whole, key = self._hashes[row_id]
+            self._equal[whole].pop(row_id, None)
+            self._alike[key].pop(row_id, None)
+        return row_id
