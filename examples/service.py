@@ -11,11 +11,9 @@ To start your own from it, copy this file and pick_model.py, which reads --model
 import argparse
 import contextlib
 import json
-import secrets
-import sqlite3
+import uuid
 from collections.abc import AsyncIterator, Awaitable
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import anyio
@@ -52,51 +50,17 @@ class Job(pydantic.BaseModel):
     seconds: float = pydantic.Field(default=30, gt=0, le=60)
 
 
-@dataclass(frozen=True)
-class Database:
-    """A SQLite file that all of the service's processes share."""
-
-    path: Path
-
-    async def run(self, statement: str, *values: Any) -> list[Any]:
-        def in_transaction() -> list[Any]:
-            with contextlib.closing(sqlite3.connect(self.path)) as connection, connection:
-                return connection.execute(statement, values).fetchall()
-
-        return await anyio.to_thread.run_sync(in_transaction)
-
-    async def create(self) -> None:
-        await self.run("CREATE TABLE IF NOT EXISTS paused (id PRIMARY KEY, tenant, state)")
-        await self.run("CREATE TABLE IF NOT EXISTS refunds (id PRIMARY KEY, order_id, dollars)")
-
-    async def save(self, approval: str, tenant: Tenant, state: dict[str, Any]) -> None:
-        row = approval, tenant.name, json.dumps(state)
-        await self.run("INSERT INTO paused VALUES (?, ?, ?)", *row)
-
-    async def take(self, approval: str, tenant: Tenant) -> dict[str, Any]:
-        # One statement reads and deletes the state, so two requests can never both resume it.
-        statement = "DELETE FROM paused WHERE id = ? AND tenant = ? RETURNING state"
-        rows = await self.run(statement, approval, tenant.name)
-        if not rows:
-            raise HTTPException(404, "No such approval is waiting.")
-        return json.loads(rows[0][0])
+async def refund(order: str, dollars: float) -> str:
+    """Pay a customer back."""
+    # A real payment service would take the call's id as an idempotency key.
+    print(f"Refund {mw.Tool.call_id()}: ${dollars:g} for {order!r}", flush=True)
+    return "Refunded."
 
 
-def support_agent(database: Database) -> mw.ReAct:
-    async def refund(order: str, dollars: float) -> str:
-        """Pay a customer back."""
-        # This stands in for a payment service, which takes the call's id as an idempotency key.
-        row = mw.Tool.call_id(), order, dollars
-        await database.run("INSERT OR IGNORE INTO refunds VALUES (?, ?, ?)", *row)
-        return "Refunded."
-
-    return mw.ReAct("text -> reply", tools=[mw.Tool(refund, approval=True)])
-
-
-def create_app(tenants: list[Tenant], database: Database) -> FastAPI:
+def create_app(tenants: list[Tenant], folder: anyio.Path) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        await database.create()
+        await folder.mkdir(mode=0o700, exist_ok=True)
         yield
         for tenant in tenants:
             await tenant.lm.aclose()
@@ -109,7 +73,8 @@ def create_app(tenants: list[Tenant], database: Database) -> FastAPI:
         raise HTTPException(401, "Unknown tenant")
 
     app, Caller = FastAPI(lifespan=lifespan), Annotated[Tenant, Depends(find_tenant)]
-    support = support_agent(database)
+    tools = [mw.Tool(refund, approval=True)]
+    support = mw.ReAct("text -> reply", tools=tools, store=folder / "runs.sqlite")
 
     @app.exception_handler(mw.Error)
     async def on_error(request: Request, error: mw.Error) -> Response:
@@ -129,18 +94,15 @@ def create_app(tenants: list[Tenant], database: Database) -> FastAPI:
         with tenant.settings(job.seconds):
             return EventStream(mw.stream(summarize, text=job.text))
 
-    async def reply_or_pause(
-        work: Awaitable[mw.Prediction], tenant: Tenant, approval: str | None = None
-    ) -> Response:
+    async def reply_or_pause(work: Awaitable[mw.Prediction], tenant: Tenant) -> Response:
         try:
             return JSONResponse({"reply": (await work).reply})
         except mw.Paused as paused:
             # Whoever can edit a state chooses the tool's arguments, so the client gets only an id.
-            # A run keeps its id, so a decision that missed its call can simply be sent again.
-            approval = approval or secrets.token_urlsafe()
-            await database.save(approval, tenant, paused.state)
+            approval = uuid.uuid4()
+            await (folder / f"{tenant.name}-{approval}.json").write_text(json.dumps(paused.state))
             calls = [asdict(call) for call in paused.calls]
-            return JSONResponse({"approval": approval, "calls": calls}, 202)
+            return JSONResponse({"approval": str(approval), "calls": calls}, 202)
 
     @app.post("/support")
     async def ask(job: Job, tenant: Caller, request: Request) -> Response:
@@ -150,17 +112,15 @@ def create_app(tenants: list[Tenant], database: Database) -> FastAPI:
 
     @app.post("/approvals/{approval}")
     async def decide(
-        approval: str, decisions: dict[str, pydantic.StrictBool | str], tenant: Caller
+        approval: uuid.UUID, decisions: dict[str, pydantic.StrictBool | str], tenant: Caller
     ) -> Response:
-        # This goes on if the client hangs up, since a cancelled run would leave no state.
-        state = await database.take(approval, tenant)
-        try:
-            with tenant.settings():
-                return await reply_or_pause(support.resume(state, decisions), tenant, approval)
-        except mw.Error as error:
-            # The error's state knows which tools have run, so the client may safely try again.
-            await database.save(approval, tenant, mw.details(error).state or state)
-            raise
+        # A client may send this as often as it likes, to any worker. The refund is made once.
+        saved = folder / f"{tenant.name}-{approval}.json"
+        if not await saved.exists():
+            raise HTTPException(404, "There is no such approval.")
+        state = json.loads(await saved.read_text())
+        with tenant.settings():
+            return await reply_or_pause(support.resume(state, decisions), tenant)
 
     return app
 
@@ -170,7 +130,7 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--port", type=int, default=8000)
-    parser.add_argument("--database", type=Path, default="service.sqlite", help="for approvals")
+    parser.add_argument("--folder", type=anyio.Path, default="approvals", help="for paused runs")
     options = add_model_options(parser).parse_args()
     with chosen_model(parser, options.model, options.base_url) as lm:
         # Each tenant has its own quota here; give both one Limits object to make them share it.
@@ -189,5 +149,5 @@ if __name__ == "__main__":
         free = Tenant("free", model(concurrency=1, max_queue=2), mw.Budget(requests=2))
         pro = Tenant("pro", model(concurrency=4, max_queue=100), mw.Budget(requests=8))
         # On SIGTERM, calls in progress get 10 s to finish, and are then cancelled.
-        app = create_app([free, pro], Database(options.database))
+        app = create_app([free, pro], options.folder)
         uvicorn.run(app, port=options.port, timeout_graceful_shutdown=10)

@@ -74,7 +74,8 @@ def no_blocking_calls():
 
 
 @pytest.fixture(autouse=True)
-def clean_settings(monkeypatch):
+def clean_settings(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("MANYWAYS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
     for name in list(os.environ):
         if name.endswith("_API_KEY") or name.startswith(("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_")):
             monkeypatch.delenv(name)

@@ -182,7 +182,7 @@ async def test_the_call_id_is_stable_unique_and_never_sent(shop, tmp_path):
     for paused in first, first, second:
         await approve(agent, paused)
     one, two = first.calls[0].id, second.calls[0].id
-    assert (shop.ids, one == two) == ([one, one, two], False)
+    assert (shop.ids, one == two) == ([one, two], False)
     assert len(lm.requests) == 2  # the rest came from the cache
     assert one not in json.dumps([request.body for request in lm.requests])
     with pytest.raises(mw.ConfigurationError, match="only while an agent is calling a tool"):
@@ -209,7 +209,8 @@ async def test_an_unfinished_read_is_simply_made_again(shop):
 
 
 @pytest.mark.parametrize("tool", ["mail", "refund"])
-async def test_an_unfinished_side_effect_waits_for_a_decision(shop, tool):
+@pytest.mark.parametrize("again", [False, True])
+async def test_an_unfinished_side_effect_waits_for_a_decision(shop, tool, again):
     lm, agent = use([[MAIL, REFUND], FINISH, FINISH]), shop.agent()
     shop.errors[tool] = mw.Abort("cut off")
     with pytest.raises(mw.Abort) as caught:
@@ -217,12 +218,12 @@ async def test_an_unfinished_side_effect_waits_for_a_decision(shop, tool):
     paused = await pause(agent.resume(stored(mw.details(caught.value).state)))
     assert (paused.calls[0].tool, paused.calls[0].interrupted) == (tool, True)
     before = list(shop.log)
-    await agent.resume(paused.state, {call.id: False for call in paused.calls})
-    assert shop.log == before
-    assert any("may have taken effect" in result for result in told(lm))
-    await approve(agent, paused)
-    assert shop.log[len(before)] == before[-1]
-    assert len(set(shop.ids)) == 1
+    await agent.resume(paused.state, {call.id: again for call in paused.calls})
+    if again:
+        assert (shop.log[len(before)], len(set(shop.ids))) == (before[-1], 1)
+    else:
+        assert shop.log == before
+        assert any("may have taken effect" in result for result in told(lm))
 
 
 class Customer(pydantic.BaseModel):
@@ -318,7 +319,7 @@ async def test_a_state_that_this_agent_cannot_use(shop):
     for other, given, words in [
         (agent, None, "must be a dict"),
         (agent, json.dumps(state), "json.loads"),
-        (agent, state | {"version": 2}, "version 2, from a newer release"),
+        (agent, state | {"version": 3}, "version 3, from a newer release"),
         (agent, state | {"inputs": '{"question": "'}, "damaged"),
         (agent, state | {"inputs": "[]"}, "damaged"),
         (agent, state | {"history": [{"role": "system", "content": "x"}]}, "damaged"),
@@ -374,13 +375,13 @@ class Typist:
 
 
 async def test_a_resumed_run_shows_drafts_and_events(shop):
-    use([REFUND, FINISH])
+    use([REFUND, REFUND, FINISH])
     agent = shop.agent()
-    paused = await pause(agent("q"))
-    decisions = {paused.calls[0].id: True}
+    paused, other = await pause(agent("q")), await pause(agent("q"))
+    decisions = {paused.calls[0].id: True, other.calls[0].id: True}
     async with mw.partials(shop.agent(lm=Typist()).resume, paused.state, decisions) as drafts:
         assert [draft.answer async for draft in drafts] == ["do", "done"]
-    async with mw.stream(agent.resume, paused.state, decisions) as events:
+    async with mw.stream(agent.resume, other.state, decisions) as events:
         kinds = [event.type async for event in events]
     assert (kinds[:2], kinds[-1]) == (["tool_call", "observation"], "result")
 

@@ -1,8 +1,8 @@
 import contextlib
 import json
+import re
 import signal
 import socket
-import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -26,8 +26,8 @@ def anyio_backend():
 
 
 class Service:
-    def __init__(self, database):
-        self.sim, self.database = Simulator(replies=self.reply), database
+    def __init__(self, folder):
+        self.sim, self.folder = Simulator(replies=self.reply), folder
 
     def start(self):
         self.processes.enter_context(self._running())
@@ -37,9 +37,14 @@ class Service:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         options = ["--port", str(port), "--model", "vllm/m", "--base-url", self.sim.url]
-        options += ["--database", self.database]
-        pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, SCRIPT, *options], **pipes) as process:
+        options += ["--folder", self.folder / "approvals"]
+        pipes = {"stderr": subprocess.PIPE, "text": True}
+        with (
+            (self.folder / "printed").open("a") as printed,
+            subprocess.Popen(
+                [sys.executable, SCRIPT, *options], stdout=printed, **pipes
+            ) as process,
+        ):
             try:
                 assert any("Uvicorn running" in line for line in process.stderr)
                 self.process, self.url = process, f"http://127.0.0.1:{port}"
@@ -78,7 +83,7 @@ class Service:
 
 @pytest.fixture
 def service(tmp_path):
-    service = Service(tmp_path / "service.sqlite")
+    service = Service(tmp_path)
     with service.sim, contextlib.ExitStack() as service.processes:
         service.start()
         yield service
@@ -158,8 +163,7 @@ async def test_a_refund_is_approved_once_in_another_process(service):
         return await service.send(path, {paused["calls"][0]["id"]: decision}, tenant)
 
     def refunds():
-        with contextlib.closing(sqlite3.connect(service.database)) as connection:
-            return connection.execute("SELECT * FROM refunds").fetchall()
+        return re.findall("^Refund .*", (service.folder / "printed").read_text(), re.M)
 
     response = await service.post("refund", "/support")
     paused = response.json()
@@ -174,6 +178,10 @@ async def test_a_refund_is_approved_once_in_another_process(service):
     # The provider fails just after the refund. The retry goes on from there, and only one does.
     assert (await decide(True)).status_code == 502
     responses = sorted(await gather(decide(True), decide(True)), key=lambda r: r.status_code)
-    assert (responses[0].json(), responses[1].status_code) == ({"reply": "Done."}, 404)
-    assert await anyio.to_thread.run_sync(refunds) == [(paused["calls"][0]["id"], "A17", 20)]
+    assert (responses[0].json(), responses[1].status_code in (200, 409)) == (
+        {"reply": "Done."},
+        True,
+    )
+    assert (await decide(False)).json() == {"reply": "Done."}
+    assert refunds() == [f"Refund {paused['calls'][0]['id']}: $20 for 'A17'"]
     assert len(service.sent("refund")) == 3

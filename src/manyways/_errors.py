@@ -101,6 +101,12 @@ class Paused(Error):
         return type(self), self.args, {"calls": self.calls, "state": self.state}
 
 
+class InProgress(Error):
+    """Another caller is continuing this agent's run. Resume it again later, to get its result."""
+
+    permanent = True
+
+
 class LMError(Error):
     """A request to a model failed.
 

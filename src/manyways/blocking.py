@@ -29,6 +29,7 @@ from manyways import (
     File,
     History,
     Image,
+    InProgress,
     InputError,
     InputField,
     Judge,
@@ -101,6 +102,7 @@ __all__ = [
     "File",
     "History",
     "Image",
+    "InProgress",
     "InputError",
     "InputField",
     "Judge",
@@ -270,6 +272,7 @@ def batch(
     max_errors: int | None = None,
     patience: float = 600,
     on_change: Literal["error", "redo", "keep"] = "error",
+    decisions: Mapping[str, bool | str | None] | None = None,
 ) -> list[Result]:
     """`manyways.batch`, blocking."""
     return block(partial(_mw.batch, **locals()))
@@ -337,6 +340,7 @@ def as_completed(
     max_errors: int | None = None,
     patience: float = 600,
     on_change: Literal["error", "redo", "keep"] = "error",
+    decisions: Mapping[str, bool | str | None] | None = None,
 ) -> AbstractContextManager[Iterator[Result]]:
     """`manyways.as_completed`, for a plain `with` and `for`."""
     return blocking_iterator(partial(_mw.as_completed, **locals()))

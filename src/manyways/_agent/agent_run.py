@@ -1,10 +1,12 @@
 """What an agent has done so far: all that it needs to carry on after a pause or an error."""
 
 import os
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from .._details import StopReason
 from .._errors import InputError
 from .._protocols import Echo
 from .._signature.inputs import Inputs
@@ -12,6 +14,10 @@ from .._signature.inputs import Inputs
 # A "waiting" call needs approval. A "begun" one has side effects, which may or may not have
 # happened. Any other call stays "new" until it is "done", since it is safe to make again.
 Status: TypeAlias = Literal["new", "waiting", "begun", "done"]
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
 
 
 @dataclass
@@ -24,9 +30,15 @@ class Action:
     args: Any
     output: dict[str, Any]
     # Our id, for decisions and idempotency. It is random, so it must stay out of every request.
-    id: str = field(default_factory=lambda: os.urandom(16).hex())
+    id: str = field(default_factory=new_id)
     status: Status = "new"
     approved: bool = False
+    # How often it has been approved. A decision counts only from someone who knew this number.
+    approvals: int = 0
+    # Whether it, or an agent inside it, has begun a side effect.
+    acted: bool = False
+    # While it is true, the approval has been used, and a saved copy must not have it.
+    running: bool = False
     # The runs of the agents that the tool has itself called, kept until the tool is done.
     inner: list["AgentRun"] = field(default_factory=list)
 
@@ -34,17 +46,21 @@ class Action:
     def needs_decision(self) -> bool:
         return self.status in ("waiting", "begun") and not self.approved
 
-    def decide(self, decision: bool | str | None) -> None:
-        if decision is None or self.status not in ("waiting", "begun"):
+    @property
+    def has_acted(self) -> bool:
+        return self.acted or any(run.has_acted for run in self.inner)
+
+    def decide(self, decision: bool | str) -> None:
+        if decision is True:
+            self.approved = True
+            self.approvals += 1
             return
-        self.approved = decision is True
-        if not self.approved:
-            said = "This call was declined, and was not run."
-            if self.status == "begun":
-                said = "This call was interrupted, may have taken effect, and was not run again."
-            reason = f" Reason: {decision}" if decision else ""
-            self.output.update(observation=said + reason, failed=True)
-            self.status = "done"
+        said = "This call was declined, and was not run."
+        if self.status == "begun":
+            said = "This call was interrupted, may have taken effect, and was not run again."
+        reason = f" Reason: {decision}" if decision else ""
+        self.output.update(observation=said + reason, failed=True)
+        self.status = "done"
 
 
 @dataclass
@@ -70,6 +86,42 @@ class AgentRun:
     turns: list[Turn] = field(default_factory=list)
     # False for a run that was read from a state, until an agent takes it up.
     taken: bool = True
+    restored: bool = False
+    id: str = field(default_factory=new_id)
+    # Once it has finished: its outputs, and why it stopped.
+    result: tuple[dict[str, Any], StopReason] | None = None
+
+    @property
+    def has_acted(self) -> bool:
+        return any(action.has_acted for turn in self.turns for action in turn.actions)
+
+    @property
+    def is_paused(self) -> bool:
+        return any(action.status in ("waiting", "begun") for action in self.every_action())
+
+    def every_action(self) -> Iterator[Action]:
+        for turn in self.turns:
+            for action in turn.actions:
+                yield action
+                for run in action.inner:
+                    yield from run.every_action()
+
+    def decide(
+        self, decisions: Mapping[str, bool | str | None], known: Mapping[str, int] | None
+    ) -> bool:
+        """Apply the decisions that are still open, and say whether there were any.
+
+        `known` has each call's approvals as the caller saw them. Without that check, a second click
+        on one approval would run an interrupted call again.
+        """
+        decided = False
+        for action in self.every_action():
+            decision = decisions.get(action.id)
+            is_current = known is None or known.get(action.id, 0) == action.approvals
+            if decision is not None and action.needs_decision and is_current:
+                action.decide(decision)
+                decided = True
+        return decided
 
     def matches(self, other: "AgentRun") -> bool:
         same_agent = self.signature == other.signature and self.tools == other.tools

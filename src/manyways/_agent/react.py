@@ -1,18 +1,24 @@
 """ReAct: thought, action, observation, until the model has its answer."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+import contextlib
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from pathlib import Path
 from typing import Any, cast
 
+import anyio.lowlevel
+
 from .. import events
-from .._checks import whole_number
+from .._checks import instance_of, whole_number
 from .._details import StopReason, add_details, with_details
-from .._errors import ConfigurationError, Paused, PausedCall
+from .._errors import ConfigurationError, Error, NotSent, Paused, PausedCall
 from .._models.ask import ask
 from .._models.drafts import Drafted
-from .._modules.description import ModuleDescription, refuse_side_effects
+from .._modules.description import ModuleDescription, refuse_side_effects, walk
 from .._modules.module import Module
 from .._modules.predictor import Predictor, instructed
 from .._prediction import Out, Prediction
@@ -20,19 +26,23 @@ from .._prompting.conversation import Past
 from .._prompting.messages import describe_reply, describe_task, show
 from .._prompting.shape import Shape
 from .._protocols import Model, ToolsRefused
-from .._runtime.budget import requests_left
+from .._runtime.budget import requests_left, within_deadline
 from .._runtime.invoke import invoke
 from .._runtime.loops import task_group
+from .._runtime.redis import Url
 from .._runtime.scope import current, nearest_lm
 from .._runtime.tracing import emit, span
 from .._signature.classes import SignatureLike
 from .._signature.fields import Field
 from .agent_run import Action, AgentRun, Turn, current_action, replace_saved, saved_or
-from .state import from_state, to_state
+from .records import Record, current_records, current_row, save_records, saving_to
+from .state import Decisions, State, check_agent, check_decisions, from_state, to_state
 from .tool import Tool
 from .toolbox import FINISH, FINISHED, OBSERVATION_CHARACTERS, Toolbox, Toolboxes
 from .transcript import Transcript
 from .turns import Unusable, read_turn
+
+_log = logging.getLogger("manyways")
 
 
 class ReAct(Predictor[Out]):
@@ -46,6 +56,8 @@ class ReAct(Predictor[Out]):
             the configured retriever.
         instructions: The task in your own words, in place of the signature's.
         lm: The model to use, in place of the configured one.
+        store: Where a resumed run, or a batch's row, is saved around each side effect: the path of
+            a SQLite file, or a Redis URL for several machines. The default is in the cache folder.
     """
 
     _span_kind = "agent"
@@ -59,6 +71,7 @@ class ReAct(Predictor[Out]):
         *,
         instructions: str | None = None,
         lm: Model | None = None,
+        store: str | os.PathLike[str] | None = None,
     ) -> None:
         if isinstance(max_iters, Iterable | Tool) or callable(max_iters):
             raise ConfigurationError(
@@ -68,6 +81,7 @@ class ReAct(Predictor[Out]):
         self.max_iters = whole_number("max_iters", max_iters)
         self._num_results = whole_number("num_results", num_results)
         self._toolboxes = Toolboxes(tools, self._num_results, Shape(self.signature.output_fields))
+        self._store = _location(store)
         self._shapes: dict[tuple[Toolbox, int], Shape] = {}
 
     @property
@@ -75,17 +89,30 @@ class ReAct(Predictor[Out]):
         return self._num_results
 
     @property
+    def store(self) -> str | None:
+        return self._store
+
+    @property
     def tools(self) -> tuple[Tool, ...]:
         return tuple(self._toolboxes.full.tools.values())
 
     async def forward(self, /, **inputs: Any) -> Prediction:
-        checked = self._checked(inputs)
-        return await self._run(saved_or(AgentRun(*self._identity(), checked)))
+        fresh = AgentRun(*self._identity(), self._checked(inputs))
+        row = current_row.get()
+        # Inside a tool, the outer agent's record has this run. Inside a strategy, it needs none.
+        if row is None or current_action.get() or current().repeated:
+            return await self._run(saved_or(fresh))
+        record, run = await row.take(fresh, self._store)
+        with saving_to(record):
+            return await self._run(run)
 
     async def resume(
         self, state: Mapping[str, Any], decisions: Mapping[str, bool | str | None] | None = None
     ) -> Out:
         """Continue a run that paused or failed, in any process. No finished call is repeated.
+
+        However often a state is resumed, the first decision stands and each tool runs once. A later
+        caller gets the same result, or `InProgress` while another is still at work on it.
 
         Args:
             state: The `state` of a `Paused`, or `mw.details(error).state` for any other error.
@@ -93,9 +120,11 @@ class ReAct(Predictor[Out]):
                 declines, and so does a string, which the model gets as the reason. If a call has
                 no decision, `Paused` is raised again.
         """
-        run = from_state(state, {} if decisions is None else decisions, *self._identity())
-        replace_saved(run)
-        return cast(Out, await _Resumed(self._span_name(), partial(self._run, run)).acall())
+        check_decisions({} if decisions is None else decisions)
+        given = from_state(state)
+        check_agent(given.run, *self._identity())
+        rest = partial(self._continue, given, decisions or {})
+        return cast(Out, await _Resumed(self._span_name(), rest).acall())
 
     def __describe__(self) -> ModuleDescription:
         about = super().__describe__()
@@ -133,6 +162,34 @@ class ReAct(Predictor[Out]):
         ]
         return f"{', '.join(spec.input_fields)} -> {', '.join(spec.output_fields)}", sorted(tools)
 
+    async def _continue(self, given: State, decisions: Decisions) -> Prediction:
+        if current().repeated:
+            refuse_side_effects(self)
+        known = {action.id: action.approvals for action in given.run.every_action()}
+        async with self._record_of(given) as record:
+            run = next(each for each in record.runs if each.id == given.run.id)
+            run.taken = True
+            replace_saved(run)
+            with saving_to(record):
+                if run.decide(decisions, known):
+                    await save_records()
+                return await self._run(run)
+
+    @contextlib.asynccontextmanager
+    async def _record_of(self, given: State) -> AsyncIterator[Record]:
+        row = current_row.get()
+        held = row.records.get(self._store) if row else None
+        if held and held.id == given.record:  # A row's own code is resuming the row's agent.
+            yield held
+            return
+        record = Record(self._store, given.record)
+        has_side_effects = any(found.description.side_effects for found in walk(self))
+        try:
+            await record.open(given, will_save=has_side_effects or given.run.is_paused)
+            yield record
+        finally:
+            await record.close()
+
     async def _run(self, run: AgentRun) -> Prediction:
         if current().repeated:
             refuse_side_effects(self)
@@ -140,10 +197,16 @@ class ReAct(Predictor[Out]):
         task, history = describe_task(self.signature), run.inputs.history
         transcript = Transcript(task, Past(history), self._question(run.inputs), run.turns)
         try:
-            outputs, stop_reason = await self._loop(transcript)
+            outputs, stop_reason = run.result or await self._loop(transcript)
+            if not run.result and stop_reason != "budget":
+                run.result = outputs, stop_reason
+                await _save_ending()
         except Exception as error:
+            # Code that calls this agent again with the same inputs carries this run on.
+            run.taken = not run.has_acted
+            await _save_ending()
             # Where agents are nested, the outermost writes last, and its state holds the others'.
-            state = to_state(run)
+            state = to_state(_state_of(run))
             add_details(error, trajectory=transcript.trajectory(), state=state)
             if isinstance(error, Paused):
                 error.state = state
@@ -239,7 +302,7 @@ class ReAct(Predictor[Out]):
         tool = self._toolboxes.current().tools.get(action.name)
         # A tool that is itself an agent keeps this record of its own calls.
         if tool and tool.side_effects and not isinstance(tool.func, ReAct):
-            action.status = "begun"
+            await _begin(action)
         token = current_action.set(action)
         try:
             answer = await self._traced_act(action, hop)
@@ -249,8 +312,10 @@ class ReAct(Predictor[Out]):
             current_action.reset(token)
             if "observation" in action.output:  # an override may raise after the tool has returned
                 action.status = "done"
-            if action.status == "begun":  # an approval is good for one try
-                action.approved = False
+            if action.running:
+                action.running = False
+                action.approved = False  # An approval is good for one try.
+                await save_records()
 
     async def _traced_act(self, action: Action, hop: int) -> Any:
         output = action.output
@@ -292,6 +357,49 @@ class _Resumed(Module):
 
     def _span_name(self) -> str:
         return self._name
+
+
+async def _begin(action: Action) -> None:
+    """Mark a call that has side effects as begun, in the store too, before it can take effect."""
+    if current().offline:  # A dry run has got this far on cached replies.
+        raise NotSent({"model": action.name})
+    with within_deadline(current().accounts):
+        await anyio.lowlevel.checkpoint_if_cancelled()
+    before = replace(action)
+    action.status = "begun"
+    action.acted = action.running = True
+    try:
+        await save_records()
+    except BaseException:
+        vars(action).update(vars(before))
+        raise
+
+
+async def _save_ending() -> None:
+    """Every side effect is saved already, so a failure here must not hide how the run ended."""
+    try:
+        await save_records(only_claimed=True)
+    except Error as error:
+        _log.warning("The end of an agent's run was not saved: %s", error)
+
+
+def _state_of(run: AgentRun) -> State:
+    for record in current_records.get():
+        if run in record.runs:
+            return State(run, record.id, record.revision)
+    return State(run, run.id, 0)
+
+
+def _location(store: object) -> str | None:
+    instance_of("store", store, str | os.PathLike | None, "a path or a Redis URL")
+    if store is None:
+        return None
+    if not (isinstance(store, str) and "://" in store):
+        return str(Path(str(store)).expanduser().absolute())
+    from .stores import RedisStore
+
+    RedisStore(Url(store))  # It checks the URL, and connects to nothing.
+    return Url(store)
 
 
 def _batches(calls: list[Action], toolbox: Toolbox) -> Iterator[list[Action]]:

@@ -4,7 +4,7 @@ import copy
 import functools
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple, NotRequired
 
 import pydantic
 from typing_extensions import TypedDict
@@ -12,14 +12,17 @@ from typing_extensions import TypedDict
 from .._errors import InputError
 from .._history import History
 from .._jsonable import json_or_repr
+from .._prediction import Prediction
 from .._prompting.json_text import Written
 from .._prompting.messages import show
 from .._protocols import Echo, Json
 from .._signature.inputs import Inputs
 from .._text import one_line
-from .agent_run import Action, AgentRun, Status, Turn
+from .._values import Rebuilder, stored_outputs
+from .agent_run import Action, AgentRun, Status, Turn, new_id
 
-VERSION = 1
+# Version 1 has no ids for runs and records, no counts of approvals, and no results.
+VERSION = 2
 Decisions = Mapping[str, bool | str | None]
 # The keys of an action's `output` that are ours. Any others come from a subclass's own fields.
 _OUR_KEYS = ("thought", "tool", "args", "observation", "failed", "answer")
@@ -33,6 +36,8 @@ class _SavedAction(TypedDict):
     args: str
     status: Status
     approved: bool
+    approvals: int
+    acted: bool
     observation: str | None
     failed: bool
     fields: Json
@@ -51,7 +56,15 @@ class _SavedTurn(TypedDict):
     actions: list[_SavedAction]
 
 
+class _SavedResult(TypedDict):
+    outputs: Json
+    types: NotRequired[Json]
+    stop_reason: Literal["finished", "max_iters"]
+
+
 class _SavedRun(TypedDict):
+    id: str
+    result: _SavedResult | None
     signature: str
     tools: list[str]
     inputs: str
@@ -60,14 +73,38 @@ class _SavedRun(TypedDict):
     turns: list[_SavedTurn]
 
 
-def to_state(run: AgentRun) -> Json:
+class _SavedState(_SavedRun):
+    record: str
+    revision: int
+
+
+class State(NamedTuple):
+    """A run as its caller last saw it, with the id and revision of the record that holds it."""
+
+    run: AgentRun
+    record: str
+    revision: int
+
+
+def to_state(state: State) -> Json:
+    saved = {"record": state.record, "revision": state.revision, **_save_run(state.run)}
     # A copy, so that nothing done to the state can reach a reply that a cache still holds.
-    return copy.deepcopy({"version": VERSION, **_save_run(run)})
+    return copy.deepcopy({"version": VERSION, **saved})
 
 
-def from_state(state: Any, decisions: Decisions, signature: str, tools: list[str]) -> AgentRun:
-    """The run in a state, with the decisions applied, for an agent of this signature and tools."""
-    _check_decisions(decisions)
+def to_record(revision: int, runs: list[AgentRun]) -> str:
+    return json.dumps(
+        {"version": VERSION, "revision": revision, "runs": list(map(_save_run, runs))}
+    )
+
+
+def from_record(text: str) -> tuple[int, list[AgentRun]]:
+    record = json.loads(text)
+    common = {"version": record["version"], "record": "", "revision": record["revision"]}
+    return record["revision"], [from_state(run | common).run for run in record["runs"]]
+
+
+def from_state(state: Any) -> State:
     if not isinstance(state, Mapping):
         advice = " Read it with json.loads first." if isinstance(state, str | bytes) else ""
         raise _refusal(f"The state must be a dict, not a {type(state).__name__}.{advice}")
@@ -76,17 +113,37 @@ def from_state(state: Any, decisions: Decisions, signature: str, tools: list[str
         raise _refusal("The state is damaged, or is not an agent's state: it has no version.")
     if version > VERSION:
         raise _refusal(
-            f"The state has version {version}, from a newer release. This release reads version "
-            f"{VERSION}. Upgrade manyways."
+            f"The state has version {version}, from a newer release. This release reads up to "
+            f"version {VERSION}. Upgrade manyways."
         )
     try:
-        run = _load_run(_validator().validate_python(dict(state), strict=True), decisions)
+        current = _upgraded(state) if version == 1 else dict(state)
+        saved = _validator().validate_python(current, strict=True)
+        run = _load_run(saved)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         where = one_line(".".join(map(str, problem["loc"])), 100)
         raise _refusal(f"The state is damaged at {where}: {problem['msg']}.") from None
-    except (ValueError, RecursionError, InputError) as error:
+    except (ValueError, LookupError, TypeError, RecursionError, InputError) as error:
         raise _refusal(f"The state is damaged: {error}") from None
+    return State(run, saved["record"], saved["revision"])
+
+
+def _upgraded(run: Mapping[str, Any]) -> Json:
+    """A run of version 1, with what version 2 has added."""
+
+    def action(saved: Json) -> Json:
+        inner = [_upgraded(each) for each in saved["inner"]]
+        return {**saved, "approvals": 0, "acted": saved["status"] == "begun", "inner": inner}
+
+    turns = [{**turn, "actions": list(map(action, turn["actions"]))} for turn in run["turns"]]
+    # The first call's id is all that the states of one run have in common.
+    name = next((each["id"] for turn in turns for each in turn["actions"]), new_id())
+    return {**run, "turns": turns, "id": name, "result": None, "record": name, "revision": 0}
+
+
+def check_agent(run: AgentRun, signature: str, tools: list[str]) -> None:
+    """Refuse a run that an agent of this signature and these tools cannot carry on."""
     for what, saved, own in (
         ("other tools", ", ".join(run.tools), ", ".join(tools)),
         ("another signature", run.signature, signature),
@@ -96,11 +153,9 @@ def from_state(state: Any, decisions: Decisions, signature: str, tools: list[str
                 f"The state is from an agent with {what}. That agent had "
                 f"{one_line(saved, 1000) or 'none'}, and this one has {own or 'none'}."
             )
-    run.taken = True
-    return run
 
 
-def _check_decisions(decisions: object) -> None:
+def check_decisions(decisions: object) -> None:
     if not isinstance(decisions, Mapping) or not all(isinstance(key, str) for key in decisions):
         raise _refusal("decisions must be a dict with call ids as keys, such as {call.id: True}.")
     for decision in decisions.values():
@@ -116,30 +171,44 @@ def _refusal(message: str) -> InputError:
 
 
 @functools.cache
-def _validator() -> pydantic.TypeAdapter[_SavedRun]:
-    return pydantic.TypeAdapter(_SavedRun)
+def _validator() -> pydantic.TypeAdapter[_SavedState]:
+    return pydantic.TypeAdapter(_SavedState)
 
 
 def _save_run(run: AgentRun) -> _SavedRun:
+    result: Any = None
+    if run.result:
+        outputs, stop_reason = run.result
+        result = {**stored_outputs(Prediction(**outputs)), "stop_reason": stop_reason}
     return {
+        "id": run.id,
+        "result": result,
         "signature": run.signature,
         "tools": run.tools,
         "inputs": json.dumps(run.inputs.values),
         "images": run.inputs.images,
         "history": json.loads(json.dumps(run.inputs.history)),
-        # A turn that only gave the answer has no effects, and is asked for again.
-        "turns": [_save_turn(turn) for turn in run.turns if turn.answer is None],
+        # A turn that only gave the answer has no effects, so it can be asked for again.
+        "turns": [_save_turn(turn) for turn in run.turns if turn.answer is None or run.result],
     }
 
 
-def _load_run(saved: _SavedRun, decisions: Decisions) -> AgentRun:
+def _load_run(saved: _SavedRun) -> AgentRun:
     values = json.loads(saved["inputs"])
     if not isinstance(values, dict):
         raise ValueError("its inputs are not a JSON object.")
     history = None if saved["history"] is None else History(saved["history"])
-    turns = [_load_turn(turn, decisions) for turn in saved["turns"]]
+    turns = [_load_turn(turn) for turn in saved["turns"]]
     inputs = Inputs(values, saved["images"], history)
-    return AgentRun(saved["signature"], saved["tools"], inputs, turns, taken=False)
+    run = AgentRun(saved["signature"], saved["tools"], inputs, turns, taken=False, restored=True)
+    run.id = saved["id"]
+    result = saved["result"]
+    if result:
+        outputs = vars(Rebuilder({}).prediction(dict(result)))
+        run.result = outputs, result["stop_reason"]
+        if turns and not (turns[-1].actions or turns[-1].reminder):
+            turns[-1].answer = outputs
+    return run
 
 
 def _save_turn(turn: Turn) -> _SavedTurn:
@@ -151,8 +220,8 @@ def _save_turn(turn: Turn) -> _SavedTurn:
     }
 
 
-def _load_turn(saved: _SavedTurn, decisions: Decisions) -> Turn:
-    actions = [_load_action(action, saved["thought"], decisions) for action in saved["actions"]]
+def _load_turn(saved: _SavedTurn) -> Turn:
+    actions = [_load_action(action, saved["thought"]) for action in saved["actions"]]
     echo = Echo(**saved["echo"]) if saved["echo"] else None
     return Turn(saved["thought"], actions, reminder=saved["reminder"], echo=echo)
 
@@ -166,7 +235,9 @@ def _save_action(action: Action) -> _SavedAction:
         "tool": action.name,
         "args": _as_written(action.args),
         "status": action.status,
-        "approved": action.approved,
+        "approved": action.approved and not action.running,
+        "approvals": action.approvals,
+        "acted": action.has_acted,
         "observation": show(output["observation"]) if "observation" in output else None,
         "failed": bool(output.get("failed")),
         "fields": json_or_repr(fields),
@@ -174,12 +245,12 @@ def _save_action(action: Action) -> _SavedAction:
     }
 
 
-def _load_action(saved: _SavedAction, thought: str, decisions: Decisions) -> Action:
+def _load_action(saved: _SavedAction, thought: str) -> Action:
     args = json.loads(saved["args"], parse_float=Written)
     output = {**saved["fields"], "thought": thought, "tool": saved["tool"], "args": copy.copy(args)}
     if saved["observation"] is not None:
         output.update(observation=saved["observation"], failed=saved["failed"])
-    action = Action(
+    return Action(
         saved["provider_id"],
         saved["tool"],
         args,
@@ -187,10 +258,10 @@ def _load_action(saved: _SavedAction, thought: str, decisions: Decisions) -> Act
         id=saved["id"],
         status=saved["status"],
         approved=saved["approved"],
-        inner=[_load_run(run, decisions) for run in saved["inner"]],
+        approvals=saved["approvals"],
+        acted=saved["acted"],
+        inner=[_load_run(run) for run in saved["inner"]],
     )
-    action.decide(decisions.get(action.id))
-    return action
 
 
 def _as_written(value: Any) -> str:

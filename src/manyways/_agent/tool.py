@@ -15,7 +15,7 @@ import anyio.lowlevel
 from pydantic.fields import FieldInfo
 
 from .._checks import one_of, positive
-from .._errors import ConfigurationError, NotSent
+from .._errors import ConfigurationError
 from .._modules.description import ModuleDescription, describe, walk
 from .._modules.module import Module, forward_of, is_ours
 from .._prompting.coerce import match_keys
@@ -23,7 +23,7 @@ from .._prompting.shape import Shape
 from .._protocols import Json, ToolSpec
 from .._runtime.budget import within_deadline
 from .._runtime.invoke import arguments_for, invoke
-from .._runtime.loops import now, task_group
+from .._runtime.loops import now, to_the_end
 from .._runtime.scope import current, enter, threads_for
 from .._signature.fields import Field, check_type
 from .agent_run import current_action
@@ -166,23 +166,11 @@ class Tool:
             with within_deadline(current().accounts), anyio.move_on_after(self.timeout):
                 return await self._invoke(values)
             raise TimeoutError(f"{self.name} timed out after {self.timeout:g} s")
-        if current().offline:  # A dry run has got this far on cached replies.
-            raise NotSent({"model": self.name})
-        with within_deadline(current().accounts):
-            await anyio.lowlevel.checkpoint_if_cancelled()
-        results: list[Any] = []
-
-        async def run_to_the_end() -> None:
-            with anyio.CancelScope(shield=True):
-                results.append(await self._invoke(values))
-
-        # A shield alone does not stop asyncio's Task.cancel(); a task of its own does.
         started = now()
-        async with task_group() as group:
-            group.start_soon(run_to_the_end)
+        result = await to_the_end(functools.partial(self._invoke, values))
         if self.timeout and now() - started > self.timeout:
             _log.warning("%s has side effects, so it was left to run past its timeout", self.name)
-        return results[0]
+        return result
 
     async def _invoke(self, values: Mapping[str, Any]) -> Any:
         args, kwargs = arguments_for(self._positional, values)

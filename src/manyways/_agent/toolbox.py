@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from .._errors import ConfigurationError, PausedCall, is_permanent
@@ -15,6 +16,7 @@ from .._prompting.messages import describe_fields, show
 from .._prompting.shape import Shape, Verbatim
 from .._protocols import Json, ToolSpec
 from .._runtime.budget import ran_out
+from .._runtime.loops import to_the_end
 from .._runtime.scope import current, nearest_retriever
 from .._signature.fields import Field
 from .._text import error_text, shorten, trim
@@ -82,6 +84,12 @@ class Toolbox:
 
     async def run(self, output: dict[str, Any]) -> Any:
         """See ReAct.act."""
+        if self.has_side_effects(str(output.get("tool"))):
+            # Even if the call is cancelled meanwhile, `output` says how the side effect ended.
+            return await to_the_end(partial(self._run, output))
+        return await self._run(output)
+
+    async def _run(self, output: dict[str, Any]) -> Any:
         name, names = output.get("tool"), [spec.name for spec in self.specs]
         try:
             if name not in names:
@@ -135,6 +143,10 @@ class Toolbox:
             result = await tool.run(values)
         except Exception as error:
             if is_permanent(error) or ran_out(current().accounts, error):
+                raise
+            # Told of the error, the model would call the tool again, and the agent in it would
+            # start over. Resuming this agent carries that one on instead.
+            if action and any(run.has_acted for run in action.inner):
                 raise
             raise _Failed(error_text(error)) from None
         with contextlib.suppress(TypeError, ValueError):

@@ -52,6 +52,8 @@ class _InSections(click.Command):
     metavar="WHAT",
     help="If the program has changed: redo or keep the earlier results.",
 )
+@click.option("--approve", multiple=True, metavar="ID", help="Let this paused tool call run.")
+@click.option("--decline", multiple=True, metavar="ID", help="Go on without this paused call.")
 @click.option("--dry-run", is_flag=True, help="Only show the first prompt and the highest cost.")
 @click.option("--limit", type=COUNT, metavar="N", help="Run only the first N rows.")
 @click.option(

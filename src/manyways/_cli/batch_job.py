@@ -21,7 +21,7 @@ from .._protocols import Json
 from .._runtime.budget import Budget, spent
 from .._runtime.row import Row
 from .._runtime.scope import context, current
-from .._text import error_text
+from .._text import error_text, to_json
 from . import dry_run
 from .console import OUT_OF_BUDGET, ROWS_FAILED, say, stop_gently
 from .input_file import InputFile
@@ -42,6 +42,8 @@ class BatchJob:
     export_only: bool
     restart: bool
     on_change: OnChange
+    approve: Sequence[str]
+    decline: Sequence[str]
     dry_run: bool
     limit: int | None
     concurrency: int | None
@@ -152,6 +154,7 @@ class BatchJob:
             max_errors=self.max_errors,
             patience=self.patience,
             on_change=self.on_change,
+            decisions=dict.fromkeys(self.approve, True) | dict.fromkeys(self.decline, False),
             is_whole=self.limit is None,
         )
         failed, paused, out_of_budget = 0, 0, False
@@ -169,14 +172,16 @@ class BatchJob:
                         paused += 1
                         if paused <= _ERRORS_SHOWN:
                             say(f"Row {result.index} is paused. {result.error}")
+                            for call in result.error.calls:
+                                say(f"  {call.id}: {call.tool} {to_json(call.args):.300}")
                     elif result.error is not None:
                         failed += 1
                         if failed <= _ERRORS_SHOWN:
                             say(f"Row {result.index} failed: {error_text(result.error, 300)}")
         if paused:
             say(
-                f"The paused rows' calls and states are in {self.output}. Pass them to the "
-                "agent's resume method; running this command again leaves them paused."
+                f"The paused rows' calls are in {self.output}. Run the same command with "
+                "--approve ID or --decline ID for each."
             )
         if out_of_budget:
             say("The budget ran out. Run the same command to spend it again on the rest.")

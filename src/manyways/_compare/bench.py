@@ -15,7 +15,7 @@ from .._datasets.row_call import is_unreachable
 from .._datasets.usable import usable_rows
 from .._details import Call
 from .._engine.reward import RewardFn, check_function
-from .._modules.description import describe
+from .._modules.description import describe, refuse_side_effects
 from .._modules.module import Module
 from .._result import Result
 from .._runtime.bridge import call_in_progress
@@ -56,6 +56,9 @@ class Bench:
         whole_number("repeats", self.repeats)
         if self.metric is not None:
             check_function("metric", self.metric, "row, pred")
+        if len(self.variants) * self.repeats > 1:  # Each row is then run several times.
+            for module in self.variants.values():
+                refuse_side_effects(module)
         self.simulated = self._stand_in = not has_answering_model(*self.variants.values())
         self._rows: list[tuple[int, Row]] = []
         self._models: dict[str, None] = {}

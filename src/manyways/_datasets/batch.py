@@ -1,6 +1,7 @@
 """batch and as_completed."""
 
 import os
+from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -21,6 +22,7 @@ def as_completed(
     max_errors: int | None = None,
     patience: float = 600,
     on_change: OnChange = "error",
+    decisions: Mapping[str, bool | str | None] | None = None,
 ) -> AbstractAsyncContextManager[Items[Result]]:
     """Like `batch`, but yields each result as it finishes, and holds only the rows in flight.
 
@@ -41,9 +43,21 @@ def as_completed(
         patience: The seconds to wait for a provider's outage to end before stopping.
         on_change: What to do with saved rows if the program has changed since: "error" raises
             `ConfigurationError`, "redo" runs them again, and "keep" keeps them.
+        decisions: Continues the checkpoint's paused rows. It is as for `ReAct.resume`, except that
+            it approves each call only once, however often the batch is run.
     """
     return run(
-        Job(module, rows, concurrency, checkpoint, progress, max_errors, patience, on_change)
+        Job(
+            module,
+            rows,
+            concurrency,
+            checkpoint,
+            progress,
+            max_errors,
+            patience,
+            on_change,
+            decisions,
+        )
     )
 
 
@@ -57,6 +71,7 @@ async def batch(
     max_errors: int | None = None,
     patience: float = 600,
     on_change: OnChange = "error",
+    decisions: Mapping[str, bool | str | None] | None = None,
 ) -> list[Result]:
     """Run a module on each row, and return one result for each, in input order.
 
@@ -77,9 +92,21 @@ async def batch(
         patience: The seconds to wait for a provider's outage to end before stopping.
         on_change: What to do with saved rows if the program has changed since: "error" raises
             `ConfigurationError`, "redo" runs them again, and "keep" keeps them.
+        decisions: Continues the checkpoint's paused rows. It is as for `ReAct.resume`, except that
+            it approves each call only once, however often the batch is run.
     """
     return await collect(
-        Job(module, rows, concurrency, checkpoint, progress, max_errors, patience, on_change)
+        Job(
+            module,
+            rows,
+            concurrency,
+            checkpoint,
+            progress,
+            max_errors,
+            patience,
+            on_change,
+            decisions,
+        )
     )
 
 

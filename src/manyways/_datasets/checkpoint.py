@@ -20,6 +20,12 @@ from typing import NamedTuple, Self
 import anyio
 import anyio.to_thread
 
+from .._agent.agent_run import new_id
+from .._agent.react import ReAct
+from .._agent.records import Record, RowRuns
+from .._agent.state import Decisions, from_state
+from .._details import details
+from .._errors import Error
 from .._modules.description import describe
 from .._modules.module import Module
 from .._protocols import Json
@@ -40,8 +46,8 @@ class _Saved(NamedTuple):
     offset: int
     # The program that finished the row, if one did.
     program: str | None
-    # Whether it is worth keeping when its row is gone.
-    is_paid_for: bool
+    # Whether its agent has had a side effect or is paused, so that the row must not start over.
+    has_run: bool
 
 
 @dataclass(slots=True)
@@ -135,11 +141,44 @@ class Checkpoint:
             return None
         return from_line(line, entry.index, row, self._rebuilder)
 
-    async def save(self, entry: Entry, result: Result) -> Result:
+    def runs_of(self, entry: Entry, decisions: Decisions) -> RowRuns:
+        """What the row's agents need in order to go on from where they were."""
+        line = entry.line or {}
+        state = line["paused"]["state"] if "paused" in line else line.get("state")
+        earlier = line.get("run") or (state and from_state(state).record)
+        runs = RowRuns(earlier or new_id(), not earlier, state, decisions)
+        if not earlier:
+            runs.before_first_save = functools.partial(self._begin, entry, runs)
+        return runs
+
+    async def was_continued(self, entry: Entry) -> bool:
+        """Whether someone has resumed a paused row since its line was written."""
+        assert entry.line is not None
+        state = from_state(entry.line["paused"]["state"])
+        agents = [part for part in self.fingerprint.inventory.parts if isinstance(part, ReAct)]
+        for location in {agent.store for agent in agents} or {None}:
+            if await Record(location, state.record).stored_revision() > state.revision:
+                return True
+        return False
+
+    async def save(self, entry: Entry, result: Result, runs: RowRuns | None = None) -> Result:
+        line = to_line(result, entry.recorded, self.fingerprint.name)
+        if runs and (runs.has_acted or not (runs.is_new or is_done(line))):
+            line["run"] = runs.id
+            state = (details(result.error).state if result.error else None) or runs.state
+            if state and not (is_done(line) or "paused" in line):
+                line["state"] = state
         # The write does not wait, so no cancellation can lose a finished row.
-        self._append(entry, to_line(result, entry.recorded, self.fingerprint.name))
+        self._append(entry, line)
         await self._journal.commit()
         return replace(result, program=self.fingerprint.name)
+
+    async def _begin(self, entry: Entry, runs: RowRuns) -> None:
+        """After a kill, this line is all that leads from the row to its agents' saved steps."""
+        unfinished = Result(index=entry.index, inputs={}, error=Error("The row did not finish."))
+        line = to_line(unfinished, entry.recorded, self.fingerprint.name)
+        self._append(entry, line | {"run": runs.id})
+        await self._journal.commit()
 
     def tidy(self, *, rest_is_gone: bool) -> None:
         """Leave one line for each position. `rest_is_gone` if the input has no other rows."""
@@ -152,7 +191,7 @@ class Checkpoint:
             is_taken = index < len(self._offsets) and self._offsets[index] >= 0
             if not (is_taken or rest_is_gone):
                 placed.add(saved.offset)
-            elif saved.is_paid_for:
+            elif saved.program or saved.has_run:
                 displaced.append(row_id)
         is_outdated = bool(self._same - {self.fingerprint.name})
         if self._read_only or (len(placed) == self._count and not is_outdated):
@@ -198,7 +237,7 @@ class Checkpoint:
                 continue
             row_id: RowId = line["id" if "id" in line else "index"]
             program = names.setdefault(line["program"], line["program"]) if is_done(line) else None
-            self._saved[row_id] = _Saved(offset, program, bool(program) or "paused" in line)
+            self._saved[row_id] = _Saved(offset, program, _has_run(line))
             self._positions[row_id] = line["index"]
             self._entries.update(line.get("programs", ()))
             self._note_columns(line)
@@ -228,7 +267,14 @@ class Checkpoint:
             raise changed_program(
                 f"it made {sum(others.values()):,} of the rows in {self._journal.path}", changes
             )
-        stale = [row_id for row_id, saved in self._saved.items() if saved.program in others]
+        outdated = {key: each for key, each in self._saved.items() if each.program in others}
+        stale = [row_id for row_id, saved in outdated.items() if not saved.has_run]
+        if len(stale) < len(outdated):
+            warnings.warn(
+                f"{len(outdated) - len(stale):,} rows are not run again, since their agent has had "
+                "side effects. To repeat those too, start over.",
+                stacklevel=2,
+            )
         offsets = [self._saved.pop(row_id).offset for row_id in stale]
         for row_id in stale:
             del self._positions[row_id]
@@ -250,7 +296,7 @@ class Checkpoint:
             line = parse_line(text) if text.endswith(_DISPLACED) else None
             if line is None or line["id"] in self._saved:
                 continue
-            if "paused" in line or self.fingerprint.name == line["program"]:
+            if _has_run(line) or self.fingerprint.name == line["program"]:
                 self._displaced[line["id"]] = line
                 self._positions[line["id"]] = -1
                 self._note_columns(line)
@@ -299,6 +345,10 @@ class Checkpoint:
                 "again.",
                 stacklevel=2,
             )
+
+
+def _has_run(line: Json) -> bool:
+    return "run" in line or "paused" in line
 
 
 def _forget_displaced(path: Path) -> None:

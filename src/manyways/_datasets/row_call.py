@@ -1,14 +1,17 @@
 """One row: calling a module on it, scoring it, and what its error says of the other rows."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from .._agent.records import RowRuns
 from .._details import Details, details, with_details
 from .._engine.reward import RewardFn, score
 from .._errors import (
     Abort,
     AuthenticationError,
     BudgetExceeded,
+    InProgress,
     InputError,
     LMError,
     ParseError,
@@ -28,13 +31,18 @@ from .inputs import inputs_from
 
 
 async def call_row(
-    module: Module, fields: Mapping[str, Field] | None, index: int, row: Row
+    module: Module,
+    fields: Mapping[str, Field] | None,
+    index: int,
+    row: Row,
+    runs: RowRuns | None = None,
 ) -> Result:
     started = now()
     read: set[str] = set()
     try:
-        with enter(row=row, columns_read=read):
-            pred = await module.acall(**inputs_from(row, fields))
+        async with runs.active() if runs else contextlib.nullcontext():
+            with enter(row=row, columns_read=read):
+                pred = await module.acall(**inputs_from(row, fields))
     except Exception as error:
         return _result(index, row, started, details(error), error=error, columns_read=read)
     # Whatever its last step says, a row that the budget touched is worth running again.
@@ -57,8 +65,8 @@ async def score_row(metric: RewardFn, row: Mapping[str, object], pred: Predictio
 
 def fails_every_row(error: Exception) -> bool:
     """Whether retrying cannot fix the error, and it is not a matter of this row alone."""
-    own = isinstance(error, Abort | Paused | QueueFullError | InputError) or is_forbidden(error)
-    return is_permanent(error) and not own
+    own = isinstance(error, Abort | Paused | InProgress | QueueFullError | InputError)
+    return is_permanent(error) and not own and not is_forbidden(error)
 
 
 def gave_no_verdict(error: Exception) -> bool:

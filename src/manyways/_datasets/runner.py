@@ -12,10 +12,13 @@ import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
+from .._agent.records import RowRuns
+from .._agent.state import Decisions, check_decisions
 from .._checks import number, one_of, whole_number
 from .._details import Call
 from .._errors import (
     BudgetExceeded,
+    ConfigurationError,
     Error,
     InputError,
     LMTimeoutError,
@@ -57,13 +60,14 @@ class Job:
     max_errors: int | None = None
     patience: float = PATIENCE
     on_change: OnChange = "error"
+    decisions: Decisions | None = None
     # For callers that know more than the rows do, or have more to do for each row.
     unit: str = "rows"
     # Whether these are all the rows that there are, so that saved ones beyond them are outdated.
     is_whole: bool = False
     then: Callable[[Result], Awaitable[Result]] | None = None
     # In place of `call_row`, for rows that run somewhere else.
-    call: Callable[[int, Row], Awaitable[Result]] | None = None
+    call: Callable[[int, Row, RowRuns | None], Awaitable[Result]] | None = None
     # Whether a row has succeeded in another part of the same job.
     proven: Callable[[], bool] = lambda: False
     # Closing it starts no more rows. Stopping it ends the run after a short grace.
@@ -84,6 +88,10 @@ class _Runner:
             whole_number("max_errors", job.max_errors, least=0)
         one_of("progress", job.progress, (None, True, False))
         check_on_change(job.on_change)
+        self._decisions = {} if job.decisions is None else job.decisions
+        check_decisions(self._decisions)
+        if self._decisions and job.checkpoint is None:
+            raise ConfigurationError("decisions needs the checkpoint that holds the paused rows.")
         self._source = Source(job.rows, required_inputs(self._module))
         self._send, self._receive = anyio.create_memory_object_stream[Result](math.inf)
         self._backlog, self._rank = job.backlog, Rank(current().rank, on_unpark=lambda: None)
@@ -182,7 +190,8 @@ class _Runner:
             if not self._backlog.waiting:
                 return
             entry, restored = self._look_up(index, row)
-            if restored and not self._job.then:  # a task for each would make a resume slow
+            # A task for each would make a resume slow.
+            if restored and not restored.error and not self._job.then:
                 self._deliver(restored)
                 if index % _RESTORED_IN_A_ROW == 0:
                     await anyio.lowlevel.checkpoint()
@@ -205,7 +214,8 @@ class _Runner:
         calls = self._calls[index] = []
         try:
             with enter(ledgers=(*current().ledgers, calls)):
-                result = result or await self._run_row(index, row, entry)
+                if result is None or await self._can_go_on(result, entry):
+                    result = await self._run_row(index, row, entry)
                 try:
                     if self._job.then:
                         result = await self._job.then(result)
@@ -221,15 +231,25 @@ class _Runner:
             # A row that did not finish has no result, but its requests were still made.
             self._progress.spent(call.usage for call in self._calls.pop(index))
 
+    async def _can_go_on(self, restored: Result, entry: Entry | None) -> bool:
+        """Whether it is a paused row that has a decision, or that someone has resumed."""
+        if not (isinstance(restored.error, Paused) and self._checkpoint and entry):
+            return False
+        if any(self._decisions.get(call.id) is not None for call in restored.error.calls):
+            return True
+        return await self._checkpoint.was_continued(entry)
+
     async def _run_row(self, index: int, row: Row | InputError, entry: Entry | None) -> Result:
+        checkpoint = self._checkpoint
+        runs = checkpoint.runs_of(entry, self._decisions) if checkpoint and entry else None
         if isinstance(row, InputError):
             result = Result(index=index, inputs={}, error=row)
         else:
-            result = await self._call(index, row)
+            result = await self._call(index, row, runs)
         if result.error and fails_every_row(result.error):
             raise result.error
-        if self._checkpoint and entry:
-            return await self._checkpoint.save(entry, result)
+        if checkpoint and entry:
+            return await checkpoint.save(entry, result, runs)
         return result
 
     def _deliver(self, result: Result) -> None:

@@ -65,7 +65,8 @@ class Limits:
         _limiters[self] = limiter
 
     def _redis_store(self) -> Store:
-        from .shared.redis import RedisStore, Url
+        from .._runtime.redis import Url
+        from .shared.redis import RedisStore
 
         instance_of("shared", self.shared, str, "a URL, such as 'redis://localhost:6379'")
         url = vars(self)["shared"] = Url(self.shared)

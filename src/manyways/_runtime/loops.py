@@ -172,3 +172,17 @@ async def task_group() -> AsyncIterator[Group]:
         first = group.exit
     if first is not None:
         raise first
+
+
+async def to_the_end(function: Callable[[], Awaitable[T]]) -> T:
+    """Run something that no cancellation may interrupt."""
+    results: list[T] = []
+
+    async def run() -> None:
+        with anyio.CancelScope(shield=True):
+            results.append(await function())
+
+    # A shield alone does not stop asyncio's Task.cancel(); a task of its own does.
+    async with task_group() as group:
+        group.start_soon(run)
+    return results[0]

@@ -12,6 +12,7 @@ from .._errors import (
     ConfigurationError,
     ContextWindowError,
     Error,
+    InProgress,
     InputError,
     LMError,
     LMTimeoutError,
@@ -72,9 +73,10 @@ def refusal_for(error: Exception) -> Refusal:
         wait = getattr(error, "retry_after", None) or 1
         refusal.headers["retry-after"] = str(math.ceil(wait))
         usage = details(error).usage
-        if usage.prompt_tokens or usage.unmetered:  # A retry would pay for that work again.
+        # A retry would pay for that work again, or repeat what it did.
+        if usage.prompt_tokens or usage.unmetered or details(error).side_effects:
             refusal.headers["x-should-retry"] = "false"
-    if not isinstance(error, InputError | QueueFullError):
+    if not isinstance(error, InputError | QueueFullError | InProgress):
         _tell_owner(refusal, error)
     return refusal
 
@@ -85,6 +87,8 @@ def _translate(error: Exception) -> Refusal:
             return Refusal(400, "invalid_input", str(error))
         case ContextWindowError():
             return Refusal(400, "context_length_exceeded", "The prompt is too long for the model.")
+        case InProgress():
+            return Refusal(409, "in_progress", "This run is being continued. Ask again later.")
         case QueueFullError():
             return overloaded()
         case RateLimitError(permanent=False):

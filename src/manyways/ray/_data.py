@@ -9,6 +9,7 @@ import anyio
 import pyarrow  # type: ignore[import-untyped]
 import ray.data
 
+from .._agent.records import RowRuns
 from .._datasets.batch import collect
 from .._datasets.inputs import required_inputs
 from .._datasets.runner import Job
@@ -86,6 +87,7 @@ class Manyways:
         self._worker, self._counts = Worker(packed), ray.get_actor(counts)
         self._columns = Columns(self._worker.module)
         self._concurrency, self._slots = concurrency, anyio.Semaphore(concurrency)
+        self._job = counts
         self._proven = False
 
     def __call__(self, table: pyarrow.Table) -> pyarrow.Table:
@@ -95,15 +97,16 @@ class Manyways:
         # Ray would retry for ever, and pay each time, a block that kills its actor.
         tries: Any = ray.get(self._counts.begin.remote(key))
         if tries <= TRIES:
-            results = self._run(rows)
+            results = self._run(rows, key)
         else:
             results = [Result(index=0, inputs=row, error=lost()) for row in rows]
         self._counts.end.remote(key)
         return self._columns.added_to(table, results)
 
-    def _run(self, rows: list[dict[str, Any]]) -> list[Result]:
+    def _run(self, rows: list[dict[str, Any]], key: str) -> list[Result]:
         job = Job(self._worker.module, rows, self._concurrency, progress=False)
-        job.call, job.proven = self._call, lambda: self._proven
+        job.call = partial(self._call, key)
+        job.proven = lambda: self._proven
         try:
             return block(partial(collect, job))
         except Exception as error:
@@ -111,8 +114,10 @@ class Manyways:
                 vars(error).pop(name, None)
             raise
 
-    async def _call(self, index: int, row: Row) -> Result:
+    async def _call(self, key: str, index: int, row: Row, _: RowRuns | None) -> Result:
+        # If Ray runs this block again, its agents go on from their saved steps.
+        runs = RowRuns(f"{self._job} {key} {index}")
         async with self._slots:
-            result = await self._worker.call(index, row)
+            result = await self._worker.call(index, row, runs)
         self._proven |= result.error is None
         return result

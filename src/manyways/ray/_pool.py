@@ -16,8 +16,10 @@ import ray
 from ray import cloudpickle
 
 from .. import _errors
+from .._agent.records import RowRuns
 from .._datasets.journal import encode_line
 from .._datasets.lines import from_line, to_line
+from .._details import add_details, details
 from .._errors import ConfigurationError
 from .._modules.description import describe
 from .._modules.module import Module
@@ -39,18 +41,29 @@ class _Failure(NamedTuple):
     message: str
     base: type[Exception]
     traits: dict[str, Any]
+    state: dict[str, Any] | None
 
     @classmethod
     def of(cls, error: Exception) -> "_Failure":
         ours = (kind for kind in type(error).__mro__ if vars(_errors).get(kind.__name__) is kind)
         traits = {k: getattr(error, k, None) for k in ("permanent", "status")}
-        return cls(type(error).__name__, str(error), next(ours, Exception), traits)
+        return cls(
+            type(error).__name__, str(error), next(ours, Exception), traits, details(error).state
+        )
 
     def error(self) -> Exception:
         kind = self.base if self.name == self.base.__name__ else type(self.name, (self.base,), {})
         error: Exception = kind(self.message)
         vars(error).update(self.traits)
+        add_details(error, state=self.state)
         return error
+
+
+class _Outcome(NamedTuple):
+    line: bytes
+    failure: _Failure | None
+    throttled: int
+    has_acted: bool
 
 
 class RowActor:
@@ -65,10 +78,11 @@ class RowActor:
     async def problem(self) -> str | None:
         return self._problem
 
-    async def line_for(self, index: int, row: Row) -> tuple[bytes, _Failure | None, int]:
-        result = await self._worker.call(index, row)
+    async def run(self, index: int, row: Row, runs: RowRuns | None) -> _Outcome:
+        result = await self._worker.call(index, row, runs)
         failure = None if result.error is None else _Failure.of(result.error)
-        return encode_line(to_line(result, {}, "")), failure, result.throttled
+        line = encode_line(to_line(result, {}, ""))
+        return _Outcome(line, failure, result.throttled, bool(runs and runs.has_acted))
 
 
 class Pool:
@@ -77,21 +91,31 @@ class Pool:
         self._suspect = anyio.Lock()
         self._rebuilder = Rebuilder(describe(module).outputs)
 
-    async def call(self, index: int, row: Row) -> Result:
+    async def call(self, index: int, row: Row, runs: RowRuns | None) -> Result:
+        # An actor cannot write to the checkpoint, so the row's id goes there before it starts.
+        if runs and runs.before_first_save:
+            await runs.before_first_save()
+        sent = runs and RowRuns(runs.id, state=runs.state, decisions=runs.decisions)
         for tried in range(TRIES):
             try:
                 # One suspect at a time, so that a row which kills its actor takes no other along.
                 async with self._suspect if tried > 1 else contextlib.nullcontext():
-                    return self._result(index, row, *await self._send(index, row))
+                    outcome = await self._send(index, row, sent)
             except _LOST:
                 continue
+            if runs:
+                runs.has_acted = outcome.has_acted
+                runs.is_new = runs.is_new and not tried
+            return self._result(index, row, outcome)
+        if runs:
+            runs.is_new = False
         return Result(index=index, inputs=row, error=lost())
 
-    async def _send(self, index: int, row: Row) -> Any:
+    async def _send(self, index: int, row: Row, runs: RowRuns | None) -> Any:
         actor = min(self._busy, key=self._busy.__getitem__)
         self._busy[actor] += 1
         try:
-            return await actor.line_for.remote(index, row)
+            return await actor.run.remote(index, row, runs)
         except _LOST:
             # Wait until it is back, so that one death costs a row one try.
             await actor.problem.options(max_task_retries=-1).remote()
@@ -99,9 +123,8 @@ class Pool:
         finally:
             self._busy[actor] -= 1
 
-    def _result(
-        self, index: int, row: Row, line: bytes, failure: _Failure | None, throttled: int
-    ) -> Result:
+    def _result(self, index: int, row: Row, outcome: _Outcome) -> Result:
+        line, failure, throttled, _ = outcome
         result = from_line(json.loads(line), index, row, self._rebuilder)
         # A pause is in the line itself, with its calls and its state.
         error = result.error or (failure.error() if failure else None)

@@ -2,12 +2,15 @@
 
 import pickle
 
+import ray
 from ray import cloudpickle
 
+from .._agent.react import ReAct
+from .._agent.records import RowRuns
 from .._datasets.row_call import call_row
 from .._errors import ConfigurationError, Error
 from .._limits.limits import pickled_into
-from .._modules.description import describe
+from .._modules.description import describe, walk
 from .._modules.module import Module
 from .._result import Result
 from .._runtime.budget import Budget
@@ -31,6 +34,7 @@ def pack(module: Module) -> bytes:
             "A budget is counted in one process, so it cannot cap a job on Ray. Bound the job by "
             "its rows and max_tokens, or run it without Ray."
         )
+    _check_stores(module)
     settings = {"lm": ambient_lm(), "retriever": nearest_retriever(), "cache": current().cache}
     try:
         with pickled_into(store_for):
@@ -43,6 +47,19 @@ def pack(module: Module) -> bytes:
     return packed
 
 
+def _check_stores(module: Module) -> None:
+    """A row may be run again on another machine, which must find what its agent has done."""
+    if sum(node["Alive"] for node in ray.nodes()) < 2:  # type: ignore[no-untyped-call]
+        return
+    for found in walk(module):
+        is_local = isinstance(found.part, ReAct) and "://" not in (found.part.store or "")
+        if is_local and any(each.description.side_effects for each in walk(found.part)):
+            raise ConfigurationError(
+                "On several machines, an agent with side effects needs a store that they all "
+                "reach. Pass ReAct(..., store='redis://...')."
+            )
+
+
 class Worker:
     def __init__(self, packed: bytes, patience: float = PATIENCE) -> None:
         self.module, self._settings = pickle.loads(packed)
@@ -50,6 +67,6 @@ class Worker:
         # Never closed: an actor cannot know that no rows are to come, so it does not speculate.
         self._backlog = Backlog(patience=patience)
 
-    async def call(self, index: int, row: Row) -> Result:
+    async def call(self, index: int, row: Row, runs: RowRuns | None) -> Result:
         with context(**self._settings), enter(backlog=self._backlog):
-            return await call_row(self.module, self._fields, index, row)
+            return await call_row(self.module, self._fields, index, row, runs)
