@@ -1,4 +1,7 @@
-"""Fail if a public name or argument in public_api.txt is gone. `--update` rewrites that file."""
+"""Fail if a public name or argument in public_api.txt is gone, so that none goes by accident.
+
+To remove one on purpose, put the upgrade step in the changelog and run this with `--update`.
+"""
 
 import argparse
 import re

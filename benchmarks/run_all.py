@@ -9,7 +9,7 @@ HERE = Path(__file__).parent
 NAMES = (
     *("latency", "spending", "throughput", "cpu", "startup", "local_model", "quota"),
     *("shared_quota", "datasets_at_scale", "ray_job", "soak", "gsm8k"),
-    *("against_release", "dollars", "racing", "batch_api", "big_batches", "weather"),
+    *("against_release", "dollars", "racing", "batch_api", "caps", "big_batches", "weather"),
     *("drafts", "votes", "trees", "pools", "tuning", "peers", "server"),
 )
 ON_POOLS = ("pools", "tuning", "peers")

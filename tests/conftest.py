@@ -59,9 +59,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(group))
 
 
-@pytest.fixture(params=["asyncio", "trio", pytest.param("uvloop", marks=pytest.mark.slow)])
+@pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
-    return ("asyncio", {"use_uvloop": True}) if request.param == "uvloop" else request.param
+    return request.param
 
 
 @pytest.fixture(autouse=True)

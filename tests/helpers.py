@@ -60,6 +60,14 @@ def virtual_clock(request):
     return request.param, virtual_options(request.param)
 
 
+@pytest.fixture(
+    params=["asyncio", "trio", pytest.param("uvloop", marks=pytest.mark.slow)], name="anyio_backend"
+)
+def every_loop(request):
+    """Import this into a module that tests sockets or threads, which uvloop does its own way."""
+    return ("asyncio", {"use_uvloop": True}) if request.param == "uvloop" else request.param
+
+
 class Stopwatch:
     def __init__(self):
         self.start = anyio.current_time()

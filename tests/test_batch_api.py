@@ -209,8 +209,9 @@ def test_ctrl_c_says_that_the_job_goes_on_and_the_bar_shows_it(tmp_path):
     assert (len(stored(tmp_path)), "Traceback" in said) == (1, False)
 
 
-def test_the_stored_sample_is_picked_up(tmp_path, respx_mock):
-    folder = shutil.copytree(Path(__file__).parent / "frozen/batch-jobs-v1", tmp_path / "jobs")
+@pytest.mark.parametrize("sample", ["batch-jobs-v1", "batch-jobs-v2"])
+def test_the_stored_sample_is_picked_up(sample, tmp_path, respx_mock):
+    folder = shutil.copytree(Path(__file__).parent / "frozen" / sample, tmp_path / "jobs")
     (entry,) = json.loads(next(folder.iterdir()).read_text())["entries"]
     reply = {"choices": [{"message": {"content": '{"answer": "kept"}'}}]}
     line = {"custom_id": entry, "response": {"status_code": 200, "body": reply}}

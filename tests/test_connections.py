@@ -8,7 +8,11 @@ import anyio
 import anyio.streams.buffered
 import httpx
 import pytest
-from helpers import qa, server_tls
+from helpers import (
+    every_loop,  # noqa: F401
+    qa,
+    server_tls,
+)
 
 import manyways as mw
 from manyways.testing import Simulator

@@ -8,7 +8,14 @@ import threading
 
 import anyio
 import pytest
-from helpers import as_number, gather, qa, statuses, use
+from helpers import (
+    as_number,
+    every_loop,  # noqa: F401
+    gather,
+    qa,
+    statuses,
+    use,
+)
 
 import manyways as mw
 import manyways.blocking as blocking

@@ -34,12 +34,20 @@ class BriefColour(mw.Signature):
 COLOURS = {"red", "green", "blue"}
 
 
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
 @pytest.fixture(autouse=True)
 def configured(real_lm):
     mw.configure(lm=real_lm)
 
 
-async def test_best_of_n_streams_and_cancels():
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_best_of_n_streams_and_cancels(
+    anyio_backend,
+):
     pred = await mw.BestOfN(mw.Predict(Colour), 8, lambda args, pred: 1, 1)("grass")
     details = mw.details(pred)
     assert (pred.colour in COLOURS, details.stop_reason) == (True, "threshold")
@@ -149,7 +157,6 @@ async def test_chat_and_its_drafts():
     ],
     ids=["vote", "tournament", "cascade", "aggregate", "tree"],
 )
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_the_other_strategies(build, anyio_backend):
+async def test_the_other_strategies(build):
     pred = await build(mw.Predict(Colour), mw.Judge("It is the true colour."))("grass")
     assert pred.colour in COLOURS

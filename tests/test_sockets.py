@@ -11,7 +11,13 @@ from urllib.parse import urlsplit
 
 import anyio
 import pytest
-from helpers import gather, passes, qa, server_tls
+from helpers import (
+    every_loop,  # noqa: F401
+    gather,
+    passes,
+    qa,
+    server_tls,
+)
 
 import manyways as mw
 from manyways.testing import FakeLM, Fault, Simulator

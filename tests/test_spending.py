@@ -13,6 +13,7 @@ from helpers import (
     timed,
     use,
     virtual_clock,  # noqa: F401
+    virtual_options,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -64,7 +65,8 @@ def nested(concurrency):
     ],
 )
 @pytest.mark.slow
-async def test_a_saturated_service_pays_what_the_sequential_run_pays(build, limits):
+@pytest.mark.parametrize("anyio_backend", [("asyncio", virtual_options("asyncio"))], ids=[""])
+async def test_a_saturated_service_pays_what_the_sequential_run_pays(build, limits, anyio_backend):
     spent = []
     for concurrency in 1, 8:
         lm = lottery(0.5, limits=mw.Limits(**limits))

@@ -75,6 +75,8 @@ class Produced:
     lm: Model
     inputs: Mapping[str, Any]
     outputs: Mapping[str, Any]
+    # The ids of the attempts that it ran within.
+    rollout: tuple[int, ...] = ()
 
 
 @dataclass(slots=True, kw_only=True)

@@ -126,6 +126,9 @@ class Critic:
                     name = f"{name}_{len(steps) + 1}"
                 steps[key] = name, []
             steps[key][1].append(produced)
+        # In the order of arrival, the same attempts would give another prompt, and miss the cache.
+        for _, runs in steps.values():
+            runs.sort(key=lambda run: run.rollout)
         return steps
 
     def _report(

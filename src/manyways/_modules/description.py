@@ -27,7 +27,7 @@ class ModuleDescription:
         outputs: Its outputs by name, where they are known.
         children: The modules, tools and `Attempts` that it holds, by name.
         models: The models that it holds itself.
-        settings: What decides its answers. A checkpoint warns when any of it changes.
+        settings: What decides its answers. A checkpoint notices when any of it changes.
         side_effects: The names of its own actions that must not be repeated.
         requests: The most requests that one call makes itself, apart from its children's.
         runs: The most times that one call runs each child, or None if that is not known.
