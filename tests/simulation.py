@@ -7,6 +7,7 @@ compared with. To run many seeds, or one again:
 """
 
 import contextlib
+import functools
 import json
 import logging
 import random
@@ -112,6 +113,11 @@ def approves(answer, check):
     return roll(answer, check, sides=3) > 0
 
 
+@functools.cache
+def predictor(version):
+    return mw.ChainOfThought("question -> answer", instructions=f"Version {version}.")
+
+
 class Program:
     """A random nest of strategies. It can be built again after an edit, or for a healthy run."""
 
@@ -134,7 +140,7 @@ class Program:
         return mw.Judge(*CHECKS) if self.uses_judge else by_truth
 
     def plain(self):
-        return mw.ChainOfThought("question -> answer", instructions=f"Version {self.version}.")
+        return predictor(self.version)
 
     def build(self):
         chance, module = random.Random(self.seed), self.plain()
@@ -275,10 +281,12 @@ class World:
         bill, cost = self.provider.bill, self.provider.cost
         answered = [line for line in bill if line[0].status == "answered"]
         tokens = sum(line[0].tokens or line[1] + line[2] for line in bill)
+        # A cap may be passed by the error in estimating one prompt.
+        error = max((prompt for _, prompt, _ in bill), default=0) / 2
         if budget.cost is not None:
-            assert cost(bill) <= budget.cost * 1.02, "the bill passed its cap"
+            assert cost(bill) <= budget.cost + cost([(None, error, 0)]), "the bill passed its cap"
         if budget.tokens is not None:
-            assert tokens <= budget.tokens, "the tokens passed their cap"
+            assert tokens <= budget.tokens + error, "the tokens passed their cap"
         if budget.requests is not None:
             assert len(bill) <= budget.requests, "the requests passed their cap"
         # A reply that arrives just as its call is cancelled is billed, and is never read.
