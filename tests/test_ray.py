@@ -1,15 +1,19 @@
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import anyio
 import pydantic
 import pytest
 from helpers import qa, use
+from refund_worker import FatalTill, Till
+from refund_worker import reply as pay_each_order
 from test_cli import Shell
 
 import manyways as mw
@@ -43,6 +47,15 @@ async def with_pid(question):
         os._exit(1)
     pred = await mw.Predict("question -> answer")(f"{{question}} {{os.getpid()}}")
     return mw.Prediction(answer=pred.answer.split()[0])
+"""
+
+REFUNDS = """
+import manyways as mw
+from refund_worker import FatalTill
+
+tool = mw.Tool(FatalTill({folder!r}).pay, side_effects=True)
+lm = mw.LM("vllm/own", base_url="{url}")
+agent = mw.ReAct("question -> answer", tools=[tool], lm=lm, store={folder!r} + "/runs.sqlite")
 """
 
 
@@ -89,8 +102,8 @@ def test_an_actor_waits_out_an_outage_only_for_the_patience_that_it_was_given():
 
     use(lambda request: Fault("server_error") if request.index else {"answer": "a"}, max_retries=0)
     actor = RowActor(pickle.dumps((qa(), {})), [], patience=0)
-    _, first, _ = anyio.run(actor.line_for, 0, Row(question="q"))
-    _, second, _ = anyio.run(actor.line_for, 1, Row(question="r"))
+    first = anyio.run(actor.run, 0, Row(question="q"), None).failure
+    second = anyio.run(actor.run, 1, Row(question="r"), None).failure
     assert first is None
     assert "after 0 s of an outage" in second.message
 
@@ -171,6 +184,28 @@ def test_an_actor_killed_half_way_leaves_every_row_exactly_once(ray):
     assert 500 < len(sim.requests) <= 500 + 4 * 32
 
 
+@pytest.mark.release
+def test_a_block_that_is_run_again_pays_nothing_twice(ray, tmp_path):
+    orders = [*map(str, range(100)), "fatal", *["same"] * 99]
+    tool = mw.Tool(FatalTill(tmp_path).pay, side_effects=True)
+    agent = mw.ReAct("question -> answer", tools=[tool], store=tmp_path / "runs.sqlite")
+    with Simulator(replies=pay_each_order) as sim, mw.context(lm=sim.lm()):
+        rows = questions(ray, orders, blocks=1)
+        done = mw.ray.map_rows(agent, rows, concurrency=4, actors=1).take_all()
+    assert Counter(row["Question"] for row in done) == Counter(orders)
+    check_payments(Till(tmp_path), [(row["Question"], row["error"]) for row in done])
+
+
+def check_payments(till, rows):
+    """Each row has paid once, but for the few that were cut off, which may not have paid."""
+    finished = Counter(order for order, error in rows if error is None)
+    stopped = Counter(order for order, error in rows if error)
+    paused = "Paused: The agent is waiting for a decision on: pay (interrupted)."
+    assert {error for _, error in rows} == {None, paused}
+    assert finished <= till.orders() <= finished + stopped
+    assert (till.orders()["fatal"], stopped["fatal"], stopped.total() <= 4) == (1, 1, True)
+
+
 def test_a_block_that_kills_its_actor_is_not_tried_for_ever(ray):
     (row,) = mw.ray.map_rows(lambda question: os._exit(1), questions(ray, "a"), actors=1).take_all()
     assert "died on each of 4 tries" in row["error"]
@@ -182,6 +217,15 @@ def test_workers_use_their_own_key_and_a_bad_one_stops_the_job(ray, monkeypatch)
         lm = mw.LM("m", api_key="the-drivers-key")
         with pytest.raises(Exception, match=r"AuthenticationError.*\[redacted\]\?"):
             mw.ray.map_rows(qa(lm=lm), questions(ray, "a"), actors=1).materialize()
+
+
+def test_several_nodes_need_a_store_that_they_share(ray, tmp_path, monkeypatch):
+    rows = questions(ray, "a")
+    agent = mw.ReAct("question -> answer", tools=[mw.Tool(Till(tmp_path).pay, side_effects=True)])
+    nodes = ray.nodes() * 2
+    monkeypatch.setattr(ray, "nodes", lambda: nodes)
+    with pytest.raises(mw.ConfigurationError, match="needs a store that they all reach"):
+        mw.ray.map_rows(agent, rows)
 
 
 def test_mistakes_are_named_before_anything_runs(ray):
@@ -251,6 +295,19 @@ def test_the_command_outlives_an_actor_and_can_be_interrupted(shell):
     assert (len(shell.lines()) > 60, {line["error"] for line in shell.lines()}) == (True, {None})
     assert shell.spawn(program="code/job.py:with_pid")[0] == 0
     assert (shell.answers(), len(shell.sim.requests) <= 400 + 2 * 4) == (texts, True)
+
+
+def test_the_command_pays_nothing_twice_when_an_actor_is_killed(shell):
+    orders = [*map(str, range(100)), "fatal", *map(str, range(100, 199))]
+    shell.rows(*orders)
+    with Simulator(replies=pay_each_order) as sim:
+        program = REFUNDS.format(folder=str(shell.folder), url=sim.url)
+        (shell.folder / "refunds.py").write_text(program)
+        shutil.copy(Path(__file__).with_name("refund_worker.py"), shell.folder)
+        options = "--ray", "--actors", "1", "--concurrency", "4"
+        assert shell.spawn(*options, program="refunds.py:agent")[0] == 1
+    errors = [line["error"] for line in shell.lines()]
+    check_payments(Till(shell.folder), list(zip(orders, errors, strict=True)))
 
 
 def test_a_row_that_kills_its_actor_fails_alone(shell):

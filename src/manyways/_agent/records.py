@@ -12,6 +12,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
@@ -19,6 +20,7 @@ import anyio.to_thread
 
 from .._errors import ConfigurationError, InProgress, InputError
 from .._protocols import Json
+from .._runtime.loops import now, to_the_end
 from .._text import error_text
 from .agent_run import AgentRun
 from .state import Decisions, State, from_record, from_state, to_record
@@ -27,6 +29,9 @@ if TYPE_CHECKING:
     from .stores import Store
 
 T = TypeVar("T")
+# A little more than a lease in Redis, which outlasts its killed owner.
+_WAIT_SECONDS = 8
+_POLL_SECONDS = 0.25
 
 
 class Record:
@@ -94,7 +99,7 @@ class Record:
         self._owner = None
         if owner:
             # If it cannot be told now, the store finds out later that this owner has gone.
-            with contextlib.suppress(ConfigurationError):
+            with anyio.CancelScope(shield=True), contextlib.suppress(ConfigurationError):
                 await self._use(lambda store: store.release(self.id, owner))
 
     async def _claim(self) -> str | None:
@@ -119,9 +124,7 @@ class Record:
                     "stopped. Mend that, or name another place with ReAct(store=...)."
                 ) from None
 
-        with anyio.CancelScope(shield=True):
-            result = await anyio.to_thread.run_sync(use)
-        return result
+        return await to_the_end(partial(anyio.to_thread.run_sync, use))
 
 
 def _in_progress() -> InProgress:
@@ -205,11 +208,23 @@ class RowRuns:
         record = Record(location, self.id, self.before_first_save)
         try:
             if not self.is_new:
-                await record.open(from_state(self.state) if self.state else None, will_save=False)
+                await self._take_over(record)
         except BaseException:
             await record.close()
             raise
         self.records[location] = record
+
+    async def _take_over(self, record: Record) -> None:
+        """Ray runs a row again as soon as its actor dies. Redis learns of the death later."""
+        state = from_state(self.state) if self.state else None
+        deadline = now() + _WAIT_SECONDS
+        while True:
+            try:
+                return await record.open(state, will_save=False)
+            except InProgress:
+                if now() >= deadline:
+                    raise
+            await anyio.sleep(_POLL_SECONDS)
 
     def _saved(self, fresh: AgentRun, runs: list[AgentRun]) -> AgentRun | None:
         own = [run for run in runs if run.signature == fresh.signature]
