@@ -22,6 +22,7 @@ MAY_BLOCK = {
     # Set-up, which programs do before they serve, and tests do anywhere.
     "manyways/_models/lm.py": ["__init__", "from_openai", "openai_client"],
     "manyways/_engine/critic.py": ["__init__"],
+    "manyways/_agent/react.py": ["_location"],
     "manyways/_observe/instrument.py": ["instrument"],
     "manyways/testing/_simulator.py": ["__enter__", "__exit__"],
     "manyways/testing/_local.py": ["local_model"],
