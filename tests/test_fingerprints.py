@@ -217,3 +217,32 @@ async def test_a_users_strategy_is_known_by_its_settings_and_not_by_its_rewards_
     for reward, threshold in (as_number, 1), (noting, 0.5):
         with pytest.raises(mw.ConfigurationError, match="program has changed"):
             await mw.batch(OWN["BeamSearch"](qa(), reward, threshold), **options)
+
+
+REWARD = "def reward(args, pred):\n    return len(pred.answer) > 1\n"
+
+
+def judged_by_file(path):
+    return mw.BestOfN(qa(), 1, runpy.run_path(str(path))["reward"])
+
+
+def test_rows_made_by_loaded_code_are_not_credited_to_a_later_edit_of_its_file(tmp_path):
+    use(lambda request: {"answer": "a"})
+    file, options = tmp_path / "rewards.py", {"checkpoint": tmp_path / "out.jsonl"}
+    file.write_text(REWARD)
+    loaded = judged_by_file(file)
+    file.write_text(REWARD.replace(">", ">="))
+    (result,) = mw.blocking.batch(loaded, [{"question": "q"}], **options)
+    assert mw.details(result.prediction).reward == 0
+    with pytest.raises(mw.ConfigurationError, match="the code of reward"):
+        mw.blocking.batch(judged_by_file(file), [{"question": "q"}], **options)
+
+
+def test_a_comment_added_to_the_file_of_loaded_code_is_no_change(tmp_path):
+    use(lambda request: {"answer": "a"})
+    file, options = tmp_path / "rewards.py", {"checkpoint": tmp_path / "out.jsonl"}
+    file.write_text(REWARD)
+    loaded = judged_by_file(file)
+    mw.blocking.batch(loaded, [{"question": "q"}], **options)
+    file.write_text(f"# A comment.\n{REWARD}")
+    assert mw.blocking.batch(loaded, [{"question": "q"}], **options)[0].restored

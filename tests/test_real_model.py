@@ -45,9 +45,7 @@ def configured(real_lm):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
-async def test_best_of_n_streams_and_cancels(
-    anyio_backend,
-):
+async def test_best_of_n_streams_and_cancels(anyio_backend):
     pred = await mw.BestOfN(mw.Predict(Colour), 8, lambda args, pred: 1, 1)("grass")
     details = mw.details(pred)
     assert (pred.colour in COLOURS, details.stop_reason) == (True, "threshold")
@@ -59,7 +57,7 @@ async def test_refine_asks_for_feedback():
     pred = await mw.Refine(mw.Predict(Colour), 2, lambda args, pred: 0, 1)("grass")
     details = mw.details(pred)
     assert (pred.colour in COLOURS, details.stop_reason) == (True, "exhausted")
-    assert "reward_code" in details.calls[1].messages[1]["content"]
+    assert "<reward>" in details.calls[1].messages[1]["content"]
     assert details.calls[1].status == "completed"
     hint = (details.attempts[0].feedback or "").removeprefix("predict: ").strip()
     assert hint in details.calls[-1].messages[-1]["content"]

@@ -1,5 +1,6 @@
 import functools
 
+import anyio
 import pytest
 from helpers import as_number, qa, statuses, use
 
@@ -110,3 +111,22 @@ async def test_by_default_only_a_rewards_name_and_docstring_are_sent():
         True,
         False,
     )
+
+
+async def test_the_critic_sees_concurrent_attempts_in_their_own_order():
+    async def reply(request):
+        if "<steps>" in request.prompt:
+            shown.append(request.prompt)
+            return dict.fromkeys(request.schema["properties"], "")
+        if request.body["seed"] == 0:
+            await second_is_done.wait()
+        return {"answer": f"answer {request.body['seed']}"}
+
+    async def never(args, pred):
+        second_is_done.set()
+        return 0
+
+    shown, second_is_done = [], anyio.Event()
+    use(reply, seed=0)
+    await mw.Refine(mw.BestOfN(qa(), 2, never), 2, never, 1)("q")
+    assert shown[0].index("answer 0") < shown[0].index("answer 1")

@@ -60,7 +60,7 @@ def test_the_password_is_used_and_never_shown(form, real, caplog):
         ("redis://127.0.0.1:1#{}@127.0.0.1", "%23"),
         ("redis://127.0.0.1:1/0?password=a@{}", "%40"),
         ("redis://:{}@127.0.0.1/openai", "number of a database"),
-        ("redis://:{}@127.0.0.1?qouta=a", "neither `quota`"),
+        ("redis://:{}@127.0.0.1?qouta=a", "neither ours nor"),
         ("redis://127.0.0.1?socket_timeout={}", "value of an option"),
         ("", "does not begin with"),
     ],

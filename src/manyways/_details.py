@@ -75,8 +75,7 @@ class Produced:
     lm: Model
     inputs: Mapping[str, Any]
     outputs: Mapping[str, Any]
-    # The ids of the attempts that it ran within.
-    rollout: tuple[int, ...] = ()
+    span: Span | None = None
 
 
 @dataclass(slots=True, kw_only=True)

@@ -1,11 +1,13 @@
 """What a function's source says: a hash of its code, and the names that it reads and changes."""
 
 import ast
+import contextlib
 import dis
 import functools
 import hashlib
 import linecache
-from collections.abc import Iterator
+import os
+from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -29,23 +31,45 @@ class Summary(NamedTuple):
 
 def summarize(function: FunctionType) -> Summary:
     """Comments, layout and the version of Python make no difference to it."""
-    node = _definition(function)
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    alike = _compiled(source).get(_instructions(code), [])
+    nearest = min(alike, key=lambda c: abs(c.co_firstlineno - code.co_firstlineno), default=code)
+    node = _definition(nearest, source)
     if node is None:
-        return _without_source(function.__code__)
+        return _without_source(code)
+    outline = _outline(node)
+    if not alike and os.path.isfile(code.co_filename):
+        # The file may have been edited since it was loaded. What the old code makes now must not
+        # pass for the work of the new code later.
+        outline = ["not what is running", outline]
     body = node.body if isinstance(node.body, list) else [node.body]
     reads = [path for statement in body for path in _reads(statement)]
     changes = [path for statement in body for path in _changes(statement)]
-    return Summary(_digest(_outline(node)), list(dict.fromkeys(reads)), changes)
+    return Summary(_digest(outline), list(dict.fromkeys(reads)), changes)
 
 
 def local_names(code: CodeType) -> set[str]:
     return {name for each in _nested(code) for name in (*each.co_varnames, *each.co_cellvars)}
 
 
-def _definition(function: FunctionType) -> _Definition | None:
-    code = function.__code__
-    linecache.checkcache(code.co_filename)
-    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+def _instructions(code: CodeType) -> Hashable:
+    """What some code does, wherever it stands in its file."""
+    constants = [_instructions(c) if isinstance(c, CodeType) else c for c in code.co_consts]
+    return code.co_qualname, code.co_code, code.co_names, code.co_freevars, tuple(constants)
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(source: str) -> dict[Hashable, list[CodeType]]:
+    found: dict[Hashable, list[CodeType]] = {}
+    with contextlib.suppress(SyntaxError, ValueError):
+        for code in _nested(compile(source, "<source>", "exec", dont_inherit=True)):
+            found.setdefault(_instructions(code), []).append(code)
+    return found
+
+
+def _definition(code: CodeType, source: str) -> _Definition | None:
     found = _definitions(source).get((code.co_name, code.co_firstlineno), [])
     # Several lambdas may share a line. Ours is the last to start before its own instructions do.
     starts = [(line or 0, column or 0) for line, _, column, end in code.co_positions() if end]

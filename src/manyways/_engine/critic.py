@@ -91,7 +91,7 @@ class Critic:
         trace = attempt.trace
         if not trace or requests_left(current().accounts) < 2:  # keep the last one for an attempt
             return None
-        steps = self._name_steps(trace)
+        steps = self._name_steps(_in_call_order(trace))
         report = self._report(inputs, attempt, steps)
         lm = self._lm or attempt.lm or trace[-1].lm
         # Its own rollout id, or a cache would repeat the advice that has just failed to help.
@@ -126,9 +126,6 @@ class Critic:
                     name = f"{name}_{len(steps) + 1}"
                 steps[key] = name, []
             steps[key][1].append(produced)
-        # In the order of arrival, the same attempts would give another prompt, and miss the cache.
-        for _, runs in steps.values():
-            runs.sort(key=lambda run: run.rollout)
         return steps
 
     def _report(
@@ -157,6 +154,13 @@ class Critic:
             **self._about_reward,
         }
         return {name: text for name, text in report.items() if text}
+
+
+def _in_call_order(trace: Sequence[Produced]) -> list[Produced]:
+    """In the order of arrival, the same attempts could give another prompt, and miss the cache."""
+    root = current().span
+    places = {id(each): place for place, each in enumerate(root.below() if root else ())}
+    return sorted(trace, key=lambda produced: places.get(id(produced.span), 0))
 
 
 def _purpose(reward_fn: Any) -> str:

@@ -144,9 +144,8 @@ class Predictor(Module[Out]):
     def _produced(
         self, inputs: Inputs, outputs: Mapping[str, Any], steps: Sequence[Message] = ()
     ) -> Prediction:
-        steering = current().steering
-        for trace in steering.traces:
-            lm = nearest_lm(self.lm)
-            trace.append(Produced(self, lm, inputs.values, outputs, steering.rollout))
+        scope = current()
+        for trace in scope.steering.traces:
+            trace.append(Produced(self, nearest_lm(self.lm), inputs.values, outputs, scope.span))
         pred, history = Prediction(**outputs), with_turn(inputs, outputs, steps)
         return pred if history is None else with_details(pred, history=history)
