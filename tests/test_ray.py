@@ -255,8 +255,13 @@ def shell(ray, tmp_path, monkeypatch):
 
 
 def test_the_command_writes_the_same_file_and_resumes_it(shell):
+    def steady(line):
+        """Without its times and random id. Whichever row ends first describes the program."""
+        trace = json.loads(json.dumps(line.get("trace")), parse_float=lambda text: 0)
+        return line | {"trace": trace, "seconds": 0, "id": "", "programs": {}}
+
     def lines():
-        return [line | {"seconds": 0} for line in shell.lines()]
+        return [steady(line) for line in shell.lines()]
 
     shell.rows("a", "bad", "odd", "d")
     assert shell.spawn(program="code/job.py:solve")[0] == 1
