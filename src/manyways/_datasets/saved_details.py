@@ -1,6 +1,7 @@
 """The attempts, requests and spans behind a saved row. They hold answers, but no prompts."""
 
 import functools
+import json
 from dataclasses import fields
 from typing import Any
 
@@ -8,7 +9,7 @@ from .. import _errors
 from .._details import Attempt, Call, Details, Span
 from .._history import History
 from .._protocols import Json
-from .._text import error_text
+from .._text import error_text, to_json_bytes
 from .._usage import Usage
 from .._values import Rebuilder, readable, stored_outputs
 
@@ -111,7 +112,8 @@ class SavedDetails(Details):
     def of(cls, line: Json, rebuilder: Rebuilder) -> Details:
         found = object.__new__(cls)
         found._fill(
-            _line=line,
+            # As text, since the garbage collector would go over every row's many small lists.
+            _line=to_json_bytes(line),
             _rebuilder=rebuilder,
             reward=_number(line["reward"]),
             passed=line["passed"],
@@ -123,7 +125,7 @@ class SavedDetails(Details):
     def __getattr__(self, name: str) -> Any:
         if name not in Details.__slots__:
             raise AttributeError(name)
-        line = self._line
+        line = json.loads(self._line)
         rest = Details(**_Reader(line, self._rebuilder).parts())
         for slot in set(Details.__slots__) - {"reward", "passed", "stop_reason", "confidence"}:
             self._fill(**{slot: getattr(rest, slot)})
