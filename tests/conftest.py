@@ -89,8 +89,6 @@ def clean_settings(monkeypatch, tmp_path_factory):
 @pytest.fixture(params=["direct", "stock"])
 def connection_kind(request, monkeypatch):
     """Requests go through httpx's stock transport if it is patched, as they do behind a proxy."""
-    # Ports are used again, and an earlier test's server may have been marked as odd.
-    monkeypatch.setattr("manyways._transport.connection._odd_servers", set())
     if request.param == "stock":
         send = httpx.AsyncHTTPTransport.handle_async_request
         monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", lambda *a: send(*a))

@@ -99,7 +99,7 @@ async def test_a_429_pauses_every_worker(relay):
     )
     with pytest.raises(mw.RateLimitError):
         await qa(lm=lm)("q")
-    await until(lambda: b'"sightings": [[' in relay.sent)
+    await until(lambda: b'"header_reports": [[' in relay.sent)
     await model.worker(relay.url)("q")
     assert model.arrivals[0][0] - start >= 1
 
@@ -111,7 +111,7 @@ async def test_what_one_learns_from_headers_holds_for_all(relay):
     async with httpx.AsyncClient(transport=transport) as client:
         lm = mw.LM("vllm/m", base_url=URL, http_client=client, limits=mw.Limits(shared=relay.url))
         await qa(lm=lm)("q")
-    await until(lambda: b'"sightings": [[' in relay.sent)
+    await until(lambda: b'"header_reports": [[' in relay.sent)
     await model.worker(relay.url)("q")
     assert model.arrivals[0][0] - start >= 1
 
@@ -466,7 +466,7 @@ async def test_no_key_prompt_or_address_reaches_the_store(relay):
         limits = mw.Limits(shared=relay.url)
         lm = mw.LM("vllm/m", base_url=URL, api_key="sk-key", http_client=client, limits=limits)
         await qa(lm=lm)("my-prompt")
-    await until(lambda: b"599" in relay.sent.rpartition(b"sightings")[2])
+    await until(lambda: b"599" in relay.sent.rpartition(b"header_reports")[2])
     assert [word for word in (b"sk-key", b"my-prompt", b"model.test") if word in relay.sent] == []
 
 

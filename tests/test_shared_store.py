@@ -19,7 +19,7 @@ from manyways._limits.headers import Reading
 from manyways._limits.quota import Load
 from manyways._limits.shared.ledger import Ledger
 from manyways._limits.shared.redis import SCRIPT, read_answer
-from manyways._limits.shared.store import Report, Sighting, Terms
+from manyways._limits.shared.store import HeaderReport, Report, Terms
 from manyways.testing import FakeLM
 
 pytestmark = [pytest.mark.redis, pytest.mark.skipif(not PROGRAM, reason=MISSING)]
@@ -84,7 +84,7 @@ def random_report(random):
     def load():
         return Load(1, random.uniform(0, 900), random.uniform(0, 300))
 
-    def sighting():
+    def header_report():
         readings = {
             meter: Reading(limit, random.uniform(0, limit / 20), limit / 60, random.random() < 0.8)
             for meter, limit in (("requests", 500), ("tokens", 3e5), ("output-tokens", 9e4))
@@ -92,7 +92,7 @@ def random_report(random):
         }
         totals = random.choice([None, Load(random.randrange(90), 4000, 900)])
         pause = random.choice([None, None, random.uniform(0, 0.5)])
-        return Sighting(random.random(), load(), totals, readings, pause)
+        return HeaderReport(random.random(), load(), totals, readings, pause)
 
     terms = [Terms(16, {"requests": 600}, True)] * 20
     terms += [Terms(9, {"requests": 900, "tokens": 2e5}, True), Terms(40, {}, False)]
@@ -106,7 +106,7 @@ def random_report(random):
         settled=Load(-random.randrange(2), random.uniform(-200, 200), random.uniform(-200, 0)),
         answered=random.randrange(4),
         accepted=random.randrange(9),
-        sightings=[sighting()] if random.random() < 0.1 else [],
+        header_reports=[header_report()] if random.random() < 0.1 else [],
         wants=[(load(), True) for _ in range(random.choice([0, 0, 1, 8]))]
         + [(load(), False) for _ in range(random.randrange(4))],
     )

@@ -13,7 +13,7 @@ from .._datasets.fingerprint import OnChange
 from .._datasets.forecast import from_cache, uses_cache
 from .._datasets.journal import Journal
 from .._datasets.lines import FORMAT_VERSION
-from .._datasets.runner import ROWS_AT_ONCE, Job, run
+from .._datasets.runner import ROWS_AT_ONCE, RowsJob, run
 from .._datasets.source import Source
 from .._details import details
 from .._errors import BudgetExceeded, ConfigurationError, Error, InputError, Paused
@@ -145,7 +145,7 @@ class BatchJob:
         check_outputs(self.source, [self.output, self.options["cache"]], self.exports)
 
     async def _run_rows(self, budget: Budget) -> int:
-        job = Job(
+        job = RowsJob(
             self._module,
             self._file,
             self.concurrency,

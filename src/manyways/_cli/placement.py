@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from .._datasets.runner import Job, rows_at_once
+from .._datasets.runner import RowsJob, rows_at_once
 from .._errors import ConfigurationError
 from .._modules.module import as_module
 from .._runtime.budget import Budget
@@ -33,7 +33,7 @@ class Placement:
             interrupt_on_signals()  # Ray has put in its own
 
     @contextlib.asynccontextmanager
-    async def of(self, job: Job, home: str | None) -> AsyncIterator[None]:
+    async def of(self, job: RowsJob, home: str | None) -> AsyncIterator[None]:
         """`home` names the Python module that holds the program."""
         if not self.ray:
             yield

@@ -8,7 +8,7 @@ import click
 
 from .._datasets import export
 from .._datasets.journal import Journal
-from .._datasets.runner import ROWS_AT_ONCE, Job
+from .._datasets.runner import ROWS_AT_ONCE, RowsJob
 from .._engine.reward import RewardFn
 from .._errors import ConfigurationError, Error
 from .._models.lm import LM
@@ -177,7 +177,7 @@ class TuneJob:
 
     async def _draw(self) -> None:
         options, sampling = self._options, self._sampling
-        job = Job(sampling.draw, (), options["concurrency"], progress=not options["quiet"])
+        job = RowsJob(sampling.draw, (), options["concurrency"], progress=not options["quiet"])
         job.max_errors, job.patience = options["max_errors"], options["patience"]
         async with sampling.opened(self._rows, self._pool_path):
             with context(budget=self._budget), stop_gently(job.backlog.stop):

@@ -9,7 +9,7 @@ from .._modules.module import ModuleLike
 from .._result import Result
 from .._runtime.loops import Items
 from .fingerprint import OnChange
-from .runner import Job, run
+from .runner import RowsJob, run
 
 
 def as_completed(
@@ -47,7 +47,7 @@ def as_completed(
             it approves each call only once, however often the batch is run.
     """
     return run(
-        Job(
+        RowsJob(
             module,
             rows,
             concurrency,
@@ -96,7 +96,7 @@ async def batch(
             it approves each call only once, however often the batch is run.
     """
     return await collect(
-        Job(
+        RowsJob(
             module,
             rows,
             concurrency,
@@ -110,7 +110,7 @@ async def batch(
     )
 
 
-async def collect(job: Job) -> list[Result]:
+async def collect(job: RowsJob) -> list[Result]:
     finished: list[Result] = []
     try:
         async with run(job) as results:

@@ -18,7 +18,7 @@ from .._usage import Usage, add_up, dollars
 from .batch import collect
 from .fingerprint import OnChange
 from .row_call import fails_every_row, gave_no_verdict, score_row
-from .runner import Job
+from .runner import RowsJob
 from .summary import percentile, score_interval
 
 
@@ -102,7 +102,7 @@ async def evaluate(
             `ConfigurationError`, "redo" runs them again, and "keep" keeps them.
     """
     check_function("metric", metric, "row, pred")
-    job = Job(module, rows, concurrency, checkpoint, progress, max_errors, patience, on_change)
+    job = RowsJob(module, rows, concurrency, checkpoint, progress, max_errors, patience, on_change)
     results = await collect(replace(job, then=partial(_scored, metric)))
     if not results:
         raise InputError("There are no rows to evaluate.")

@@ -51,7 +51,7 @@ ROWS_AT_ONCE, BATCH_API_ROWS = 64, 50_000
 
 
 @dataclass
-class Job:
+class RowsJob:
     module: ModuleLike
     rows: Any
     concurrency: int | None
@@ -75,7 +75,7 @@ class Job:
 
 
 class _Runner:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: RowsJob) -> None:
         self._job, self._module = job, as_module(job.module)
         self._call = job.call or partial(call_row, self._module, describe(self._module).inputs)
         self._width = rows_at_once(job.concurrency, self._module)
@@ -100,7 +100,13 @@ class _Runner:
         self._checkpoint: Checkpoint | None = None
         self._has_read_all = False
         self._stopped_by: Exception | None = None
-        self._errors = self._unreachable = self._misfits = self._successes = self._timeouts = 0
+        self._successes = 0
+        self._errors = 0
+        self._unreachable = 0
+        # The first rows that failed because they do not fit the program or its metric.
+        self._misfits = 0
+        # The rows that have timed out since the last success.
+        self._timeouts = 0
 
     async def _next(self) -> Result:
         """Results as they finish, and then the error that stopped the run, if one did."""
@@ -259,12 +265,15 @@ class _Runner:
     def _count(self, result: Result) -> None:
         error, most = result.error, self._job.max_errors
         if error is None or isinstance(error, Paused):
-            self._successes += not result.restored
-            self._timeouts *= result.restored
+            if not result.restored:
+                self._successes += 1
+                self._timeouts = 0
             return
         self._errors += 1
-        self._unreachable += is_unreachable(error) or is_forbidden(error)
-        self._timeouts += isinstance(error, LMTimeoutError)
+        if is_unreachable(error) or is_forbidden(error):
+            self._unreachable += 1
+        if isinstance(error, LMTimeoutError):
+            self._timeouts += 1
         if self._timeouts >= _ENOUGH_ROWS:  # each may be billed, so we do not go through the file
             error.add_note(f"The run was stopped, since {_ENOUGH_ROWS} rows in a row timed out.")
             raise error
@@ -272,7 +281,8 @@ class _Runner:
             in_metric = result.prediction is not None and not isinstance(error, BudgetExceeded)
             in_users_code = bool(source_of_error(error)) and not gave_no_verdict(error)
             is_misfit = isinstance(error, InputError) and error.permanent
-            self._misfits += in_metric or in_users_code or is_misfit
+            if in_metric or in_users_code or is_misfit:
+                self._misfits += 1
         alike = max(self._misfits, 0 if self._successes else self._unreachable)
         if alike >= _ENOUGH_ROWS and not self._job.proven():
             error.add_note(f"The run was stopped, since its first {_ENOUGH_ROWS} rows all failed.")
@@ -294,5 +304,5 @@ def _uses_batch_api(module: Module) -> bool:
     return any(lm.description.batched for lm in all_models(module))
 
 
-def run(job: Job) -> contextlib.AbstractAsyncContextManager[Items[Result]]:
+def run(job: RowsJob) -> contextlib.AbstractAsyncContextManager[Items[Result]]:
     return _Runner(job).running()

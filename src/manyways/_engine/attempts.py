@@ -15,7 +15,7 @@ from .._protocols import Model
 from .._runtime.budget import requests_left
 from .._runtime.row import find_column
 from .._runtime.scope import check_lm, current
-from . import hedging
+from .hedging import Hedging
 from .job import DEFAULT_TEMPERATURE, Job
 from .reward import RewardFn, check_threshold
 from .rollouts import Rollouts
@@ -80,6 +80,7 @@ class Attempts:
         if isinstance(hedge, bool | str) and hedge != "auto":
             raise ConfigurationError(f"hedge must be seconds, 'auto' or None; got {hedge!r}.")
         self._hedge = hedge if hedge in (None, "auto") else number("hedge", hedge, least=0)
+        self._hedging = Hedging()
         instance_of("config", config, Mapping | None, "a dict of model parameters")
         self._config = check_params(config or {})
         if self._N > 1:
@@ -108,7 +109,7 @@ class Attempts:
             inputs: The module's inputs by name.
         """
         concurrency, hedge = self._paced(current().pace)
-        spare, delay = hedging.choose(self, hedge)
+        spare, delay = self._hedging.choose(hedge)
         rules = Rules(
             concurrency=concurrency,
             fail_count=self._fail_count,
@@ -131,7 +132,7 @@ class Attempts:
         async with Run(rules, rollouts, plan) as run:
             yield run
         if hedge == "auto":
-            hedging.learn(self, run.attempts)
+            self._hedging.learn(run.attempts)
 
     def __describe__(self) -> ModuleDescription:
         models = [lm for lm in self._lms if lm is not None]

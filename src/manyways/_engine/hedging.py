@@ -2,7 +2,6 @@
 
 import math
 import threading
-import weakref
 from collections import deque
 from collections.abc import Iterable
 
@@ -11,44 +10,44 @@ from .._details import Attempt
 # "auto" hedges the slowest tenth of attempts, and widens while that adds about half to the bill.
 SLOW_SHARE = 0.1
 WIDTH_OVERHEAD = 0.5
-_WINDOW, _ENOUGH = 500, 10
+_WINDOW = 500
+_ENOUGH = 10
 
 
-class _Seen:
+class Hedging:
+    """What the latest attempts of one `Attempts` have shown."""
+
     def __init__(self) -> None:
-        # (seconds, whether it was cancelled before its end)
-        self.durations: deque[tuple[float, bool]] = deque(maxlen=_WINDOW)
-        self.passes: deque[bool] = deque(maxlen=_WINDOW)
+        self._lock = threading.Lock()
+        # Each attempt's seconds, and whether it was cancelled before its end.
+        self._durations: deque[tuple[float, bool]] = deque(maxlen=_WINDOW)
+        self._passes: deque[bool] = deque(maxlen=_WINDOW)
 
+    def choose(self, hedge: float | str | None) -> tuple[float, float]:
+        """The attempts to run beyond the needed ones, and the seconds after which to add one."""
+        if hedge is None:
+            return math.inf, math.inf
+        if hedge != "auto":
+            return 0, float(hedge)
+        with self._lock:
+            if len(self._passes) < _ENOUGH:
+                return 1, math.inf
+            pass_rate = (sum(self._passes) + 1) / (len(self._passes) + 2)
+            return int(WIDTH_OVERHEAD / pass_rate), _slow(self._durations)
 
-_seen: weakref.WeakKeyDictionary[object, _Seen] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
+    def learn(self, attempts: Iterable[Attempt]) -> None:
+        with self._lock:
+            for attempt in attempts:
+                cancelled = attempt.status == "cancelled"
+                cached = any(call.cached for call in attempt.calls)
+                if attempt.ended is not None and attempt.status != "failed" and not cached:
+                    self._durations.append((attempt.ended - attempt.started, cancelled))
+                if not cancelled:
+                    self._passes.append(attempt.passed)
 
-
-def choose(plan: object, hedge: float | str | None) -> tuple[float, float]:
-    """The attempts to run beyond the needed ones, and the seconds after which to add another."""
-    if hedge is None:
-        return math.inf, math.inf
-    if hedge != "auto":
-        return 0, float(hedge)
-    with _lock:
-        seen = _seen.get(plan)
-        if seen is None or len(seen.passes) < _ENOUGH:
-            return 1, math.inf
-        pass_rate = (sum(seen.passes) + 1) / (len(seen.passes) + 2)
-        return int(WIDTH_OVERHEAD / pass_rate), _slow(seen.durations)
-
-
-def learn(plan: object, attempts: Iterable[Attempt]) -> None:
-    with _lock:
-        seen = _seen.setdefault(plan, _Seen())
-        for attempt in attempts:
-            cancelled = attempt.status == "cancelled"
-            cached = any(call.cached for call in attempt.calls)
-            if attempt.ended is not None and attempt.status != "failed" and not cached:
-                seen.durations.append((attempt.ended - attempt.started, cancelled))
-            if not cancelled:
-                seen.passes.append(attempt.passed)
+    def __reduce__(self) -> tuple[type["Hedging"], tuple[()]]:
+        # A copy runs somewhere else, and learns for itself.
+        return Hedging, ()
 
 
 def _slow(durations: Iterable[tuple[float, bool]]) -> float:

@@ -24,7 +24,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Self
@@ -33,7 +33,7 @@ import anyio
 import anyio.lowlevel
 
 from .. import events
-from .._checks import instance_of, one_of, whole_number
+from .._checks import instance_of
 from .._details import Attempt, StopReason, add_details, with_details
 from .._errors import Error
 from .._models.param_checks import check_params
@@ -45,8 +45,8 @@ from .._protocols import Model
 from .._runtime.budget import cut_short
 from .._runtime.loops import Signal, now, task_group
 from .._runtime.rank import Backlog, Rank
+from .._runtime.replay import FinishOrder
 from .._runtime.scope import check_lm, current, enter, threads_for
-from .._runtime.tape import Tape
 from .._runtime.tracing import emit
 from .job import DEFAULT_TEMPERATURE, Hint, Job, make
 from .outcomes import Outcomes, highest
@@ -129,7 +129,7 @@ class Run:
         self._harmless: list[ModuleLike] = []
         self._made: dict[Any, Any] = {}
         self._span = current().span
-        self._tape = Tape("/".join(self._span.path if self._span else ()))
+        self._finish_order = FinishOrder("/".join(self._span.path if self._span else ()))
         # The order in which attempts reached the strategy, which a replay will repeat.
         self._handed: list[int] = []
         self._block = self._running()
@@ -304,11 +304,11 @@ class Run:
                 if self._helper_error:
                     raise self._helper_error
                 self._group.cancel_scope.cancel()
-            if self._tape.replaying:  # the recorded run cancelled these
+            if self._finish_order.replaying:  # the recorded run cancelled these
                 for task in self._open:
                     task.attempt.status, task.attempt.error = "cancelled", None
             elif len(self.attempts) > 1 and not self._rules.ordered:
-                await self._tape.save(self._handed)
+                await self._finish_order.save(self._handed)
         except Exception as error:
             add_details(error, attempts=self.attempts)
             raise
@@ -366,11 +366,11 @@ class Run:
         """The attempts that the strategy may be handed next, once they have ended."""
         if self._rules.ordered:
             return self._open[:1]
-        if not self._tape.replaying:
+        if not self._finish_order.replaying:
             return self._ended
         # A replay waits for the attempt that came next in the recording, which may be one that has
         # not started yet. If that one can no longer come, launch order takes over.
-        due = self._tape.order[len(self._handed) :][:1]
+        due = self._finish_order.order[len(self._handed) :][:1]
         tasks = [task for task in self._open if task.attempt.index in due]
         may_come = due and (self._sure or len(self.attempts) < self._total or self._speculative)
         return tasks or ([] if may_come and not self.out_of_budget else self._open[:1])
@@ -392,7 +392,7 @@ class Run:
         # If fewer attempts are open than a sequential run is sure to make, this one is needed. So
         # is one that a replay is waiting for.
         needed = max(1, self.needed)
-        if len(self._open) < needed or (self._tape.replaying and not self._in_turn()):
+        if len(self._open) < needed or (self._finish_order.replaying and not self._in_turn()):
             return True
         # From here on the job is a bet, and three things can rule it out. The first is a batch
         # with rows still to start. Those are sure to be needed, so no capacity is spare.
@@ -442,7 +442,7 @@ class Run:
                     self._note_reward,
                     self._made,
                     rank=task.rank,
-                    tapes=(*outer.tapes, (self._tape, task.attempt.index)),
+                    finish_orders=(*outer.finish_orders, (self._finish_order, task.attempt.index)),
                     threads=threads_for(self._may_overlap()),
                     racing=outer.racing or self._may_be_cancelled(job),
                 )
@@ -477,33 +477,3 @@ class Run:
         if reward is not None and reward > self._highest:
             self._highest = reward
             emit(events.NewBest, index=index, reward=reward, prediction=attempt.prediction)
-
-
-def open_run(
-    concurrency: int = 8,
-    *,
-    fail_count: int | None = None,
-    ordered: bool = False,
-    allow_side_effects: bool = False,
-) -> AbstractAsyncContextManager[Run]:
-    """A block in which each attempt names its own module and inputs. Leaving it cancels the rest.
-
-    Args:
-        concurrency: The most attempts that run at the same time.
-        fail_count: Raise an attempt's error once this many have failed. By default, only an error
-            that retrying cannot fix is raised.
-        ordered: Yield attempts in the order in which they started, so that a rerun with a seed or
-            the cache makes the same choices. One that passes drops the speculative ones after it.
-        allow_side_effects: Let attempts use tools that have side effects, though each attempt
-            may then repeat them.
-    """
-    one_of("ordered", ordered, (True, False))
-    one_of("allow_side_effects", allow_side_effects, (True, False))
-    whole_number("concurrency", concurrency)
-    rules = Rules(
-        concurrency=1 if current().pace == "sequential" else concurrency,
-        fail_count=math.inf if fail_count is None else whole_number("fail_count", fail_count),
-        ordered=ordered,
-        repeats=not allow_side_effects,
-    )
-    return Run(rules, Rollouts(), Plan())

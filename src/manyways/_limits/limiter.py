@@ -24,7 +24,7 @@ from .._runtime.loops import Signal, now
 from .._runtime.rank import Rank, parked
 from .._runtime.scope import current
 from .headers import Reading, readings
-from .quota import NOTHING, Load, Stamp
+from .quota import NOTHING, Admission, Load
 from .turns import Turns
 
 # While rows of a batch are waiting, one in ten requests is theirs, so that no batch starves.
@@ -40,22 +40,24 @@ class Counts(Protocol):
         """Whether a delay means only that the store has yet to answer."""
 
     def delay(self, load: Load, needed: bool, now: float) -> float: ...
-    def take(self, load: Load, needed: bool, now: float) -> Stamp: ...
-    def sent(self, stamp: Stamp, now: float) -> None: ...
-    def release(self, stamp: Stamp, used: Load, now: float, *, answered: bool = False) -> None: ...
-    def learn(self, stamp: Stamp, readings: Mapping[str, Reading], now: float) -> None: ...
+    def take(self, load: Load, needed: bool, now: float) -> Admission: ...
+    def sent(self, admission: Admission, now: float) -> None: ...
+    def release(
+        self, admission: Admission, used: Load, now: float, *, answered: bool = False
+    ) -> None: ...
+    def learn(self, admission: Admission, readings: Mapping[str, Reading], now: float) -> None: ...
     def accepted(self) -> None: ...
     def refused(
-        self, stamp: Stamp, readings: Mapping[str, Reading], wait: float, now: float
+        self, admission: Admission, readings: Mapping[str, Reading], wait: float, now: float
     ) -> None: ...
 
 
 class _Waiter:
-    __slots__ = ("alarm", "is_row", "load", "shed", "signal", "stamp", "tenant", "undecided")
+    __slots__ = ("admission", "alarm", "is_row", "load", "shed", "signal", "tenant", "undecided")
 
     def __init__(self, load: Load, tenant: Hashable, is_row: bool, undecided: bool) -> None:
         self.load, self.tenant, self.is_row = load, tenant, is_row
-        self.stamp: Stamp | None = None
+        self.admission: Admission | None = None
         self.undecided = undecided
         self.shed = False
         self.signal = Signal()
@@ -103,10 +105,10 @@ class Limiter:
             if rank and not needed:
                 rank.when_needed(lambda: self._promote(waiter))
             # A trip to the store is no sign of scarcity, so it must not hold up a fan-out.
-            while waiter.undecided and not waiter.stamp:
+            while waiter.undecided and not waiter.admission:
                 await self._wait(waiter)
             with parked(rank):
-                while not waiter.stamp:
+                while not waiter.admission:
                     await self._wait(waiter)
             await anyio.lowlevel.checkpoint_if_cancelled()
         except BaseException:
@@ -114,11 +116,11 @@ class Limiter:
             with self.lock:
                 for each in self._live, self._rows, self._speculative:
                     each.remove(waiter)
-                if waiter.stamp:
-                    self.quota.release(waiter.stamp, NOTHING, now())
+                if waiter.admission:
+                    self.quota.release(waiter.admission, NOTHING, now())
                 self.serve(now())
             raise
-        return Permit(self, waiter.stamp)
+        return Permit(self, waiter.admission)
 
     def waiting(self, most: int) -> list[tuple[Load, bool]]:
         """The front of the queue, and whether each is needed. The caller holds the lock."""
@@ -154,10 +156,10 @@ class Limiter:
                 if first is awake or first.signal.set():
                     return
             else:
-                first.stamp = self._take(queue, first.load, time)
+                first.admission = self._take(queue, first.load, time)
                 if first is not awake and not first.signal.set():  # its loop has closed
-                    self.quota.release(first.stamp, NOTHING, time)
-                    first.stamp = None
+                    self.quota.release(first.admission, NOTHING, time)
+                    first.admission = None
             queue.remove(first, served=True)
 
     def _next_queue(self, arriving: Turns[_Waiter] | None = None) -> Turns[_Waiter] | None:
@@ -169,7 +171,7 @@ class Limiter:
                 return queue
         return None
 
-    def _take(self, queue: Turns[_Waiter], load: Load, time: float) -> Stamp:
+    def _take(self, queue: Turns[_Waiter], load: Load, time: float) -> Admission:
         self._overtaken = self._overtaken + 1 if queue is self._live and self._rows.size else 0
         return self.quota.take(load, queue is not self._speculative, time)
 
@@ -196,7 +198,7 @@ class Limiter:
             waiter.signal.clear()
             waiter.alarm = math.inf
             self.serve(now(), awake=waiter)
-        if not waiter.stamp:
+        if not waiter.admission:
             await waiter.signal.wait(until=waiter.alarm)
 
 
@@ -206,12 +208,12 @@ class Permit:
     Set `used` to what the request really took, and then call `release`. A second call does nothing.
     """
 
-    __slots__ = ("_limiter", "_readings", "_released", "_stamp", "used")
+    __slots__ = ("_admission", "_limiter", "_readings", "_released", "used")
 
-    def __init__(self, limiter: Limiter, stamp: Stamp) -> None:
-        self.used = stamp.load
+    def __init__(self, limiter: Limiter, admission: Admission) -> None:
+        self.used = admission.load
         self._limiter = limiter
-        self._stamp = stamp
+        self._admission = admission
         self._readings: Mapping[str, Reading] = {}
         self._released = False
 
@@ -223,9 +225,9 @@ class Permit:
 
     def sent(self) -> None:
         """The request is on the wire, which on a busy machine may be long after it was let go."""
-        if self._stamp.unsent:
+        if self._admission.unsent:
             with self._limiter.lock:
-                self._limiter.quota.sent(self._stamp, now())
+                self._limiter.quota.sent(self._admission, now())
 
     def saw(self, status: int, headers: Mapping[str, str]) -> None:
         """Learn the provider's limits from a response's headers."""
@@ -235,7 +237,7 @@ class Permit:
         self._readings = readings(headers)
         with self._limiter.lock:
             if self._readings:
-                quota.learn(self._stamp, self._readings, now())
+                quota.learn(self._admission, self._readings, now())
             if status < 400:
                 quota.accepted()
 
@@ -243,12 +245,12 @@ class Permit:
         """After a 429, return the reservation and pause every request for `wait` seconds."""
         self.used = NOTHING
         with self._limiter.lock:
-            self._limiter.quota.refused(self._stamp, self._readings, wait, now())
+            self._limiter.quota.refused(self._admission, self._readings, wait, now())
 
     def release(self, *, answered: bool = False) -> None:
         limiter, time = self._limiter, now()
         with limiter.lock:
             if not self._released:
                 self._released = True
-                limiter.quota.release(self._stamp, self.used, time, answered=answered)
+                limiter.quota.release(self._admission, self.used, time, answered=answered)
                 limiter.serve(time)

@@ -55,7 +55,7 @@ NOTHING = Load(requests=0)
 
 
 @dataclass(slots=True)
-class Stamp:
+class Admission:
     """When a request was let through, and the running totals just after it."""
 
     time: float
@@ -164,7 +164,7 @@ class Quota:
                 wait = max(wait, short / bucket.rate)
         return wait if wait > 0 else 0.0
 
-    def take(self, load: Load, needed: bool, now: float) -> Stamp:
+    def take(self, load: Load, needed: bool, now: float) -> Admission:
         """Charge a request for which `delay` has just returned 0. `release` must follow."""
         self.in_flight += 1
         self.needed_in_flight += needed
@@ -173,28 +173,30 @@ class Quota:
         self.charge(load, now)
         if self._local and self._buckets:
             self._unsent = self._unsent.plus(load)
-            return Stamp(now, load, needed, self.totals, unsent=True)
-        return Stamp(now, load, needed, self.totals)
+            return Admission(now, load, needed, self.totals, unsent=True)
+        return Admission(now, load, needed, self.totals)
 
-    def sent(self, stamp: Stamp, now: float) -> None:
+    def sent(self, admission: Admission, now: float) -> None:
         """Note that a request is on the wire. A second call for the same request does nothing."""
-        if stamp.unsent:
+        if admission.unsent:
             for meter, bucket in self._buckets:
                 bucket.refill(now)
                 bucket.level = min(
                     bucket.level, bucket.capacity - self._unsent.on(meter) / self.share
                 )
-            stamp.unsent, self._unsent = False, self._unsent.plus(stamp.load, -1)
+            admission.unsent, self._unsent = False, self._unsent.plus(admission.load, -1)
 
-    def release(self, stamp: Stamp, used: Load, now: float, *, answered: bool = False) -> None:
+    def release(
+        self, admission: Admission, used: Load, now: float, *, answered: bool = False
+    ) -> None:
         """Free the slot, and settle the reservation against what was really used."""
-        self.sent(stamp, now)  # one that never left must stop counting as unsent
+        self.sent(admission, now)  # one that never left must stop counting as unsent
         self.in_flight -= 1
-        self.needed_in_flight -= stamp.needed
+        self.needed_in_flight -= admission.needed
         if answered:
             self.cool(now)
-        if used is not stamp.load:
-            self.charge(used.plus(stamp.load, -1), now)
+        if used is not admission.load:
+            self.charge(used.plus(admission.load, -1), now)
 
     def cool(self, now: float) -> None:
         self._cooling.append(now + COOLING_SECONDS)
@@ -205,13 +207,13 @@ class Quota:
             bucket.refill(now)
             bucket.level = min(bucket.capacity, bucket.level - load.on(meter) / self.share)
 
-    def learn(self, stamp: Stamp, readings: Mapping[str, Reading], now: float) -> None:
+    def learn(self, admission: Admission, readings: Mapping[str, Reading], now: float) -> None:
         """Set the provider's own buckets from the headers of the reply to one request."""
-        since = self.totals.plus(stamp.totals, -1)
+        since = self.totals.plus(admission.totals, -1)
         for meter, (limit, remaining, rate, is_per_minute) in readings.items():
             # The header describes the moment when its request arrived. Since then the provider's
             # bucket has refilled, and we have sent more.
-            level = remaining + (now - stamp.time - TRANSIT_SECONDS) * rate - since.on(meter)
+            level = remaining + (now - admission.time - TRANSIT_SECONDS) * rate - since.on(meter)
             bucket = self._learned.get(meter)
             if not bucket:
                 bucket = self._learned[meter] = Bucket(rate, 1, level, now)
@@ -233,7 +235,7 @@ class Quota:
             self._window = min(self._concurrency, self._window + min(0.1, 1 / self._window))
 
     def refused(
-        self, stamp: Stamp, readings: Mapping[str, Reading], wait: float, now: float
+        self, admission: Admission, readings: Mapping[str, Reading], wait: float, now: float
     ) -> None:
         """Pause everyone after a 429."""
         self.paused_until = max(self.paused_until, now + wait)
@@ -243,7 +245,7 @@ class Quota:
         if not self._learned:
             # With no headers to go by, keep to as many requests as it is still working on.
             self._window = max(1.0, min(self._window, (self.in_flight - 1) / self.share))
-        elif all(r.remaining >= 2 * stamp.load.on(meter) for meter, r in readings.items()):
+        elif all(r.remaining >= 2 * admission.load.on(meter) for meter, r in readings.items()):
             # It refused us although its headers showed room, so it must be enforcing the minute's
             # quota over a shorter time. For a while, we spread requests evenly.
             self._paced_until = now + PACED_SECONDS

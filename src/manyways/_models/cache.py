@@ -14,8 +14,8 @@ from typing import Any
 from .._checks import whole_number
 from .._errors import ConfigurationError, LMError, NotSent
 from .._protocols import Echo, Model, ModelDescription, Reply, Request, ToolRequest
+from .._runtime.replay import ReplyStore
 from .._runtime.scope import current, enter
-from .._runtime.tape import ReplyStore
 from .._text import printable, shorten
 from .params import finish, merge
 
@@ -64,8 +64,8 @@ class Cached:
             return await self._model.complete(request)
         # A reply that came only on asking again is kept as the answer to the first request.
         key = cache_key(self.description, request.second_try_of or request)
-        for tape, attempt in current().tapes if self._lasting else ():
-            await tape.note(self._store, key, attempt, self._replay)
+        for finish_order, attempt in current().finish_orders if self._lasting else ():
+            await finish_order.note(self._store, key, attempt, self._replay)
         reply = None if request.second_try_of else load_reply(await self._store.get(key))
         # A reply that no longer passes, as after a validator was tightened, is a miss.
         if reply and not request.check(reply):

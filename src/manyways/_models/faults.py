@@ -61,7 +61,7 @@ class Fault(Exception):
     said: str = ""
     detail: Json | None = None
     # Whether it was refused before the model did any work, so that nothing is billed.
-    at_the_door: bool = False
+    unbilled: bool = False
     # Whether it failed on a connection that had been idle, so that a new one may well work.
     stale: bool = False
 
@@ -91,9 +91,7 @@ def sort_fault(endpoint: Endpoint, status: int, headers: Mapping[str, str], text
     except (ValueError, RecursionError):
         data = None
     detail = error_inside(data) or (data if isinstance(data, dict) else {})
-    at_the_door = (
-        status >= 300 and status not in (408, 504, 524) and "failed_generation" not in detail
-    )
+    unbilled = status >= 300 and status not in (408, 504, 524) and "failed_generation" not in detail
     if status < 300:
         status = _status_of(detail)
     said = str(detail.get("message") or detail.get("detail") or _plain(text))
@@ -118,7 +116,7 @@ def sort_fault(endpoint: Endpoint, status: int, headers: Mapping[str, str], text
     words = one_line(said, 600).rstrip(".") or "no message"
     message = f"{endpoint} answered {status}: {words}. {advice}".strip()
     error = kind(message, status=status, retry_after=wait, permanent=permanent)
-    return Fault(error, retry, text, detail, at_the_door)
+    return Fault(error, retry, text, detail, unbilled)
 
 
 def may_refuse_length(fault: Fault) -> bool:

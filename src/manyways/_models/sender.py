@@ -205,7 +205,7 @@ class Sender:
             yield call
         except Fault as fault:
             call.status, call.error = "failed", fault.error
-            if isinstance(fault, Unsent) or fault.at_the_door:
+            if isinstance(fault, Unsent) or fault.unbilled:
                 call.usage = Usage(requests=1)
             if self._learned_from_limit(this, fault):
                 raise _Repaired(this.request) from None
@@ -330,7 +330,8 @@ class Sender:
             tokens = reply.tokens
             if tokens:
                 exempt = self.endpoint.provider.exempts_cache_reads or wire is anthropic
-                permit.used = Load(1, tokens.prompt - exempt * tokens.cached, tokens.completion)
+                counted = tokens.prompt - tokens.cached if exempt else tokens.prompt
+                permit.used = Load(1, counted, tokens.completion)
             elif "streaming" in this.composed.ours and this.request.on_text is None and streamed:
                 self.composer.quirks.give_up("streaming")  # its streams report no usage
             if permit.tokens_per_minute and wire is not anthropic:
@@ -365,7 +366,7 @@ class Sender:
             permit.used = Load()
             raise
         except Fault as fault:
-            if isinstance(fault, Unsent) or fault.at_the_door:
+            if isinstance(fault, Unsent) or fault.unbilled:
                 permit.used = NOTHING if isinstance(fault, Unsent) else Load()
             if fault.error.status == 429 and fault.retry:
                 asked = fault.error.retry_after

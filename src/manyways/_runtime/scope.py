@@ -14,7 +14,7 @@ from .._history import History
 from .._protocols import Model, Reply, Request, is_model
 from .budget import Account, Budget
 from .rank import Backlog, Rank
-from .tape import Tape
+from .replay import FinishOrder
 
 Retriever: TypeAlias = Callable[[str, int], Sequence[str] | Awaitable[Sequence[str]]]
 
@@ -57,7 +57,7 @@ class Scope(NamedTuple):  # a tuple, since each call copies it several times
     tenant: Hashable = None
     # Whether plain code runs in worker threads. None lets a blocked caller's thread run it.
     threads: bool | None = None
-    tapes: tuple[tuple[Tape, int], ...] = ()
+    finish_orders: tuple[tuple[FinishOrder, int], ...] = ()
     steering: Steering = Steering()
     # The call lists of every enclosing module call and attempt; a request is added to each.
     ledgers: tuple[list[Call], ...] = ()

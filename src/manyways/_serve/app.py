@@ -20,7 +20,7 @@ from .._text import shorten, to_json_bytes
 from .body import Body, read_body
 from .errors import Refusal, error_response, overloaded
 from .guard import Guard
-from .program import Program
+from .program import ServedModule
 from .references import refuse_references
 from .reply import chunks, completion
 from .streaming import EventStream, HungUp, cancel_on_disconnect
@@ -29,7 +29,7 @@ from .streaming import EventStream, HungUp, cancel_on_disconnect
 class Server:
     def __init__(
         self,
-        programs: Mapping[str, Program],
+        programs: Mapping[str, ServedModule],
         guard: Guard,
         budget: Budget | None,
         max_calls: int,
@@ -109,7 +109,7 @@ class Server:
         listed = [{"id": name, **common} for name in self._programs]
         return JSONResponse({"object": "list", "data": listed})
 
-    def _program(self, name: str) -> Program:
+    def _program(self, name: str) -> ServedModule:
         if name not in self._programs:
             served = ", ".join(self._programs)
             message = f"There is no model {shorten(name, 100)!r} here. The models are: {served}."

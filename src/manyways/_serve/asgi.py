@@ -11,7 +11,7 @@ from .._modules.module import ModuleLike, as_module
 from .._protocols import Tokens
 from .._runtime.budget import Budget
 from .._runtime.scope import ambient_lm
-from .program import Program
+from .program import ServedModule
 
 MAX_CALLS = 1000
 
@@ -51,7 +51,7 @@ def asgi(
         raise ConfigurationError("asgi takes a dict of modules by name: mw.asgi({'name': module}).")
     if not isinstance(budget, Budget | None):
         raise ConfigurationError(f"budget must be a mw.Budget(...); got {budget!r}.")
-    programs = {name: Program(name, module) for name, module in modules.items()}
+    programs = {name: ServedModule(name, module) for name, module in modules.items()}
     if budget and budget.cost is not None:
         # Otherwise the server would start, and then fail every request.
         parts = [found for module in modules.values() for found in walk(as_module(module))]

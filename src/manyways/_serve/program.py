@@ -14,7 +14,7 @@ from .._protocols import Json
 from .._runtime.scope import ClientRequest, current, enter
 
 
-class Program:
+class ServedModule:
     def __init__(self, name: str, module: ModuleLike[Any]) -> None:
         self._module = as_module(module, f"The model {name!r}")
         for found in walk(self._module):

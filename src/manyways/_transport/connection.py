@@ -35,15 +35,13 @@ _SOCKET_OPTIONS = [
 # The key, among a request's extensions, of a function to call as the request goes on the wire.
 ON_SENT = "manyways.on_sent"
 
-# Servers whose HTTP our parser has refused. httpx's forgives more, so the retry goes through that.
-_odd_servers: set[str] = set()
-
 
 def kind_for(request: httpx.Request, route: Route) -> "type[Direct | Stock]":
     """Direct takes far less CPU, and does only what a request of our own needs."""
-    plain = isinstance(request.stream, httpx.ByteStream) and not request.extensions["timeout"]
-    plain = plain and not route.proxy and route.origin not in _odd_servers
-    return Direct if plain and not _stock_is_patched() else Stock
+    is_ours = isinstance(request.stream, httpx.ByteStream) and not request.extensions["timeout"]
+    if is_ours and not route.proxy and not _stock_is_patched():
+        return Direct
+    return Stock
 
 
 def _stock_is_patched() -> bool:
@@ -63,6 +61,7 @@ class Direct(httpx.AsyncBaseTransport):
     _stream: ByteStream | None = None
     _socket: socket.socket
     _used = False
+    could_not_parse = False
 
     def __init__(self, route: Route) -> None:
         self._route = route
@@ -148,7 +147,7 @@ class _Incoming(httpx.AsyncByteStream):
             except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
                 self._keep_alive = False
                 if None not in self._parts:  # what follows a whole reply does not spoil it
-                    _odd_servers.add(self._route.origin)
+                    self.could_not_parse = True
                     raise httpx.RemoteProtocolError(f"its reply is not HTTP ({error})") from None
             except _BROKEN as error:
                 raise httpx.ReadError(str(error)) from error

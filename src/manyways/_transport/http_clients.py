@@ -9,7 +9,7 @@ import httpx
 from anyio.lowlevel import RunVar
 
 from .connection import CONNECT_SECONDS, ON_SENT
-from .pool import Pool
+from .pool import ConnectionPool
 from .route import Route
 
 
@@ -62,7 +62,7 @@ def _usual(url: str) -> tuple[httpx.URL, dict[str, str]]:
 
 @dataclass
 class _Clients:
-    by_route: dict[Route, tuple[httpx.AsyncClient, Pool]]
+    by_route: dict[Route, tuple[httpx.AsyncClient, ConnectionPool]]
     closer: AsyncGenerator[None, None]
 
 
@@ -76,7 +76,7 @@ async def client_for(route: Route) -> httpx.AsyncClient:
         _clients.set(clients)
         await anext(clients.closer)
     if route not in clients.by_route:
-        pool = Pool(route)
+        pool = ConnectionPool(route)
         clients.by_route[route] = _Client(transport=pool, trust_env=False), pool
     return clients.by_route[route][0]
 

@@ -27,7 +27,7 @@ import anyio
 import httpx
 
 from .._runtime.loops import start_in_background
-from .connection import Direct, kind_for
+from .connection import Direct, Stock, kind_for
 from .route import Route
 
 IDLE_SECONDS = 60.0
@@ -62,19 +62,22 @@ class ClosingStream(httpx.AsyncByteStream):
             await self._on_close(clean, not self._failed)
 
 
-class Pool(httpx.AsyncBaseTransport):
+class ConnectionPool(httpx.AsyncBaseTransport):
     def __init__(self, route: Route) -> None:
         self._route = route
         # For each kind of connection: (idle since, connection), the newest last.
         self._idle = defaultdict[type, deque[tuple[float, httpx.AsyncBaseTransport]]](deque)
         self._closed = False
-        self._busy = self._widest = 0
+        self._busy = 0
+        self._widest = 0
+        # Once our parser has refused a reply, requests go through httpx's, which forgives more.
+        self._needs_stock = False
         # Spare connections on their way, and the time until which spares are kept.
         self._opening: dict[anyio.CancelScope, anyio.Event] = {}
         self._spares_until = -math.inf
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        kind = kind_for(request, self._route)
+        kind = Stock if self._needs_stock else kind_for(request, self._route)
         idle = self._idle[kind]
         while idle and time.monotonic() - idle[0][0] > IDLE_SECONDS:
             await _close(idle.popleft()[1])
@@ -105,6 +108,8 @@ class Pool(httpx.AsyncBaseTransport):
         self, connection: httpx.AsyncBaseTransport, url: httpx.URL, clean: bool, cancelled: bool
     ) -> None:
         self._busy -= 1
+        if isinstance(connection, Direct) and connection.could_not_parse:
+            self._needs_stock = True
         if clean and not self._closed:
             self._idle[type(connection)].append((time.monotonic(), connection))
             return

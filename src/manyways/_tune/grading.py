@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._datasets.row_call import fails_every_row, gave_no_verdict, score_row
-from .._datasets.runner import Job, run
+from .._datasets.runner import RowsJob, run
 from .._engine.answers import answer_of
 from .._engine.reward import RewardFn
 from .._errors import Error, InputError
@@ -77,7 +77,7 @@ async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) 
         return Prediction()
 
     lines = [{"line": line} for line in range(len(graded.rows))]
-    async with run(Job(grade_row, lines, None, progress=False)) as results:
+    async with run(RowsJob(grade_row, lines, None, progress=False)) as results:
         async for result in results:
             if result.error is not None:
                 raise result.error

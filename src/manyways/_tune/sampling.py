@@ -16,7 +16,7 @@ from .._datasets.fingerprint import Fingerprint, OnChange, changed_program, chec
 from .._datasets.journal import Journal
 from .._datasets.program import models_of
 from .._datasets.readers import FileRows
-from .._datasets.runner import Job, run
+from .._datasets.runner import RowsJob, run
 from .._datasets.usable import usable_rows
 from .._engine.reward import RewardFn, check_function
 from .._errors import ConfigurationError
@@ -69,7 +69,7 @@ async def sample(
     """
     sampling = Sampling(modules, N, reward_fn, temperature, on_change)
     async with sampling.opened(rows, checkpoint):
-        job = Job(sampling.draw, (), concurrency, None, progress, max_errors, patience)
+        job = RowsJob(sampling.draw, (), concurrency, None, progress, max_errors, patience)
         await sampling.run(job)
     if sampling.out_of_budget:
         warnings.warn("The budget ran out, so the pool lacks some samples.", stacklevel=2)
@@ -216,7 +216,7 @@ class Sampling:
                 blank = Sample(row=index, model=name, attempt=attempt)
                 yield blank, known and as_judged_by(known, self._judge)
 
-    async def run(self, job: Job) -> None:
+    async def run(self, job: RowsJob) -> None:
         job.rows = [{"task": task} for task in self.tasks()]
         job.unit, job.then = "samples", self._keep
         if not job.rows:

@@ -12,7 +12,7 @@ import ray.data
 from .._agent.records import RowRuns
 from .._datasets.batch import collect
 from .._datasets.inputs import required_inputs
-from .._datasets.runner import Job
+from .._datasets.runner import RowsJob
 from .._datasets.source import missing_column
 from .._errors import InputError
 from .._modules.module import ModuleLike, as_module
@@ -104,7 +104,7 @@ class Manyways:
         return self._columns.added_to(table, results)
 
     def _run(self, rows: list[dict[str, Any]], key: str) -> list[Result]:
-        job = Job(self._worker.module, rows, self._concurrency, progress=False)
+        job = RowsJob(self._worker.module, rows, self._concurrency, progress=False)
         job.call = partial(self._call, key)
         job.proven = lambda: self._proven
         try:

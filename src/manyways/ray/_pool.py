@@ -85,7 +85,7 @@ class RowActor:
         return _Outcome(line, failure, result.throttled, bool(runs and runs.has_acted))
 
 
-class Pool:
+class ActorPool:
     def __init__(self, actors: list[Any], module: Module) -> None:
         self._busy = dict.fromkeys(actors, 0)
         self._suspect = anyio.Lock()
@@ -138,7 +138,7 @@ async def open_pool(
     actors: int | None,
     concurrency: int,
     patience: float = PATIENCE,
-) -> AsyncIterator[Pool]:
+) -> AsyncIterator[ActorPool]:
     """`home` names the Python module that holds the program. Workers need not have its file."""
     folders = [os.getcwd()]
     if home:
@@ -161,7 +161,7 @@ async def open_pool(
                     f"Ray's workers cannot load the program ({problem}). Install manyways there, "
                     "and what the program imports."
                 )
-        yield Pool(started, module)
+        yield ActorPool(started, module)
     finally:
         for actor in started:
             ray.kill(actor)

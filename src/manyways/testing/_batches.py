@@ -16,7 +16,7 @@ from ._server import Received
 
 
 @dataclass
-class Job:
+class BatchJob:
     """A batch job as the server saw it. `entries` has each request's body, by its id."""
 
     id: str
@@ -29,7 +29,7 @@ class Job:
 
 class Batches:
     def __init__(self, answer: Callable[[str, Json], Awaitable[Rendered]], seconds: float) -> None:
-        self.jobs: list[Job] = []
+        self.jobs: list[BatchJob] = []
         self._answer, self._seconds = answer, seconds
         self._files: dict[str, bytes] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -69,16 +69,18 @@ class Batches:
     def _create(self, received: Received) -> Json:
         body, name = json.loads(received.body), f"batch-{len(self.jobs)}"
         if "requests" in body:
-            job = Job(name, "anthropic", {e["custom_id"]: e["params"] for e in body["requests"]})
+            job = BatchJob(
+                name, "anthropic", {e["custom_id"]: e["params"] for e in body["requests"]}
+            )
         else:
             lines = map(json.loads, self._files[body["input_file_id"]].splitlines())
             entries = {line["custom_id"]: line["body"] for line in lines}
-            job = Job(name, api_at(body["endpoint"]) or "chat", entries, body["input_file_id"])
+            job = BatchJob(name, api_at(body["endpoint"]) or "chat", entries, body["input_file_id"])
         self.jobs.append(job)
         self._tasks.append(asyncio.create_task(self._run(job)))
         return _describe(job, received)
 
-    async def _run(self, job: Job) -> None:
+    async def _run(self, job: BatchJob) -> None:
         await asyncio.sleep(self._seconds)
         answers = await asyncio.gather(*(self._answer(job.api, b) for b in job.entries.values()))
         results = dict(zip(job.entries, answers, strict=True))
@@ -92,7 +94,7 @@ class Batches:
         job.results = results
 
 
-def _line(job: Job, name: str, rendered: Rendered) -> Json:
+def _line(job: BatchJob, name: str, rendered: Rendered) -> Json:
     """A dropped connection stands for an entry that expired."""
     text = b"".join(rendered.chunks)
     body = json.loads(text) if text.startswith(b"{") else {"error": {"message": text.decode()}}
@@ -109,7 +111,7 @@ def _line(job: Job, name: str, rendered: Rendered) -> Json:
     return {"custom_id": name, "result": result}
 
 
-def _describe(job: Job, received: Received) -> Json:
+def _describe(job: BatchJob, received: Received) -> Json:
     total, ended = len(job.entries), job.results is not None
     good = sum(each.status == 200 for each in (job.results or {}).values())
     bad = total - good if ended else 0

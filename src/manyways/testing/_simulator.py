@@ -14,7 +14,7 @@ from .._errors import ConfigurationError
 from .._models.lm import LM
 from .._protocols import Json
 from .._runtime.loops import Signal
-from ._batches import Batches, Job
+from ._batches import Batches, BatchJob
 from ._bill import Bill
 from ._formats import api_at
 from ._made_up import made_up
@@ -131,7 +131,7 @@ class Simulator:
         return self._bill.total()
 
     @property
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[BatchJob]:
         """The batch jobs that it has been sent."""
         return self._batches.jobs
 

@@ -147,8 +147,8 @@ local function hear()
     state.window = min(concurrency, state.window + min(0.1, 1 / state.window))
   end
   charge(report.settled)
-  for _, sighting in ipairs(report.sightings) do
-    local age, load, totals, readings, pause = unpack(sighting)
+  for _, header_report in ipairs(report.header_reports) do
+    local age, load, totals, readings, pause = unpack(header_report)
     if totals == cjson.null or totals[1] > state.totals[1] then totals = state.totals end
     if pause == cjson.null then learn(age, totals, readings) else refused(load, readings, pause) end
   end

@@ -7,7 +7,7 @@ import math
 import time
 from dataclasses import dataclass
 
-from ..quota import NOTHING, Load, Quota, Stamp
+from ..quota import NOTHING, Admission, Load, Quota
 from .store import Answer, Report, Terms
 
 # A request that fits within this time is booked immediately, which saves it a second round trip.
@@ -76,15 +76,15 @@ class Ledger:
         for _ in range(report.accepted):
             quota.accepted()
         quota.charge(report.settled, now)
-        for age, load, totals, readings, pause in report.sightings:
+        for age, load, totals, readings, pause in report.header_reports:
             # Totals from before the store was emptied say nothing of what has gone since.
             if totals is None or totals.requests > quota.totals.requests:
                 totals = quota.totals
-            stamp = Stamp(now - age, load, True, totals)
+            admission = Admission(now - age, load, True, totals)
             if pause is None:
-                quota.learn(stamp, readings, now)
+                quota.learn(admission, readings, now)
             else:
-                quota.refused(stamp, readings, pause, now)
+                quota.refused(admission, readings, pause, now)
         for _ in range(report.answered):
             quota.cool(now)
 

@@ -14,7 +14,7 @@ class Terms(NamedTuple):
     adaptive: bool
 
 
-class Sighting(NamedTuple):
+class HeaderReport(NamedTuple):
     """What the headers of one reply said. `pause` is set if it was a 429."""
 
     age: float
@@ -39,7 +39,7 @@ class Report:
     settled: Load = NOTHING
     answered: int = 0
     accepted: int = 0
-    sightings: list[Sighting] = field(default_factory=list)
+    header_reports: list[HeaderReport] = field(default_factory=list)
     # Each load, and whether it is needed. The needed ones come first.
     wants: list[tuple[Load, bool]] = field(default_factory=list)
 

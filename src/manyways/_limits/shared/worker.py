@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from ..headers import Reading
 from ..limiter import Limiter
-from ..quota import NOTHING, Load, Quota, Stamp
-from .store import Answer, Report, Sighting, Store, Terms
+from ..quota import NOTHING, Admission, Load, Quota
+from .store import Answer, HeaderReport, Report, Store, Terms
 
 _log = logging.getLogger("manyways")
 
@@ -93,39 +93,41 @@ class SharedQuota:
         # The thread serves the queue when it has news. This timer is for a store that hangs.
         return min(self._answer_by - now, PATIENCE_SECONDS)
 
-    def take(self, load: Load, needed: bool, now: float) -> Stamp:
+    def take(self, load: Load, needed: bool, now: float) -> Admission:
         self._own.recover(now)
-        stamp = self._own.take(load, needed, now)
+        admission = self._own.take(load, needed, now)
         if not self._away:
             # It may have been asked for by a request that has since been cancelled.
             grant = self._grants.popleft()
-            stamp.fleet_totals = grant.totals
+            admission.fleet_totals = grant.totals
             if load is not grant.load:
                 self._settle(load, grant.load, now)
-        return stamp
+        return admission
 
-    def sent(self, stamp: Stamp, now: float) -> None:
+    def sent(self, admission: Admission, now: float) -> None:
         """The store is not told, since that would take another round trip."""
 
-    def release(self, stamp: Stamp, used: Load, now: float, *, answered: bool = False) -> None:
-        self._own.release(stamp, used, now, answered=answered)
+    def release(
+        self, admission: Admission, used: Load, now: float, *, answered: bool = False
+    ) -> None:
+        self._own.release(admission, used, now, answered=answered)
         self._news.answered += answered
-        self._settle(used, stamp.load if stamp.fleet_totals else used, now)
+        self._settle(used, admission.load if admission.fleet_totals else used, now)
 
-    def learn(self, stamp: Stamp, readings: Mapping[str, Reading], now: float) -> None:
-        self._own.learn(stamp, readings, now)
+    def learn(self, admission: Admission, readings: Mapping[str, Reading], now: float) -> None:
+        self._own.learn(admission, readings, now)
         if not self._away:
-            self._note(stamp, readings, None, now)
+            self._note(admission, readings, None, now)
 
     def accepted(self) -> None:
         self._own.accepted()
         self._news.accepted += 1
 
     def refused(
-        self, stamp: Stamp, readings: Mapping[str, Reading], wait: float, now: float
+        self, admission: Admission, readings: Mapping[str, Reading], wait: float, now: float
     ) -> None:
-        self._own.refused(stamp, readings, wait, now)
-        self._note(stamp, readings, wait, now)
+        self._own.refused(admission, readings, wait, now)
+        self._note(admission, readings, wait, now)
         self._report_by(now)
 
     def retire(self) -> None:
@@ -134,10 +136,12 @@ class SharedQuota:
         self._wake.put(None)
 
     def _note(
-        self, stamp: Stamp, readings: Mapping[str, Reading], pause: float | None, now: float
+        self, admission: Admission, readings: Mapping[str, Reading], pause: float | None, now: float
     ) -> None:
-        sighting = Sighting(now - stamp.time, stamp.load, stamp.fleet_totals, readings, pause)
-        self._news.sightings.append(sighting)
+        header_report = HeaderReport(
+            now - admission.time, admission.load, admission.fleet_totals, readings, pause
+        )
+        self._news.header_reports.append(header_report)
 
     def _settle(self, used: Load, reserved: Load, now: float) -> None:
         self._news.settled = self._news.settled.plus(used).plus(reserved, -1)

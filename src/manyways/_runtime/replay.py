@@ -10,7 +10,7 @@ class ReplyStore(Protocol):
     async def put(self, key: str, value: bytes) -> None: ...
 
 
-class Tape:
+class FinishOrder:
     """A run is known by its place in the call and by the requests of its first attempt."""
 
     def __init__(self, place: str) -> None:
@@ -20,7 +20,7 @@ class Tape:
         self._keys: list[tuple[ReplyStore, str]] = []
 
     async def note(self, store: ReplyStore, request_key: str, attempt: int, replay: bool) -> None:
-        """Hear of a request of one attempt. The first attempt's requests are the tape's keys."""
+        """Hear of a request of one attempt. The order is stored under the first one's."""
         self.replaying = self.replaying or replay
         key = f"order:{self._place}:{request_key}"
         if attempt == 0 and not replay:
