@@ -69,7 +69,8 @@ class History(tuple[Mapping[str, Any], ...]):
 
 
 def _check(message: Mapping[str, Any], unanswered: set[str]) -> _Frozen:
-    role, calls = message["role"], message.get("tool_calls") or ()
+    role = message["role"]
+    calls = message.get("tool_calls") or ()
     content = message.get("content") or "" if calls else message["content"]
     if role not in ("user", "assistant", "tool"):
         # A history often comes from a client, who must not get to write the instructions.
@@ -93,7 +94,8 @@ def _check(message: Mapping[str, Any], unanswered: set[str]) -> _Frozen:
 
 
 def _call(call: Mapping[str, Any]) -> _Frozen:
-    name, arguments = str(call["function"]["name"]), call["function"]["arguments"]
+    name = str(call["function"]["name"])
+    arguments = call["function"]["arguments"]
     if not isinstance(json.loads(arguments), dict):
         raise ValueError("a call's arguments must be a JSON object, as text")
     function = _Frozen(name=name, arguments=arguments)

@@ -13,7 +13,8 @@ from pydantic_core import core_schema
 from ._errors import InputError
 from ._text import shorten
 
-_PDF, _MOST_PDF_BYTES = "data:application/pdf", 50_000_000
+_PDF = "data:application/pdf"
+_MOST_PDF_BYTES = 50_000_000
 _KINDS = {
     "png": re.compile(rb"\x89PNG\r\n\x1a\n"),
     "jpeg": re.compile(rb"\xff\xd8\xff"),

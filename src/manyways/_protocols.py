@@ -10,7 +10,9 @@ from ._errors import ConfigurationError
 Json: TypeAlias = dict[str, Any]
 
 # What providers charge, as multiples of the plain price.
-_WRITE, _HOUR_WRITE, _BATCH = 1.25, 2.0, 0.5
+_WRITE = 1.25
+_HOUR_WRITE = 2.0
+_BATCH = 0.5
 _TIERS = {"flex": 0.5, "priority": 2.0, "fast": 2.0}
 
 

@@ -194,7 +194,8 @@ def _classes_in(schema: Any) -> Iterator[type]:
 
 def _loaded_classes() -> Iterator[type]:
     """The newest first among siblings, since a notebook defines a class again and again."""
-    pending, seen = [object], set[int]()
+    pending = [object]
+    seen = set[int]()
     while pending:
         kind = pending.pop()
         yield kind

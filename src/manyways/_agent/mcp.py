@@ -70,7 +70,8 @@ async def mcp_tools(
     if not isinstance(approval, bool | list | tuple | set | frozenset):
         raise ConfigurationError("approval must be True, False or a list of tool names.")
     named = set() if isinstance(approval, bool) else set(approval)
-    timeout, target = positive("timeout", timeout), server
+    timeout = positive("timeout", timeout)
+    target = server
     if isinstance(server, list | tuple) and server:
         target = mcp.StdioServerParameters(command=str(server[0]), args=list(map(str, server[1:])))
     elif isinstance(server, str) and not server.startswith(("http://", "https://")):

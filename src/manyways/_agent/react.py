@@ -194,7 +194,8 @@ class ReAct(Predictor[Out]):
         if current().repeated:
             refuse_side_effects(self)
         self._toolboxes.warn_if_no_retriever()
-        task, history = describe_task(self.signature), run.inputs.history
+        task = describe_task(self.signature)
+        history = run.inputs.history
         transcript = Transcript(task, Past(history), self._question(run.inputs), run.turns)
         try:
             outputs, stop_reason = run.result or await self._loop(transcript)
@@ -237,7 +238,8 @@ class ReAct(Predictor[Out]):
         return outputs, stop_reason
 
     async def _think(self, transcript: Transcript, hop: int) -> Turn:
-        lm, toolbox = nearest_lm(self.lm), self._toolboxes.current()
+        lm = nearest_lm(self.lm)
+        toolbox = self._toolboxes.current()
         drafted = Drafted(list(self.signature.output_fields), tool=FINISH)
         try:
             try:
@@ -260,7 +262,8 @@ class ReAct(Predictor[Out]):
 
     async def _take_actions(self, turn: Turn, hop: int) -> dict[str, Any] | None:
         """Make the step's calls that are not yet done. Returns the outputs, if it has finished."""
-        toolbox, answers = self._toolboxes.current(), []
+        toolbox = self._toolboxes.current()
+        answers = []
         inner_calls: list[PausedCall] = []
 
         async def take(action: Action) -> None:
@@ -328,7 +331,8 @@ class ReAct(Predictor[Out]):
             opened.notes["side_effects"] = action.status == "begun"
             emit(events.ToolCall, hop=hop, tool=name, args=action.args)
             answer = await invoke(self.act, output, hop)
-            text, failed = show(output.get("observation", "")), bool(output.get("failed"))
+            text = show(output.get("observation", ""))
+            failed = bool(output.get("failed"))
             emit(events.Observation, hop=hop, tool=name, failed=failed, text=text)
             return answer
 
@@ -350,7 +354,8 @@ class _Resumed(Module):
     _span_kind = "agent"
 
     def __init__(self, name: str, rest: Callable[[], Awaitable[Prediction]]) -> None:
-        self._name, self._rest = name, rest
+        self._name = name
+        self._rest = rest
 
     async def forward(self) -> Prediction:
         return await self._rest()

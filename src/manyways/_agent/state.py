@@ -227,7 +227,8 @@ def _load_turn(saved: _SavedTurn) -> Turn:
 
 
 def _save_action(action: Action) -> _SavedAction:
-    output, done = action.output, action.status == "done"
+    output = action.output
+    done = action.status == "done"
     fields = {} if done else {key: output[key] for key in output if key not in _OUR_KEYS}
     return {
         "id": action.id,

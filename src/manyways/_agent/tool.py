@@ -63,7 +63,8 @@ class Tool:
         self.approval = bool(approval)
         self.side_effects = side_effects or self.approval
         # What a partial has bound is hidden from the model, which must not be able to override it.
-        inner, self._hidden = func, set[str]()
+        inner = func
+        self._hidden = set[str]()
         while isinstance(inspect.unwrap(inner), functools.partial):
             part = inspect.unwrap(inner)
             self._hidden |= part.keywords.keys()

@@ -23,7 +23,8 @@ from .._text import error_text, shorten, trim
 from .agent_run import Action, current_action
 from .tool import Tool
 
-FINISH, FINISHED = "finish", "Finished."
+FINISH = "finish"
+FINISHED = "Finished."
 OBSERVATION_CHARACTERS = 20_000
 
 
@@ -90,7 +91,8 @@ class Toolbox:
         return await self._run(output)
 
     async def _run(self, output: dict[str, Any]) -> Any:
-        name, names = output.get("tool"), [spec.name for spec in self.specs]
+        name = output.get("tool")
+        names = [spec.name for spec in self.specs]
         try:
             if name not in names:
                 raise _Failed(f"Unknown tool {name!r}. The tools are: {', '.join(names)}.")

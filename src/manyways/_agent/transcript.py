@@ -22,7 +22,9 @@ _GUIDE = f"Work in steps. Call a tool when you need it, and call {FINISH} when y
 class Transcript:
     def __init__(self, task: str, past: Past, question: Message, turns: list[Turn]) -> None:
         self.turns = turns
-        self._task, self._past, self._question = task, past, question
+        self._task = task
+        self._past = past
+        self._question = question
         self._allowance = TRAJECTORY_CHARACTERS
 
     def provider_ids(self) -> set[str]:
@@ -99,7 +101,8 @@ class Transcript:
 
     def _observed(self) -> Iterator[tuple[Turn, list[str]]]:
         """Each turn with its observations, of which the newest are kept whole."""
-        room, kept = self._allowance, []
+        room = self._allowance
+        kept = []
         for action in reversed([action for turn in self.turns for action in turn.actions]):
             text = _observation(action)
             fits = len(text) <= max(room, _LEAST // 2)

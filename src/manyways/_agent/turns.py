@@ -68,7 +68,8 @@ def _meant(name: str, toolbox: Toolbox) -> str:
 
 
 def _written_calls(reply: Reply, toolbox: Toolbox, step: Shape | None) -> list[dict[str, Any]]:
-    calls, alone = [], bool(_NOT_PROSE.match(without_thinking(reply.text)))
+    calls = []
+    alone = bool(_NOT_PROSE.match(without_thinking(reply.text)))
     with contextlib.suppress(ValueError):
         for text in find_json(reply.text):
             data = read_json(text)

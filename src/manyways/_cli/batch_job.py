@@ -157,7 +157,9 @@ class BatchJob:
             decisions=dict.fromkeys(self.approve, True) | dict.fromkeys(self.decline, False),
             is_whole=self.limit is None,
         )
-        failed, paused, out_of_budget = 0, 0, False
+        failed = 0
+        paused = 0
+        out_of_budget = False
         home = pick(ProgramOptions, self.options).home()
         with context(budget=budget), stop_gently(job.backlog.stop):
             async with self._placement.of(job, home), run(job) as results:

@@ -10,7 +10,11 @@ from collections.abc import Callable, Iterator
 from .._errors import ConfigurationError, Error, InputError
 from .._text import printable
 
-ROWS_FAILED, MISTAKE, STOPPED, OUT_OF_BUDGET, INTERRUPTED = 1, 2, 3, 4, 130
+ROWS_FAILED = 1
+MISTAKE = 2
+STOPPED = 3
+OUT_OF_BUDGET = 4
+INTERRUPTED = 130
 
 
 def exit_code(error: Error) -> int:
@@ -49,7 +53,8 @@ def interrupt_on_signals() -> None:
 @contextlib.contextmanager
 def stop_gently(stop: Callable[[], None]) -> Iterator[None]:
     """In this block a first signal calls `stop`, and interrupts once the block has ended."""
-    loop, interrupted = asyncio.get_running_loop(), False
+    loop = asyncio.get_running_loop()
+    interrupted = False
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def restore() -> None:

@@ -46,7 +46,8 @@ async def report(
             cached += 1
             continue
         first = inputs if first is None else first
-        count, size = count + 1, size + size_of(inputs)
+        count += 1
+        size = size + size_of(inputs)
     if cached:
         click.echo(f"Rows that the cache answers: {cached:,}")
     click.echo(f"{title}: {count:,}")
@@ -61,7 +62,8 @@ async def report(
         click.echo(f"--- {message['role']}\n{printable(show_sent(message))}")
     most = most_spent(module, body, first, count, size, judges)
     cost = "an unknown cost (give --price)" if most.cost is None else f"${most.cost:,.2f}"
-    tokens, length = most.prompt_tokens + most.completion_tokens, output_cap(body)
+    tokens = most.prompt_tokens + most.completion_tokens
+    length = output_cap(body)
     caps = [f"--budget-{name} {cap:.12g}" for name, cap in vars(budget).items() if cap is not None]
     opening, left_out = wording(module)
     click.echo(f"---\n\n{opening} {most.requests:,} requests, {tokens:,} tokens and {cost}.")

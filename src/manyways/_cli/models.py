@@ -155,7 +155,8 @@ class OnModel(Module):
     """A program, run with this model as its default."""
 
     def __init__(self, module: Module, lm: Model) -> None:
-        self._module, self._lm = module, lm
+        self._module = module
+        self._lm = lm
 
     async def forward(self, /, **inputs: Any) -> Prediction:
         with context(lm=self._lm):

@@ -16,7 +16,8 @@ from .._runtime.budget import Budget
 T = TypeVar("T")
 
 FILE = click.Path(dir_okay=False, path_type=Path)
-COUNT, RATE = click.IntRange(min=1), click.FloatRange(min=0, min_open=True)
+COUNT = click.IntRange(min=1)
+RATE = click.FloatRange(min=0, min_open=True)
 
 
 def pick(kind: type[T], options: Mapping[str, Any], /, **more: Any) -> T:

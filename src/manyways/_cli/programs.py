@@ -121,15 +121,18 @@ class ProgramOptions:
 
 def reward_for(module: Module, match: str | None, requirement: str | None) -> RewardFn:
     """What --match or --judge asks for, of a module that has a signature."""
-    inputs, output = list(describe(module).inputs or ()), list(describe(module).outputs)[-1]
-    column, field = match or "", describe(module).outputs[output]
+    inputs = list(describe(module).inputs or ())
+    output = list(describe(module).outputs)[-1]
+    column = match or ""
+    field = describe(module).outputs[output]
     judge: Module = ChainOfThought(
         "inputs, outputs -> passes: bool",
         instructions=f"Say whether the outputs meet this requirement: {requirement}",
     )
 
     async def matches(args: dict[str, Any], pred: Prediction) -> bool:
-        cell, answer = args[column], pred[output]
+        cell = args[column]
+        answer = pred[output]
         if field.annotation not in (..., str, Any):
             cell = converted(cell, field)
             if isinstance(cell, str) and not isinstance(answer, str | None):

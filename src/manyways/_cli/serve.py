@@ -117,7 +117,8 @@ _borrow_options()
 
 
 def _set_up(options: dict[str, Any]) -> tuple[str, Any]:
-    keys, hosts = options["api_keys"] or None, options["allow_host"]
+    keys = options["api_keys"] or None
+    hosts = options["allow_host"]
     if options["host"] not in _LOOPBACK:
         if not keys:
             raise ConfigurationError(
@@ -131,7 +132,8 @@ def _set_up(options: dict[str, Any]) -> tuple[str, Any]:
     models = [lm for lm in all_models(module) if isinstance(lm, LM)]
     change_limits(models, concurrency=options["concurrency"])
     own_name = program.program.rpartition(":")[2] if program.home() else options["model"]
-    name, budget = options["name"] or own_name, budget_from(options)
+    name = options["name"] or own_name
+    budget = budget_from(options)
     return name, asgi(
         {name: module},
         api_keys=keys,

@@ -41,7 +41,8 @@ class TuneJob:
     """Everything that can be checked is checked as it is built, before anything is spent."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self._options, self._budget = options, budget_from(options)
+        self._options = options
+        self._budget = budget_from(options)
         self._placement = pick(Placement, options)
         self._placement.check(self._budget)
         self._check_files()
@@ -69,7 +70,8 @@ class TuneJob:
         file.check_columns()
 
     def _check_files(self) -> None:
-        options, source = self._options, self._options["source"]
+        options = self._options
+        source = self._options["source"]
         pools = [path for path in options["output"] if path.suffix.lower() == ".jsonl"]
         if len(pools) > 1:
             raise ConfigurationError("-o names two .jsonl files, and there is only one pool.")
@@ -87,7 +89,8 @@ class TuneJob:
             raise ConfigurationError(f"--export-only needs {self._pool_path}, and no --restart.")
 
     def _load_metric(self, module: Module) -> RewardFn | None:
-        match, metric = self._options["match"], self._options["metric"]
+        match = self._options["match"]
+        metric = self._options["metric"]
         if not (match or metric) and self._exports and not self._reports:
             return None
         if bool(match) == bool(metric):
@@ -97,7 +100,8 @@ class TuneJob:
         return reward_for(module, match, None) if match else forward_of(load_named(metric))
 
     def _load_reward(self) -> RewardFn | None:
-        reward, judge = self._options["reward"], self._options["judge"]
+        reward = self._options["reward"]
+        judge = self._options["judge"]
         if reward and judge:
             raise ConfigurationError("Give --reward or --judge, not both.")
         if "pairs" in self._exports and not (reward or judge or self._metric):
@@ -115,7 +119,9 @@ class TuneJob:
 
     def _spelling(self, name: str) -> dict[str, Any]:
         """How to write this model's module, and the reward, in Python."""
-        options, program, lm = self._options, self._options["program"], self._codes.get(name)
+        options = self._options
+        program = self._options["program"]
+        lm = self._codes.get(name)
         spelling = {"code": program.rpartition(":")[2], "lm_code": lm}
         if program == CHAT:
             arguments = _arguments(system=options["instructions"], extract=options["extract"])
@@ -171,14 +177,17 @@ class TuneJob:
         for name, module in self._sampling.modules.items():
             rows = [task.row for task in tasks if task.sample.model == name]
             # As a strategy of one attempt, so that the forecast counts that attempt's judges.
-            checks, title = len(self._options["judge"]), f"Samples to draw from {name}"
+            checks = len(self._options["judge"])
+            title = f"Samples to draw from {name}"
             with context(cache=False):  # `sample` never uses the cache.
                 await dry_run.report(Vote(module, 1), rows, self._budget, checks, title)
 
     async def _draw(self) -> None:
-        options, sampling = self._options, self._sampling
+        options = self._options
+        sampling = self._sampling
         job = RowsJob(sampling.draw, (), options["concurrency"], progress=not options["quiet"])
-        job.max_errors, job.patience = options["max_errors"], options["patience"]
+        job.max_errors = options["max_errors"]
+        job.patience = options["patience"]
         async with sampling.opened(self._rows, self._pool_path):
             with context(budget=self._budget), stop_gently(job.backlog.stop):
                 async with self._placement.of(job, self._program.home()):

@@ -30,7 +30,9 @@ from .measure import Trial
 from .notice import worst_case
 from .variants import Paced
 
-_SIMULATOR, _LATENCY, _PASS_RATE = "simulated", 0.25, 0.3
+_SIMULATOR = "simulated"
+_LATENCY = 0.25
+_PASS_RATE = 0.3
 _BUSY = 0.3
 SIMULATED = (
     f"No model is configured, so the simulator stands in. Its median latency is {_LATENCY} s, its "
@@ -64,7 +66,8 @@ class Bench:
         self._models: dict[str, None] = {}
         self._judges: list[Call] = []
         self._unjudged: list[Exception] = []
-        self._cpu, self._wall = defaultdict[str, float](float), defaultdict[str, float](float)
+        self._cpu = defaultdict[str, float](float)
+        self._wall = defaultdict[str, float](float)
         self._samples: dict[str, list[Sample]] = {name: [] for name in self.variants}
 
     @contextlib.contextmanager
@@ -114,7 +117,8 @@ class Bench:
         made: list[Call] = []
         for name in _order(list(self.variants), number):
             trials[name] = [Trial(self.variants[name], *row) for row in rows]
-            cpu, wall = time.process_time(), now()
+            cpu = time.process_time()
+            wall = now()
             with enter(pace=name if isinstance(self.variants, Paced) else None):
                 await _together(Trial.run, trials[name], made)
             self._cpu[name] += time.process_time() - cpu
@@ -192,7 +196,8 @@ async def _together(
 
 def _order(names: Sequence[str], number: int) -> list[str]:
     """A Williams design: over 2n rounds, each has every place, and follows each other, as often."""
-    n, (shift, backwards) = len(names), divmod(number, 2)
+    n = len(names)
+    (shift, backwards) = divmod(number, 2)
     zigzag = [(k + 1) // 2 if k % 2 else -k // 2 for k in range(n)]
     return [names[(shift + k) % n] for k in zigzag][:: -1 if backwards else 1]
 

@@ -72,7 +72,8 @@ def summarize(
     """`floor` is the reward of a call that has none."""
     seconds = [sample.seconds for sample in samples if not sample.error]
     speedup, speedup_interval = _speedup(baseline, samples)
-    rewards, before = _rewards(samples, floor), _rewards(baseline, floor)
+    rewards = _rewards(samples, floor)
+    before = _rewards(baseline, floor)
     # Paired by row, since hard rows are hard for both: two intervals may overlap and hide a gain.
     paired = rewards and before and samples is not baseline
     gains = [a - b for a, b in zip(rewards, before, strict=True)] if paired else []
@@ -134,7 +135,8 @@ def _speedup(
     after = _by_row((b.row, b.seconds) for _, b in pairs)
     if not (sum(before) and sum(after)):
         return None, None
-    slow, fast = statistics.fmean(before), statistics.fmean(after)
+    slow = statistics.fmean(before)
+    fast = statistics.fmean(after)
     if len(before) < 2:
         return slow / fast, None
     # The delta method on the ratio's logarithm.

@@ -53,7 +53,8 @@ class Trial:
             return
         found = details_of(self.result)
         leaders = _leaders(self.module, self.result.prediction)
-        reward, rewards = found.reward, {each.index: each.reward for each in leaders if each}
+        reward = found.reward
+        rewards = {each.index: each.reward for each in leaders if each}
         try:
             if metric:
                 reward = await self._score(metric, self.result.prediction)

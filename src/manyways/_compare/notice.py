@@ -21,13 +21,16 @@ async def worst_case(
     inputs: Mapping[Module, Sequence[Mapping[str, Any]]], repeats: int, judged: bool
 ) -> tuple[str, set[str]]:
     """The most that these modules could spend, each on its inputs, and the models asked first."""
-    spends, capped, asked = list[Usage](), True, set[str]()
+    spends = list[Usage]()
+    capped = True
+    asked = set[str]()
     for module, rows in inputs.items():
         for lm in all_models(module):  # or loading the price list would slow the first variant
             await anyio.to_thread.run_sync(lm.description.cost, Tokens(prompt=0, completion=0))
         if found := await _first(module, rows):
             asked.add(found[0]["model"])
-            count, size = repeats * len(rows), repeats * sum(map(size_of, rows))
+            count = repeats * len(rows)
+            size = repeats * sum(map(size_of, rows))
             spends.append(most_spent(module, *found, count, size, judged))
             capped = capped and bool(output_cap(found[0]))
     if not spends:

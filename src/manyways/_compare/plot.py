@@ -32,8 +32,12 @@ VIEWPORT = '<meta name="viewport" content="width=device-width">'
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_LEFT, _TOP, _RIGHT_MARGIN, _BOTTOM_MARGIN = 56, 10, 20, 44
-_LETTER, _LINE = 6.1, 14
+_LEFT = 56
+_TOP = 10
+_RIGHT_MARGIN = 20
+_BOTTOM_MARGIN = 44
+_LETTER = 6.1
+_LINE = 14
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,8 @@ def plot(
     if not marks:
         return ""
     xs, ys = zip(*(point for mark in marks for point in mark.points), strict=True)
-    right, bottom = size[0] - _RIGHT_MARGIN, size[1] - _BOTTOM_MARGIN
+    right = size[0] - _RIGHT_MARGIN
+    bottom = size[1] - _BOTTOM_MARGIN
     is_log = x_scale == "log" and min(xs) > 0
     x_ticks = _log_ticks(xs, size[0] // 70) if is_log else _ticks([0, *xs], x_scale == "whole")
     y_ticks = _ticks([0, *ys] if y_from_zero else ys)
@@ -159,22 +164,26 @@ def _hits(box: _Box, others: list[_Box]) -> int:
 def _scale(
     ticks: list[float], start: float, end: float, warp: Callable[[float], float]
 ) -> Callable[[float], float]:
-    low, high = warp(ticks[0]), warp(ticks[-1])
+    low = warp(ticks[0])
+    high = warp(ticks[-1])
     return lambda value: round(start + (end - start) * (warp(value) - low) / (high - low), 1)
 
 
 def _ticks(values: Sequence[float], least_step: float = 0) -> list[float]:
     """Round numbers that span the values."""
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     high = high if high - low > 1e-9 * abs(high) else low + 1
     power = 10 ** math.floor(math.log10((high - low) / 5))
     step = max(least_step, next(power * k for k in (1, 2, 5, 10) if 6 * power * k >= high - low))
-    first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+    first = math.floor(low / step + 1e-9)
+    last = math.ceil(high / step - 1e-9)
     return [step * index for index in range(first, last + 1)]
 
 
 def _log_ticks(values: Sequence[float], most: int) -> list[float]:
-    low, high = min(values) / 1.05, max(values) * 1.05
+    low = min(values) / 1.05
+    high = max(values) * 1.05
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for steps in (1, 2, 5), (1, 3), (1,):
         ticks = [step * 10.0**power for power in powers for step in steps]

@@ -46,7 +46,8 @@ def figure(value: float) -> str:
 
 
 def _column(variant: Variant, score_name: str) -> dict[str, str]:
-    usage, calls = variant.usage, variant.calls
+    usage = variant.usage
+    calls = variant.calls
     tokens = (usage.prompt_tokens + usage.completion_tokens) / calls
 
     def seconds(value: float | None, percentile: int = 1) -> str:

@@ -39,7 +39,8 @@ def changed_columns(line: Json, recorded: Json, inputs: Collection[str] | None) 
     digested = "digests" in line or "digests" in recorded
     if not digested and line["inputs"] == recorded["inputs"] and _is_all_text(line["inputs"]):
         return []
-    stored, current = _comparable(line, inputs), _comparable(recorded, inputs)
+    stored = _comparable(line, inputs)
+    current = _comparable(recorded, inputs)
     return [n for n in current | stored if current.get(n) is None or current[n] != stored.get(n)]
 
 

@@ -54,17 +54,21 @@ def most_spent(
     module: Module, body: Json, inputs: Mapping[str, Any], count: int, size: int, judges: int
 ) -> Usage:
     """For `count` rows whose inputs have `size` in all, given one's inputs and first request."""
-    cap, about = output_cap(body) or ASSUMED_CAP, describe(module)
+    cap = output_cap(body) or ASSUMED_CAP
+    about = describe(module)
     each, replies, characters, _ = workload(about)
     each = each or 2  # a function's modules cannot be seen
     # Each judge reads each attempt, and may be asked twice.
     verdicts = judges * (about.attempts or 0)
-    each, replies = each + 2 * verdicts, replies + 3 * verdicts
-    frame, requests = max(0, size_of(body) - size_of(inputs)), count * each
+    each += 2 * verdicts
+    replies += 3 * verdicts
+    frame = max(0, size_of(body) - size_of(inputs))
+    requests = count * each
     prompt = math.ceil((each * (count * frame + size) + count * characters) / _BYTES_A_TOKEN)
     prompt += count * replies * cap
     # List prices rise for a long prompt, and not for many short ones.
-    length, marked = math.ceil(prompt / requests), has_marks(body)
+    length = math.ceil(prompt / requests)
+    marked = has_marks(body)
     tier = str(body.get("service_tier") or "")
     mean = Tokens(prompt=length, completion=cap, cache_writes=length * marked, tier=tier)
     models = [lm.description for lm in all_models(module)]

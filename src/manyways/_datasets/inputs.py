@@ -30,7 +30,8 @@ def inputs_from(row: Row, fields: Mapping[str, Field] | None) -> dict[str, Any]:
     inputs: dict[str, Any] = {}
     for name, field in fields.items():
         # A copy, or a module that changes its input would make this another row.
-        cell, takes_text = copied(row.get(name)), field.annotation in (..., str)
+        cell = copied(row.get(name))
+        takes_text = field.annotation in (..., str)
         is_empty = cell is None or (isinstance(cell, str) and not cell.strip() and not takes_text)
         if not is_empty:
             inputs[name] = _as_input(name, cell, field)

@@ -17,14 +17,16 @@ from .._runtime.loops import task_group
 from .._usage import Usage, add_up, dollars
 from .row_call import details_of
 
-_LIVE_SECONDS, _LOG_SECONDS = 0.25, 10.0
+_LIVE_SECONDS = 0.25
+_LOG_SECONDS = 10.0
 
 
 class Progress:
     def __init__(
         self, total: int | None, waiting: Callable[[], Iterable[str]] = tuple, unit: str = "rows"
     ) -> None:
-        self.total, self._unit = total, unit
+        self.total = total
+        self._unit = unit
         self._waiting = waiting
         self._counts: Counter[str] = Counter()
         self._usage = Usage()
@@ -78,7 +80,8 @@ class Progress:
             left = f"{self._rows()}{self._left()}"
             queue = "".join(f", {reason}" for reason in self._waiting())
             if self._bar:
-                rows, figures = self._counts["rows"], f"{self._outcomes()}{queue}\n{self._spend()}"
+                rows = self._counts["rows"]
+                figures = f"{self._outcomes()}{queue}\n{self._spend()}"
                 self._bar.update(0, completed=rows, left=left, description=figures, refresh=True)
             else:
                 line = f"{left}: {self._outcomes()}, {self._spend()}{queue}"

@@ -45,9 +45,11 @@ from .source import Source
 # A fault that may be one row's own is taken to be every row's once this many show it.
 _ENOUGH_ROWS = 20
 _NOTES_SHOWN = 3
-GRACE_SECONDS, _GRACE_TICK = 5.0, 0.05
+GRACE_SECONDS = 5.0
+_GRACE_TICK = 0.05
 _RESTORED_IN_A_ROW = 64
-ROWS_AT_ONCE, BATCH_API_ROWS = 64, 50_000
+ROWS_AT_ONCE = 64
+BATCH_API_ROWS = 50_000
 
 
 @dataclass
@@ -76,7 +78,8 @@ class RowsJob:
 
 class _Runner:
     def __init__(self, job: RowsJob) -> None:
-        self._job, self._module = job, as_module(job.module)
+        self._job = job
+        self._module = as_module(job.module)
         self._call = job.call or partial(call_row, self._module, describe(self._module).inputs)
         self._width = rows_at_once(job.concurrency, self._module)
         self._slots = anyio.Semaphore(self._width, fast_acquire=True)
@@ -94,7 +97,8 @@ class _Runner:
             raise ConfigurationError("decisions needs the checkpoint that holds the paused rows.")
         self._source = Source(job.rows, required_inputs(self._module))
         self._send, self._receive = anyio.create_memory_object_stream[Result](math.inf)
-        self._backlog, self._rank = job.backlog, Rank(current().rank, on_unpark=lambda: None)
+        self._backlog = job.backlog
+        self._rank = Rank(current().rank, on_unpark=lambda: None)
         self._rank.promote()
         self._progress = Progress(self._source.total, self._waiting, job.unit)
         self._checkpoint: Checkpoint | None = None
@@ -263,7 +267,8 @@ class _Runner:
         self._send.send_nowait(result)
 
     def _count(self, result: Result) -> None:
-        error, most = result.error, self._job.max_errors
+        error = result.error
+        most = self._job.max_errors
         if error is None or isinstance(error, Paused):
             if not result.restored:
                 self._successes += 1

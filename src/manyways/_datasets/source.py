@@ -50,7 +50,8 @@ class Source:
         self._ahead: list[Row | InputError] = []
 
     async def check_columns(self) -> None:
-        missing, columns = list(self._required), dict[str, None]()
+        missing = list(self._required)
+        columns = dict[str, None]()
         while missing and len(self._ahead) < _LOOKAHEAD:
             row = await self._read()
             if row is None:

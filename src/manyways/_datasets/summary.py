@@ -11,14 +11,16 @@ def score_interval(scores: Sequence[float]) -> tuple[float, float]:
     """For a pass rate, Wilson's, which stays honest near 0 and 1; for other scores, Student's."""
     if not set(scores) <= {0, 1}:
         return t_interval(scores)
-    n, mean = len(scores), statistics.fmean(scores)
+    n = len(scores)
+    mean = statistics.fmean(scores)
     centre = (n * mean + _Z**2 / 2) / (n + _Z**2)
     half = _Z * math.sqrt(n * mean * (1 - mean) + _Z**2 / 4) / (n + _Z**2)
     return max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))
 
 
 def t_interval(values: Sequence[float]) -> tuple[float, float]:
-    n, mean = len(values), statistics.fmean(values)
+    n = len(values)
+    mean = statistics.fmean(values)
     if n < 2 or not math.isfinite(mean):
         return -math.inf, math.inf
     # Student's t: exact for the fewest rows, then a series in 1 / (n - 1).

@@ -39,7 +39,8 @@ class Program(Module):
                 f"function that calls one; got {shorten(repr(program), 60)}."
             )
         instance_of("models", models, Mapping | None, "a dict from DSPy's model names to mw.LM")
-        self._program, self._models = program, dict(models or {})
+        self._program = program
+        self._models = dict(models or {})
         for name, lm in self._models.items():
             check_lm(lm, f"models[{name!r}]")
         self._steps = {
@@ -53,7 +54,8 @@ class Program(Module):
 
     async def forward(self, /, **inputs: Any) -> Prediction:
         run = ProgramCall(list(self._steps.values()), self._models, threading.get_ident())
-        result, failure = None, None
+        result = None
+        failure = None
         try:
             result = await in_thread(
                 partial(self._call_it, run, inputs, sniffio.current_async_library())

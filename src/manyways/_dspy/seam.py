@@ -93,7 +93,9 @@ class _Engine:
 
     def __init__(self, lm: Model | None, rollout_id: object, cache: bool | None) -> None:
         self._run: ProgramCall = dspy.settings.manyways
-        self._lm, self._rollout_id, self._cache = lm, rollout_id, cache
+        self._lm = lm
+        self._rollout_id = rollout_id
+        self._cache = cache
         self._candidates = itertools.count()
         caller = (dspy.settings.caller_modules or [None])[-1]
         self._step = self._run.step_for(caller if isinstance(caller, dspy.Predict) else None)
@@ -117,7 +119,8 @@ class _Engine:
     async def send(self, theirs: Any) -> Any:
         if self._run.fatal:  # DSPy does not wait for its other threads, which outlive the call
             raise Stop(self._run.fatal)
-        request, tag = our_request(theirs, self._run.echoes), next(self._candidates)
+        request = our_request(theirs, self._run.echoes)
+        tag = next(self._candidates)
         if tag or self._rollout_id is not None:  # DSPy's own attempts must differ in our cache too
             request = replace(request, rollout=(zlib.crc32(f"{self._rollout_id} {tag}".encode()),))
         with enter(cache=current().cache and self._cache is not False):

@@ -18,11 +18,14 @@ class Step(Predictor):
     """`predictor` is None for a call that the program makes straight to a model."""
 
     def __init__(self, predictor: Any, name: str, lm: Model | None = None) -> None:
-        self.predictor, self._name = predictor, name
+        self.predictor = predictor
+        self._name = name
         if predictor is None:
-            spec, temperature = Spec("", {"prompt": Field()}, {"reply": Field()}), None
+            spec = Spec("", {"prompt": Field()}, {"reply": Field()})
+            temperature = None
         else:
-            spec, temperature = _spec_of(predictor), predictor.config.get("temperature")
+            spec = _spec_of(predictor)
+            temperature = predictor.config.get("temperature")
         super().__init__(spec, lm, {} if temperature is None else {"temperature": temperature})
 
     async def forward(self, request: Request, lm: Model | None) -> Prediction:

@@ -73,7 +73,8 @@ def their_error(error: Exception) -> Exception:
 def _message(message: Json, echoes: Mapping[str, Echo | None]) -> Message:
     content = message.get("content") or ""
     parts: list[Json] = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    texts, images = [], list[str]()
+    texts = []
+    images = list[str]()
     for part in parts:
         if part["type"] == "image_url":
             images.append(part["image_url"]["url"])

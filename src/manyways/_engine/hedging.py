@@ -52,7 +52,8 @@ class Hedging:
 
 def _slow(durations: Iterable[tuple[float, bool]]) -> float:
     # Kaplan-Meier. Hedging cancels the slow attempts, so a plain quantile would keep sinking.
-    ordered, still_running = sorted(durations), 1.0
+    ordered = sorted(durations)
+    still_running = 1.0
     for position, (seconds, cancelled) in enumerate(ordered):
         if not cancelled:
             still_running *= 1 - 1 / (len(ordered) - position)

@@ -52,7 +52,9 @@ async def make(
 
     With an `error`, the attempt fails with that and sends nothing. `changes` go into the scope.
     """
-    outer, hint, index = current(), job.hint, attempt.index
+    outer = current()
+    hint = job.hint
+    index = attempt.index
     hints = () if hint is None else (hint if callable(hint) else lambda predictor: hint,)
     # The module is never copied or changed. All that sets this attempt apart goes into the scope,
     # on top of what any outer attempt has put there.
@@ -78,13 +80,15 @@ async def make(
             attempt.prediction = await job.module.acall(**job.inputs)
             if job.reward_fn is not None:
                 scored = await score(job.reward_fn, job.inputs, attempt.prediction)
-                attempt.reward, attempt.feedback = scored.value, scored.feedback
+                attempt.reward = scored.value
+                attempt.feedback = scored.feedback
                 attempt.passed = job.threshold is not None and reaches(scored.value, job.threshold)
                 emit(events.Reward, index=index, reward=scored.value, passed=attempt.passed)
                 on_reward(attempt)
         attempt.status = "completed"
     except Exception as raised:
-        attempt.status, attempt.error = "failed", raised
+        attempt.status = "failed"
+        attempt.error = raised
     finally:
         attempt.ended = now()
         _report(attempt, opened)

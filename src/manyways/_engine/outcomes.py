@@ -55,7 +55,8 @@ class Outcomes:
 
     def why_nothing(self) -> Exception:
         """The error to raise when a run has no answer to return."""
-        error, last = self.budget_error, self._failures[-1] if self._failures else None
+        error = self.budget_error
+        last = self._failures[-1] if self._failures else None
         if error and last and error.__cause__ is None:
             # More budget may not be what is needed, so the failure must not be hidden.
             error.args = (f"{error} Before that, an attempt failed with {error_text(last, 300)}",)

@@ -99,7 +99,8 @@ def declared_inputs(args: Mapping[str, Any], module: Module | None = None) -> di
         args: What the reward function was given.
         module: The module whose inputs to keep. The default is the one that is being judged.
     """
-    module, row = module or current().judged, current().row
+    module = module or current().judged
+    row = current().row
     fields = describe(module).inputs if module else None
     if isinstance(args, WatchedRow):  # Leaving the other columns out is no use of them.
         args = args.unwatched()

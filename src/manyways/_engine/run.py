@@ -105,9 +105,11 @@ class Run:
         self.attempts: list[Attempt] = []
         self.needed = plan.needed
         self.hint: Hint = None
-        self._rules, self._rollouts = rules, rollouts
+        self._rules = rules
+        self._rollouts = rollouts
         self._outcomes = Outcomes(rules.fail_count, plan.models)
-        self._planned, self._total = iter(plan.jobs), plan.count
+        self._planned = iter(plan.jobs)
+        self._total = plan.count
         # Jobs that have not started. Those of the plan join `_speculative` one at a time.
         self._sure: deque[Job] = deque()
         self._speculative: deque[Job] = deque()
@@ -120,7 +122,8 @@ class Run:
         self._changed = Signal()
         self._backlog = current().backlog or Backlog(waiting=False)
         # How many speculative attempts may be open, and when a hedge will allow one more.
-        self._spare, self._hedge_at = rules.spare, math.inf
+        self._spare = rules.spare
+        self._hedge_at = math.inf
         self._highest = -math.inf
         self._helpers = 0
         self._helper_error: Exception | None = None
@@ -271,7 +274,8 @@ class Run:
                     attempt.error = error
                     self._outcomes.count(attempt, None)
                 else:
-                    attempt.reward, attempt.feedback = scored.value, scored.feedback
+                    attempt.reward = scored.value
+                    attempt.feedback = scored.feedback
                     emit(events.Reward, index=attempt.index, reward=scored.value, passed=False)
 
         async with task_group() as group:
@@ -285,7 +289,8 @@ class Run:
             attempt: The attempt.
             error: Why it cannot be used.
         """
-        attempt.status, attempt.error = "failed", error
+        attempt.status = "failed"
+        attempt.error = error
         self._outcomes.count(attempt, None)
 
     async def __aenter__(self) -> Self:
@@ -306,7 +311,8 @@ class Run:
                 self._group.cancel_scope.cancel()
             if self._finish_order.replaying:  # the recorded run cancelled these
                 for task in self._open:
-                    task.attempt.status, task.attempt.error = "cancelled", None
+                    task.attempt.status = "cancelled"
+                    task.attempt.error = None
             elif len(self.attempts) > 1 and not self._rules.ordered:
                 await self._finish_order.save(self._handed)
         except Exception as error:
@@ -350,7 +356,8 @@ class Run:
             elif not await self._changed.wait(until=self._hedge_at):
                 # The hedge's delay has expired, so one more bet is allowed. Its launch will set
                 # the timer again.
-                self._spare, self._hedge_at = self._spare + 1, math.inf
+                self._spare += 1
+                self._hedge_at = math.inf
 
     def _next_ended(self) -> _Task | None:
         """Take the next attempt to hand to the strategy, if it has ended."""
@@ -412,7 +419,8 @@ class Run:
 
     def _record(self, job: Job, parent: Attempt | None = None) -> Attempt:
         attempt = Attempt(index=len(self.attempts), started=now(), parent=parent)
-        attempt.threshold, attempt.rollout = job.threshold, job.rollout
+        attempt.threshold = job.threshold
+        attempt.rollout = job.rollout
         self.attempts.append(attempt)
         return attempt
 
@@ -432,7 +440,8 @@ class Run:
         self._group.start_soon(self._serve, task)
 
     async def _serve(self, task: _Task) -> None:
-        job, outer = task.job, current()
+        job = task.job
+        outer = current()
         try:
             with task.scope:
                 await make(
@@ -473,7 +482,8 @@ class Run:
         return rivals or (bets and self.needed < self._total)
 
     def _note_reward(self, attempt: Attempt) -> None:
-        index, reward = attempt.index, attempt.reward
+        index = attempt.index
+        reward = attempt.reward
         if reward is not None and reward > self._highest:
             self._highest = reward
             emit(events.NewBest, index=index, reward=reward, prediction=attempt.prediction)

@@ -37,7 +37,8 @@ class Strategy(Module[Out]):
         return f"{type(self).__name__}({self.module!r})"
 
     def __describe__(self) -> ModuleDescription:
-        about, inner = super().__describe__(), describe(self.module)
+        about = super().__describe__()
+        inner = describe(self.module)
         others = {name: part for name, part in about.children.items() if part is not self.module}
         children = {"module": self.module, **others}
         # Where it holds an Attempts, that runs the module, and says how often.

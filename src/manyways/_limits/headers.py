@@ -32,7 +32,8 @@ def readings(headers: Mapping[str, str]) -> dict[str, Reading]:
     for meter, limit_name, remaining_name, reset_name in _NAMES:
         if limit_name not in headers:
             continue
-        limit, remaining = _number(headers[limit_name]), _number(headers.get(remaining_name))
+        limit = _number(headers[limit_name])
+        remaining = _number(headers.get(remaining_name))
         if not limit or remaining is None:
             continue
         # A quota is for a minute unless it takes longer than that to refill (Groq's is daily).

@@ -56,7 +56,9 @@ class _Waiter:
     __slots__ = ("admission", "alarm", "is_row", "load", "shed", "signal", "tenant", "undecided")
 
     def __init__(self, load: Load, tenant: Hashable, is_row: bool, undecided: bool) -> None:
-        self.load, self.tenant, self.is_row = load, tenant, is_row
+        self.load = load
+        self.tenant = tenant
+        self.is_row = is_row
         self.admission: Admission | None = None
         self.undecided = undecided
         self.shed = False
@@ -86,7 +88,9 @@ class Limiter:
     async def acquire(self, load: Load, rank: Rank | None = None) -> "Permit":
         """Wait until this request may be sent. With no rank, it counts as needed."""
         await anyio.lowlevel.checkpoint_if_cancelled()
-        needed, time, scope = rank is None or rank.needed, now(), current()
+        needed = rank is None or rank.needed
+        time = now()
+        scope = current()
         is_row = scope.backlog is not None
         queue = self._speculative if not needed else self._rows if is_row else self._live
         with self.lock:
@@ -248,7 +252,8 @@ class Permit:
             self._limiter.quota.refused(self._admission, self._readings, wait, now())
 
     def release(self, *, answered: bool = False) -> None:
-        limiter, time = self._limiter, now()
+        limiter = self._limiter
+        time = now()
         with limiter.lock:
             if not self._released:
                 self._released = True

@@ -114,9 +114,11 @@ class Quota:
     def set_limits(
         self, concurrency: int, per_minute: Mapping[str, float], adaptive: bool, now: float
     ) -> None:
-        self._concurrency, self.adaptive = concurrency, adaptive
+        self._concurrency = concurrency
+        self.adaptive = adaptive
         self._window = min(self._window, concurrency)
-        before, self._given = self._given, {}
+        before = self._given
+        self._given = {}
         for meter, limit in per_minute.items():
             burst = level = max(1, limit / 60 * BURST_SECONDS)
             old = before.get(meter)
@@ -142,7 +144,8 @@ class Quota:
         """Seconds until the load fits, after what is ahead of it; infinite for lack of a slot."""
         self.recover(now)
         free = (int(self._window * self.share + 1e-6) or 1) - self.in_flight - slots_ahead
-        wait, times = self.paused_until - now, 1 / self.share
+        wait = self.paused_until - now
+        times = 1 / self.share
         if not needed:
             # Speculation leaves room for the needed requests that other callers are about to make.
             # One needed request in flight may be this call's own, and each of the rest stands for

@@ -56,7 +56,10 @@ class Cached:
         replay: bool,
     ) -> None:
         self.description = model.description
-        self._model, self._store, self._on_hit, self._replay = model, store, on_hit, replay
+        self._model = model
+        self._store = store
+        self._on_hit = on_hit
+        self._replay = replay
         self._lasting = not isinstance(store, MemoryStore)
 
     async def complete(self, request: Request) -> Reply:

@@ -54,7 +54,8 @@ class Composer:
         api = self.api or self.endpoint.provider.api
         if not self.api and api == "responses" and params.keys() & responses.CHAT_ONLY:
             api = "chat"
-        ours, marks = [], NO_MARKS
+        ours = []
+        marks = NO_MARKS
         if prompt.size >= SHORTEST_MARKED and not {*params, *extra} & {*_OWN_CACHING}:
             marks = self._marks(api, prompt)
             ours += ["marks"] if marks.style else []

@@ -51,9 +51,11 @@ class Credentials:
         self._headers = {_header_name(name): _header_value(name, v) for name, v in headers.items()}
 
     async def secrets(self, key_header: str) -> Secrets:
-        endpoint, headers = self._endpoint, {}
+        endpoint = self._endpoint
+        headers = {}
         if callable(self._key):  # a short-lived token
-            key, key_header = _header_value("api_key", await invoke(self._key)), "authorization"
+            key = _header_value("api_key", await invoke(self._key))
+            key_header = "authorization"
         elif self._key is None:
             key = _header_value(endpoint.key_variable, os.environ.get(endpoint.key_variable, ""))
         else:

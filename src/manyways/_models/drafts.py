@@ -33,7 +33,8 @@ class Writing:
 
 class Watcher:
     def __init__(self, drafted: Drafted, on_draft: Callable[[Writing], None]) -> None:
-        self._drafted, self._on_draft = drafted, on_draft
+        self._drafted = drafted
+        self._on_draft = on_draft
         self._writing = Writing(drafted, None, "")
 
     def on_text(self, piece: str) -> None:

@@ -97,8 +97,11 @@ class _Body:
     """A reply as it arrives: text, or the events of a stream."""
 
     def __init__(self, wire: Wire, secrets: Secrets, listeners: Listeners) -> None:
-        self.size, self.whole = 0, False
-        self._wire, self._secrets, self._listeners = wire, secrets, listeners
+        self.size = 0
+        self.whole = False
+        self._wire = wire
+        self._secrets = secrets
+        self._listeners = listeners
         self._begun = self._writing = self.sent = False
         self.deadline = self.silence_ends = math.inf
         self._reader: EventReader | None = None
@@ -111,7 +114,8 @@ class _Body:
     async def read(self, response: httpx.Response, kind: str, scope: anyio.CancelScope) -> None:
         """To stop early it cancels the scope, which unlike `break` unwinds httpx's generators."""
         if "event-stream" in kind and response.is_success:
-            self._reader, self.deadline = EventReader(), scope.deadline
+            self._reader = EventReader()
+            self.deadline = scope.deadline
         async for chunk in response.aiter_bytes():
             self.size += len(chunk)
             if self.size > MAX_BODY_BYTES:

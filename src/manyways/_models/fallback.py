@@ -20,7 +20,8 @@ from .._runtime.tracing import for_logs
 from .ask import complete
 from .cache import if_cached
 
-_FIRST_REST, _LONGEST_REST = 1.0, 10.0
+_FIRST_REST = 1.0
+_LONGEST_REST = 10.0
 
 _log = logging.getLogger("manyways")
 
@@ -29,7 +30,9 @@ class Health:
     """Whether a model is being rested. Threads share it with no lock: a race costs one probe."""
 
     def __init__(self) -> None:
-        self._rest, self._resting_until, self._failed_at = 0.0, -math.inf, -math.inf
+        self._rest = 0.0
+        self._resting_until = -math.inf
+        self._failed_at = -math.inf
 
     def may_try(self) -> bool:
         if not self._rest:
@@ -55,7 +58,9 @@ class Health:
 class Fallback:
     def __init__(self, first: Model, other: Model, health: Health) -> None:
         self.description = first.description
-        self._first, self._other, self._health = first, other, health
+        self._first = first
+        self._other = other
+        self._health = health
 
     async def complete(self, request: Request) -> Reply:
         # A cached reply is good while its model is resting, and says nothing of its health.

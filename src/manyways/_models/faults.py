@@ -111,7 +111,8 @@ def sort_fault(endpoint: Endpoint, status: int, headers: Mapping[str, str], text
     if not permanent and headers.get("x-should-retry") in ("true", "false"):
         retry = headers["x-should-retry"] == "true" and kind is not ContextWindowError
     if retry and wait and wait > LONGEST_WAIT:
-        permanent, retry = True, False
+        permanent = True
+        retry = False
         advice = f"It asks for a wait of {wait:,.0f} s, which is too long to retry; try again then."
     words = one_line(said, 600).rstrip(".") or "no message"
     message = f"{endpoint} answered {status}: {words}. {advice}".strip()

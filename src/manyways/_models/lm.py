@@ -124,8 +124,10 @@ class LM:
         )
         if replay and fallback and not getattr(fallback, "_replay", False):
             raise ConfigurationError("With replay=True, the fallback must be a replay too.")
-        self._cache_bytes, self._replay = cache_bytes, replay
-        self._fallback, self._health = check_lm(fallback, "fallback"), Health()
+        self._cache_bytes = cache_bytes
+        self._replay = replay
+        self._fallback = check_lm(fallback, "fallback")
+        self._health = Health()
         self._sender = Sender(
             endpoint=endpoint,
             credentials=Credentials(endpoint, api_key, extra_headers or {}),

@@ -41,7 +41,8 @@ def settings_of(client: Any, model: str) -> tuple[str, dict[str, Any]]:
     }
     name = model
     if isinstance(client, openai.AzureOpenAI | openai.AsyncAzureOpenAI):
-        name, token = f"azure/{model}", client._azure_ad_token
+        name = f"azure/{model}"
+        token = client._azure_ad_token
         if client._azure_ad_token_provider or token:
             settings["api_key"] = client._azure_ad_token_provider or (lambda: str(token))
         if not base_url.endswith("/v1"):  # the older routes name the deployment in the path
@@ -77,7 +78,8 @@ class _Limited(httpx.AsyncBaseTransport):
         request.headers.update(secrets.headers)
         is_json = "json" in request.headers.get("content-type", "")
         size = int(request.headers.get("content-length", 0)) if is_json else 0
-        meter, blank = sender.meter, Request(messages=[])
+        meter = sender.meter
+        blank = Request(messages=[])
         load = Load(1, meter.prompt(blank, size), meter.completion(blank, longest=False))
         permit = await limiter_of(sender.limits).acquire(load)
 

@@ -23,7 +23,8 @@ from .._runtime.scope import Steering, current, enter
 from .._text import error_text
 from .cache import if_cached
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0
+_FIRST_PAUSE = 1.0
+_LONGEST_PAUSE = 10.0
 # Most probes are waiting requests, which waste nothing. Those might all be bad ones, though.
 _KNOWN_GOOD_EVERY = 8
 
@@ -38,7 +39,8 @@ class _Watch:
         self.up_at = -math.inf
         # During an outage: when it began, and its first error.
         self.down: tuple[float, LMError] | None = None
-        self.probes, self.outages = itertools.count(), 0
+        self.probes = itertools.count()
+        self.outages = 0
         self.turn = anyio.Lock(fast_acquire=True)
 
 
@@ -70,7 +72,8 @@ async def through_outages(
             except LMError as error:
                 if watch.good is None or not is_outage(error) or not tries:
                     raise
-                first_failed, last_sent = tries[0].ended or now(), tries[-1].started
+                first_failed = tries[0].ended or now()
+                last_sent = tries[-1].started
                 if outages == watch.outages and (
                     last_chance or first_failed < watch.up_at <= last_sent
                 ):
@@ -80,7 +83,8 @@ async def through_outages(
                 async with watch.turn:
                     unsure = outages == watch.outages and watch.up_at <= last_sent
                     if unsure and not await _works(watch, backlog, attempt):
-                        watch.down, watch.probes = (now(), failure), itertools.count(1)
+                        watch.down = (now(), failure)
+                        watch.probes = itertools.count(1)
                         watch.outages += 1
             # If the provider is up, one more try tells whether this request only just missed it.
             last_chance = outages == watch.outages
@@ -102,7 +106,8 @@ async def _probe(
     attempt: Callable[[Request], Awaitable[Reply]],
 ) -> Reply | None:
     assert watch.down
-    (since, error), number = watch.down, next(watch.probes)
+    (since, error) = watch.down
+    number = next(watch.probes)
     if now() - since >= backlog.patience:
         raise LMError(
             f"The run stopped after {backlog.patience:g} s of an outage. Run it again to resume, "

@@ -29,7 +29,8 @@ class ListPrice:
     """One model's price, as a function of a request's tokens."""
 
     def __init__(self, model: str, provider: str) -> None:
-        self._model, self._provider = model, provider
+        self._model = model
+        self._provider = provider
         self._listed = True
 
     def __call__(self, tokens: Tokens) -> float | None:

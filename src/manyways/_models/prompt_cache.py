@@ -51,9 +51,11 @@ def measure(request: Request) -> Prompt:
     # Providers put the tools and the schema first, so a change in either starts another prefix.
     front = repr(request.tools) if request.tools else ""
     key = hash((front, request.schema and request.schema.key))
-    size, prefixes = len(front), []
+    size = len(front)
+    prefixes = []
     for index, message in enumerate(request.messages):
-        text, calls = message.text, tuple(message.tool_calls)
+        text = message.text
+        calls = tuple(message.tool_calls)
         size += _IMAGE_BYTES * len(message.images) + sum(len(call.arguments) for call in calls)
         head = text[: message.cache_at]
         key = hash((key, message.role, head, calls, tuple(message.images)))
@@ -61,7 +63,8 @@ def measure(request: Request) -> Prompt:
         if message.cache_at is not None and size >= SHORTEST_MARKED:
             prefixes.append(Prefix(index, size, key))
         if len(head) < len(text):
-            key, size = hash((key, text)), size + _size(text[len(head) :])
+            key = hash((key, text))
+            size = size + _size(text[len(head) :])
     return Prompt(size, prefixes)
 
 
@@ -73,7 +76,8 @@ class Leader:
     """A request that has gone first. The others wait until the provider has read its prompt."""
 
     def __init__(self, keys: list[int]) -> None:
-        self.keys, self.until = keys, now() + LONGEST_HOLD
+        self.keys = keys
+        self.until = now() + LONGEST_HOLD
         self.waiters: list[Signal] = []
 
     async def wait(self, until: float) -> None:
@@ -117,7 +121,8 @@ class PromptCache:
 
     def was_read(self, prompt: Prompt) -> None:
         if len(self._recent) > _MOST_KEPT:
-            self._older, self._recent = self._recent, {}
+            self._older = self._recent
+            self._recent = {}
         self._recent.update((prefix.key, now()) for prefix in prompt.prefixes)
 
     def release(self, leader: Leader) -> None:

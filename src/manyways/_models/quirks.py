@@ -96,7 +96,8 @@ class Quirks:
 
         `ours` names what the request did only by our choice: "marks" and "streaming".
         """
-        status, said = fault.error.status, fault.said
+        status = fault.error.status
+        said = fault.said
         # llama.cpp and Ollama answer 500 to some things that they do not support.
         refused = status in (400, 404, 422) or (status in (500, 501) and _UNSUPPORTED.search(said))
         if not refused or isinstance(fault.error, ContextWindowError):
@@ -126,7 +127,8 @@ class Quirks:
             return request
         if request.schema and (sent.schema or sent.any_json) and _FORMAT.search(said):
             _log.info("%s refuses the response format; trying a simpler one", self._endpoint)
-            key, level = request.schema.key, _ANY_JSON if sent.schema else _PROMPT_ONLY
+            key = request.schema.key
+            level = _ANY_JSON if sent.schema else _PROMPT_ONLY
             self._formats[key] = max(level, self._formats.get(key, level))
             return request
         return None

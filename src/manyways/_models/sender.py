@@ -204,7 +204,8 @@ class Sender:
         try:
             yield call
         except Fault as fault:
-            call.status, call.error = "failed", fault.error
+            call.status = "failed"
+            call.error = fault.error
             if isinstance(fault, Unsent) or fault.unbilled:
                 call.usage = Usage(requests=1)
             if self._learned_from_limit(this, fault):
@@ -225,7 +226,8 @@ class Sender:
         except _CutShort:
             raise
         except Exception as error:  # from a user's own transport
-            call.status, call.error = "failed", error
+            call.status = "failed"
+            call.error = error
             raise
         finally:
             call.ended = now()
@@ -257,7 +259,9 @@ class Sender:
     ) -> None:
         """Enter the reply. `limit` is the one that a budget set on it, if any."""
         packed: Any = to_json_bytes(response)
-        call.status, call.response, call.reply = "completed", packed, reply.text
+        call.status = "completed"
+        call.response = packed
+        call.reply = reply.text
         if self._list_priced:
             with anyio.CancelScope(shield=True):  # The reply is paid for, and must be counted.
                 await prices.loaded()
@@ -284,7 +288,9 @@ class Sender:
         It reserves nothing at the first two, so what it saw there may be out of date when the
         limiter lets it through. It then gives its permit back and starts again.
         """
-        prompt, cache, patience = self.measure(request), self._cache, math.inf
+        prompt = self.measure(request)
+        cache = self._cache
+        patience = math.inf
         may_stream = may_stream and self.composer.may_stream
         to_cancel = self.endpoint.provider.stream_to_cancel and current().racing
         while True:
@@ -301,7 +307,8 @@ class Sender:
             lessons = self.composer.quirks.lessons
             this = await self.prepare(request, room, prompt, stream)
             wire = this.composed.wire
-            secrets, queued = await self.secrets(wire), now()
+            secrets = await self.secrets(wire)
+            queued = now()
             permit = await limiter_of(self.limits).acquire(self._load(this), current().rank)
             # While it was queued, another request may have gone first, filled the cache, or taught
             # us what the model refuses.
@@ -379,14 +386,16 @@ class Sender:
 
     def _load(self, this: Try) -> Load:
         """Anthropic counts neither cache reads nor the output cap when a request arrives."""
-        sent, lenient = this.composed.sent, this.composed.wire is anthropic
+        sent = this.composed.sent
+        lenient = this.composed.wire is anthropic
         prompt: float = self.meter.prompt(sent, len(this.content))
         if lenient and this.held and "marks" in this.composed.ours:
             prompt *= 1 - this.held / this.prompt.size
         return Load(1, prompt, self.meter.completion(sent, longest=not lenient))
 
     def _estimate(self, this: Try) -> Tokens:
-        sent, (size, prefixes) = this.composed.sent, this.prompt
+        sent = this.composed.sent
+        (size, prefixes) = this.prompt
         prompt = self.meter.prompt(sent, len(this.content))
         marked = prefixes[-1].size if prefixes and "marks" in this.composed.ours else this.held
         usual = self.meter.completion(sent, longest=False)

@@ -13,7 +13,8 @@ from .._checks import whole_number
 from .._errors import ConfigurationError
 from .documents import read_passages
 
-_K1, _B = 1.5, 0.75
+_K1 = 1.5
+_B = 0.75
 # Scripts written without spaces are matched character by character.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+")

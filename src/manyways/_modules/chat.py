@@ -71,7 +71,8 @@ class Chat(Predictor):
         super().__init__(
             Spec(system or "", {"messages": Field(is_input=True)}, outputs), lm, params
         )
-        self._params, self._extract = {**self._params, **form}, extract
+        self._params = {**self._params, **form}
+        self._extract = extract
 
     def __repr__(self) -> str:
         return f"Chat(extract={self._extract!r})" if isinstance(self._extract, str) else "Chat()"
@@ -82,7 +83,8 @@ class Chat(Predictor):
         return replace(about, settings={**about.settings, **own}, requests=1)
 
     async def forward(self, /, **inputs: Any) -> Prediction:
-        checked, lm = check_inputs(self.signature, inputs), nearest_lm(self.lm)
+        checked = check_inputs(self.signature, inputs)
+        lm = nearest_lm(self.lm)
         request = self._request(self._messages(checked), tools=self._tools)
         options = _client_options(checked.values["messages"])
         if options:
@@ -180,7 +182,8 @@ def read_message(number: int, given: Any) -> Message:
 
 
 def _call(given: Json) -> ToolRequest:
-    name, arguments = given["function"]["name"], given["function"].get("arguments", "{}")
+    name = given["function"]["name"]
+    arguments = given["function"].get("arguments", "{}")
     return ToolRequest(
         given["id"], name, arguments if isinstance(arguments, str) else to_json(arguments)
     )

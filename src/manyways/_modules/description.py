@@ -9,7 +9,8 @@ from .._protocols import Model, is_model
 from .._signature.fields import Field
 
 # Longer or deeper collections among a module's attributes are data, and are not searched.
-_LONGEST, _DEEPEST = 100, 2
+_LONGEST = 100
+_DEEPEST = 2
 
 
 class Part(Protocol):
@@ -138,8 +139,10 @@ class Workload(NamedTuple):
 
 def workload(about: ModuleDescription, above: tuple[int, ...] = ()) -> Workload:
     # Each of a part's own requests may repeat all that came before it.
-    requests, replies = about.requests, about.requests * (about.requests - 1) // 2
-    characters, bounded = replies * about.added_characters, about.runs is not None
+    requests = about.requests
+    replies = about.requests * (about.requests - 1) // 2
+    characters = replies * about.added_characters
+    bounded = about.runs is not None
     runs = dict.fromkeys(about.children, 1) if about.runs is None else about.runs
     for name, times in runs.items():
         if name not in about.children:

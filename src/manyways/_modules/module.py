@@ -60,7 +60,8 @@ class Module(Generic[Out]):
 
         To say more, return `dataclasses.replace(super().__describe__(), ...)`.
         """
-        forward, held = forward_of(self), list(attributes(self))
+        forward = forward_of(self)
+        held = list(attributes(self))
         named, takes_any = _named_parameters(forward)
         children = {name: value for name, value in held if is_part(value)}
         helpers = _helpers(children)
@@ -88,7 +89,8 @@ class Module(Generic[Out]):
 
     async def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         calls: list[Call] = []
-        outer, on_finish = current(), list[Callable[[], None]]()
+        outer = current()
+        on_finish = list[Callable[[], None]]()
         changes: Any = {"on_finish": on_finish} if outer.on_finish is None else {}
         with (
             call_in_progress(),
@@ -113,7 +115,8 @@ class Module(Generic[Out]):
                 add_details(cancellation, **_recorded(calls, opened))
                 raise
         finish(on_finish)
-        stop_reason, recorded = details(result).stop_reason, _recorded(calls, opened)
+        stop_reason = details(result).stop_reason
+        recorded = _recorded(calls, opened)
         if stop_reason is None:  # a prediction that the module built itself
             stop_reason = "budget" if cut_short(current().accounts, opened) else "finished"
         opened.notes = {"stop_reason": stop_reason} if stop_reason == "budget" else {}
@@ -227,7 +230,8 @@ def _named_parameters(forward: Callable[..., Any]) -> tuple[list[inspect.Paramet
 
 
 def _as_field(parameter: inspect.Parameter) -> Field:
-    hint, default = parameter.annotation, parameter.default
+    hint = parameter.annotation
+    default = parameter.default
     return Field(
         annotation=... if hint is parameter.empty else _BUILT_IN.get(str(hint), hint),
         default=... if default is parameter.empty else default,

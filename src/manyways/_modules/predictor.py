@@ -53,7 +53,8 @@ class Predictor(Module[Out]):
         return f"{type(self).__name__}('{self.signature}')"
 
     def __describe__(self) -> ModuleDescription:
-        about, spec = super().__describe__(), self.signature
+        about = super().__describe__()
+        spec = self.signature
         settings = {
             "instructions": spec.instructions,
             "params": self._params,
@@ -74,7 +75,8 @@ class Predictor(Module[Out]):
 
     def _checked(self, inputs: Mapping[str, Any]) -> Inputs:
         """When it is served, a predictor that gets the client's question also gets its past."""
-        checked, client = check_inputs(self.signature, inputs), current().steering.client
+        checked = check_inputs(self.signature, inputs)
+        client = current().steering.client
         if client and client.history and checked.history is None:
             asked = client.last_message["content"]
             if any(value == asked for value in checked.values.values()):
@@ -119,7 +121,8 @@ class Predictor(Module[Out]):
 
     async def _ask(self, shape: Shape, messages: Sequence[Message]) -> dict[str, Any]:
         """Get an object of this shape. After a bad reply, ask once more and say what was wrong."""
-        lm, request = nearest_lm(self.lm), self._request(messages, schema=shape.response_schema)
+        lm = nearest_lm(self.lm)
+        request = self._request(messages, schema=shape.response_schema)
         drafted = Drafted(list(shape.fields))
         try:
             return await ask(lm, request, shape.parse, drafted)
@@ -147,5 +150,6 @@ class Predictor(Module[Out]):
         scope = current()
         for trace in scope.steering.traces:
             trace.append(Produced(self, nearest_lm(self.lm), inputs.values, outputs, scope.span))
-        pred, history = Prediction(**outputs), with_turn(inputs, outputs, steps)
+        pred = Prediction(**outputs)
+        history = with_turn(inputs, outputs, steps)
         return pred if history is None else with_details(pred, history=history)

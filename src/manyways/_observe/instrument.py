@@ -26,4 +26,5 @@ def instrument(*, opentelemetry: Any = False, content: bool = False) -> None:
     if opentelemetry:
         provider = None if opentelemetry is True else opentelemetry
         tracer = import_extra("manyways._observe.otel", "otel").Tracer(provider)
-    settings.tracer, settings.content = tracer, content
+    settings.tracer = tracer
+    settings.content = content

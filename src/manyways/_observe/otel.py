@@ -34,7 +34,8 @@ class Tracer:
 
     @contextlib.contextmanager
     def __call__(self, span: Span) -> Iterator[None]:
-        name, attributes = span.name, {}
+        name = span.name
+        attributes = {}
         operation = _OPERATIONS.get(span.kind)
         if operation:
             name = f"{operation} {span.name}"

@@ -42,7 +42,8 @@ class _Drafts:
                     self._shown = fields
                     return Prediction(**fields)
             await self._changed.wait()
-        outcome, self._outcome = self._outcome, StopAsyncIteration()
+        outcome = self._outcome
+        self._outcome = StopAsyncIteration()
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -65,7 +66,8 @@ class _Drafts:
         # The reply that is shown keeps its place until it ends, or attempts would flicker.
         held = self._leader and self._leader.span
         if writing is not self._leader and (not held or held.ended or held is writing.span):
-            self._leader, self._read_at = writing, 0
+            self._leader = writing
+            self._read_at = 0
         if writing is self._leader and writing.size > self._read_at:
             self._changed.set()
 

@@ -36,12 +36,14 @@ class Events:
             with self._lock:
                 self._arrived.clear()
                 if self._dropped:
-                    count, self._dropped = self._dropped, 0
+                    count = self._dropped
+                    self._dropped = 0
                     return Dropped(path=(), time=now(), count=count)
                 if self._buffer:
                     return self._take()
                 if self._end:
-                    end, self._end = self._end, StopAsyncIteration()
+                    end = self._end
+                    self._end = StopAsyncIteration()
                     raise end
             await self._arrived.wait()
 

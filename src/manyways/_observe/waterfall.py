@@ -76,7 +76,10 @@ def _bar(line: Line) -> str:
 def _lines(span: Span, root: Span, depth: int) -> Iterator[Line]:
     whole = (root.ended or root.started) - root.started or 1
     ended = span.ended or root.ended or span.started
-    sent, label, notes, texts = span.started, span.name, [], []
+    sent = span.started
+    label = span.name
+    notes = []
+    texts = []
     if isinstance(span.subject, Attempt):
         attempt = span.subject
         label = f"attempt {attempt.index}"
@@ -97,7 +100,8 @@ def _lines(span: Span, root: Span, depth: int) -> Iterator[Line]:
                 notes.append(f"{call.usage.cached_tokens:,} from the prompt cache")
         texts = list(_exchange(call, span))
     elif span.kind == "request":
-        sent, notes = ended, ["never sent"]
+        sent = ended
+        notes = ["never sent"]
     elif span.kind == "tool":
         texts = [(key, show(span.subject.get(key))) for key in ("args", "observation")]
         texts = texts if "args" in span.subject else []  # A checkpoint keeps neither.

@@ -55,7 +55,8 @@ def number(text: str) -> int | float | None:
     for written in found:
         top, _, bottom = re.sub(r"[\\$]", "", written).partition("/")
         digits, _, power = top.lower().partition("e")
-        value, divisor = read_number(digits), read_number(bottom or "1")
+        value = read_number(digits)
+        divisor = read_number(bottom or "1")
         if value is not None and divisor:
             value = value.scaleb(int(power)) if power else value
             value = value / divisor if bottom else value

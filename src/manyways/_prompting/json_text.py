@@ -31,7 +31,8 @@ _QUOTING = re.compile(
 )
 # Code that goes on after an object, or a sentence that the object is in the middle of.
 _CODE_GOES_ON = re.compile(r"\s*\)|[ \t]*;")
-_SENTENCE_BEGUN, _SENTENCE_GOES_ON = re.compile(r"\w(?<!\bis) `?\Z"), re.compile(r"`?,? [a-z]")
+_SENTENCE_BEGUN = re.compile(r"\w(?<!\bis) `?\Z")
+_SENTENCE_GOES_ON = re.compile(r"`?,? [a-z]")
 _CODE_FENCE = re.compile(r"^```(?!json)\w+\n(.*?)(?:^```|\Z)", re.M | re.S | re.I)
 _LANDMARK = re.compile(
     rf"(?P<open>{_THINK.pattern})|(?P<close>{_END_THINK.pattern})"
@@ -66,14 +67,16 @@ def find_json(text: str) -> list[str]:
     blocks = [(*b.span(1), len(b[1].strip())) for b in islice(_CODE_FENCE.finditer(text), 100)]
     while mark := _LANDMARK.search(text, position):
         if mark["close"]:  # some servers eat the opening tag
-            found, position = [], mark.end()
+            found = []
+            position = mark.end()
         elif mark["open"]:
             closing = _END_THINK.search(text, mark.end())
             if not closing:
                 raise ValueError("it ends inside its thinking")
             position = closing.end()
         elif end := _end_of_value(text, mark.start()):
-            start, value = mark.start(), text[mark.start() : end]
+            start = mark.start()
+            value = text[mark.start() : end]
             in_code = any(a <= start < b and end - start < size for a, b, size in blocks)
             if not in_code and not _is_quoted(text, start, end):
                 found.append(value)
@@ -82,7 +85,8 @@ def find_json(text: str) -> list[str]:
             # Only one such restart: each costs a scan to the end of the text.
             if _ANSWER_AFTER_THOUGHT.search(text, thought.end()):
                 raise ValueError("it is cut off inside a JSON object")
-            found, position = [], thought.end()
+            found = []
+            position = thought.end()
         else:
             raise ValueError("it is cut off inside a JSON object")
     if found and _LEFT_OVER.match(text, position):

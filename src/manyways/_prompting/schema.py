@@ -59,9 +59,11 @@ def for_wire(schema: Json) -> Json:
 
 def response_schema(schema: Json) -> Schema:
     try:
-        form, strict = _strict(schema), True
+        form = _strict(schema)
+        strict = True
     except _NotStrict:
-        form, strict = schema, False
+        form = schema
+        strict = False
     return Schema(form, strict, json.dumps(form, default=str))
 
 

@@ -30,7 +30,8 @@ class Shape:
     def load(self, data: Json) -> dict[str, Any]:
         """Validate an object. Unknown keys are ignored. Raises ValueError."""
         data = match_keys(data, self.fields)
-        values, problems = {}, []
+        values = {}
+        problems = []
         for name, declared in self.fields.items():
             try:
                 values[name] = self._value(name, declared, data)
@@ -137,7 +138,9 @@ class Unreadable(Exception):
     """A reply that does not parse, with the reason in words that suit the model."""
 
     def __init__(self, reason: str, raw: str, advice: str) -> None:
-        self.reason, self.raw, self.advice = reason, raw, advice
+        self.reason = reason
+        self.raw = raw
+        self.advice = advice
 
     def as_error(self) -> ParseError:
         return ParseError(

@@ -77,7 +77,8 @@ class _Bridge:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            jobs, self._jobs = self._jobs, set()
+            jobs = self._jobs
+            self._jobs = set()
         for job in jobs:
             job.outcome.set_exception(Cancelled())
         self._group.cancel_scope.cancel()
@@ -100,7 +101,8 @@ class _Bridge:
         with anyio.CancelScope() as job.scope:
             try:
                 if not job.abandoned:
-                    result, error = await job.start(), None
+                    result = await job.start()
+                    error = None
             except BaseException as raised:
                 # The waiting thread owns whatever is not a cancellation, even a SystemExit.
                 if (
@@ -209,7 +211,8 @@ def block(start: Callable[[], Awaitable[T]]) -> T:
 @contextlib.contextmanager
 def blocking_context(start: Callable[[], contextlib.AbstractAsyncContextManager[T]]) -> Iterator[T]:
     """An `async with`, from plain code. One task holds the block open."""
-    bridge, entered = _nearest_bridge(), Future[Any]()
+    bridge = _nearest_bridge()
+    entered = Future[Any]()
 
     async def hold() -> None:
         async with start() as value:

@@ -24,7 +24,8 @@ class Caller:
     """The thread that started one blocking call. It is made on that thread."""
 
     def __init__(self, outcome: Future[Any]) -> None:
-        self._work, self._outcome = _inbox.work, outcome
+        self._work = _inbox.work
+        self._outcome = outcome
         self.busy = 0
 
     @property
@@ -32,7 +33,9 @@ class Caller:
         return not self._outcome.done()
 
     async def run(self, function: Callable[[], T]) -> T:
-        result, done, context = Future[T](), Signal(), contextvars.copy_context()
+        result = Future[T]()
+        done = Signal()
+        context = contextvars.copy_context()
 
         def work() -> None:
             if result.set_running_or_notify_cancel():

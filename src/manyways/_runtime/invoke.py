@@ -100,7 +100,8 @@ class _Held:
     """A thread's result. If nobody is left to take it, a coroutine is closed and does not warn."""
 
     def __init__(self, value: Any, raised: bool = False) -> None:
-        self._value, self._raised = value, raised
+        self._value = value
+        self._raised = raised
         # Unlike `__del__`, this runs before the coroutine's own finaliser even in a garbage cycle.
         self._closer = weakref.finalize(self, value.close) if inspect.iscoroutine(value) else None
 

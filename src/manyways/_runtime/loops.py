@@ -45,7 +45,8 @@ def now() -> float:
         # A binary fraction adds exactly, so durations do not vary with the machine's uptime.
         offset = round((time.monotonic() - loop_time) * 2**20) / 2**20
         _offset.set(offset)
-    _last.loop, _last.offset = loop, offset
+    _last.loop = loop
+    _last.offset = offset
     return loop_time + offset
 
 

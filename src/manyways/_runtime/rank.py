@@ -48,7 +48,8 @@ class Rank:
     def promote(self) -> None:
         with _lock:
             self.promoted = True
-            listeners, self.listeners = self.listeners, []
+            listeners = self.listeners
+            self.listeners = []
         # Listeners take the limiter's lock or a budget's, so ours must be free by now.
         for listener in listeners:
             listener()

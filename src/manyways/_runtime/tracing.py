@@ -78,7 +78,8 @@ def _path(parent: tuple[str, ...], name: str, number: int) -> tuple[str, ...]:
 
 
 def emit(kind: Callable[..., Event], at: Span | None = None, /, **fields: Any) -> None:
-    scope, logged = current(), _log.isEnabledFor(logging.DEBUG)
+    scope = current()
+    logged = _log.isEnabledFor(logging.DEBUG)
     if not scope.listeners and not logged:
         return
     at = at or scope.span

@@ -36,7 +36,9 @@ class Server:
         allow_file_references: bool,
     ) -> None:
         self._allow_file_references = allow_file_references
-        self._programs, self._guard, self._budget = programs, guard, budget
+        self._programs = programs
+        self._guard = guard
+        self._budget = budget
         self._free_places = max_calls
         self._created = int(time.time())
 

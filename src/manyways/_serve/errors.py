@@ -33,7 +33,9 @@ class Refusal(Exception):
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
         # OpenAI's SDK sends a failed request twice more, unless it is told not to.
         self.headers = {"x-should-retry": "false"}
         if status in (429, 503):

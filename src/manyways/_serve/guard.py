@@ -35,7 +35,8 @@ class Guard:
 
     def admit(self, request: Request) -> str:
         """The request's tenant. Raises Refusal if it may not be served."""
-        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        host = request.headers.get("host", "")
+        origin = request.headers.get("origin")
         # A web page can point its own domain at this machine, but it cannot change these headers.
         if "*" not in self.hosts and _host_name(host) not in self.hosts:
             message = "The Host header is not one of the server's allowed hosts."

@@ -81,7 +81,9 @@ class EventStream(StreamingResponse):
         # The second header stops nginx from holding the events back.
         headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
         super().__init__((), media_type="text/event-stream", headers=headers)
-        self._source, self._types, self._settings = source, types, current()
+        self._source = source
+        self._types = types
+        self._settings = current()
         self._begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -137,7 +137,8 @@ class Spec:
         old = {**self.input_fields, **self.output_fields}.get(name)
         if old is None:
             raise ConfigurationError(f"Signature '{self}' has no field {name!r}.")
-        desc, default = changes.pop("desc", old.desc), changes.pop("default", old.default)
+        desc = changes.pop("desc", old.desc)
+        default = changes.pop("default", old.default)
         changes = {**old.constraints, "default_factory": old.default_factory, **changes}
         new = _declare(old.is_input, desc, default, changes)
         return self._with(name, new, old.annotation if type_ in (..., None) else type_, first=False)

@@ -49,7 +49,9 @@ def parse_signature(text: str, names: Mapping[str, Any]) -> Spec:
 
 def _split(text: str, separator: str) -> list[str]:
     """Split outside brackets and quotes."""
-    parts, start, depth = [], 0, 0
+    parts = []
+    start = 0
+    depth = 0
     for token in _TOKEN.finditer(text):
         depth += (token[0] in "[({") - (token[0] in "])}")
         if token[0] == separator and depth == 0:

@@ -63,8 +63,12 @@ class Aggregate(Strategy[Out]):
         K = min(N, whole_number("K", K))
         if key is not None:
             check_function("key", key, "pred")
-        self.N, self.K, self.rounds, self._key = N, K, rounds, key
-        self._concurrency, self._temperature = whole_number("concurrency", concurrency), temperature
+        self.N = N
+        self.K = K
+        self.rounds = rounds
+        self._key = key
+        self._concurrency = whole_number("concurrency", concurrency)
+        self._temperature = temperature
         self._lms: Sequence[Model | None] = (lm or [None]) if isinstance(lm, Sequence) else [lm]
         # Drawn in advance, so that an attempt waits only for the K that it reads.
         draw = random.Random(0)
@@ -101,7 +105,8 @@ class Aggregate(Strategy[Out]):
             )
 
     def __describe__(self) -> ModuleDescription:
-        about, models = super().__describe__(), [lm for lm in self._lms if lm is not None]
+        about = super().__describe__()
+        models = [lm for lm in self._lms if lm is not None]
         own = {"key": self._key, "temperature": self._temperature, "lm": models}
         return replace(about, models=models, settings={**about.settings, **own})
 

@@ -46,7 +46,8 @@ class Cascade(Strategy[Out]):
     ) -> None:
         if not isinstance(stages, list | tuple) or not stages:
             raise ConfigurationError("stages must be a list of modules, from cheap to dear.")
-        self._stages, self._accept = [as_module(stage, "A stage") for stage in stages], accept
+        self._stages = [as_module(stage, "A stage") for stage in stages]
+        self._accept = accept
         super().__init__(self._stages[-1])
         if accept is not None:
             check_function("accept", accept)

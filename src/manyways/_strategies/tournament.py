@@ -66,7 +66,8 @@ class Tournament(Repeating[Out]):
         super().__init__(
             Attempts(module, N, concurrency=concurrency, temperature=temperature, lm=lm)
         )
-        self._judge, self._concurrency = judge, concurrency
+        self._judge = judge
+        self._concurrency = concurrency
         if isinstance(judge, str) and judge.strip():
             self._referee: Predict = Predict(
                 "inputs, first, second -> first_is_better: bool",
@@ -79,7 +80,9 @@ class Tournament(Repeating[Out]):
     async def forward(self, /, **inputs: Any) -> Prediction:
         # The bracket is fixed, so that the matches do not depend on which reply comes first.
         waiting: dict[tuple[int, int], Attempt | None] = {}
-        entered, seen, final = set[int](), set[str](), (self.N - 1).bit_length()
+        entered = set[int]()
+        seen = set[str]()
+        final = (self.N - 1).bit_length()
 
         async def advance(place: int, side: Attempt | None) -> None:
             # At each level, `place ^ 1` is the opponent's place. Whichever side arrives first

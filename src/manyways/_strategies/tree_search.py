@@ -34,7 +34,8 @@ class _Tree:
 
     def __init__(self) -> None:
         self._draw = random.Random(0)
-        self._wider, self._deeper = [0.5, 0.5], [0.5, 0.5]
+        self._wider = [0.5, 0.5]
+        self._deeper = [0.5, 0.5]
         self._nodes: dict[int, Attempt] = {}
         self._promise: dict[int, float] = {}
 
@@ -46,7 +47,8 @@ class _Tree:
         return self._nodes[max(self._nodes, key=lambda i: (self._promise[i], self._draw.random()))]
 
     def grow(self, attempt: Attempt) -> None:
-        reward, parent = attempt.reward or 0, attempt.parent
+        reward = attempt.reward or 0
+        parent = attempt.parent
         if not 0 <= reward <= 1:
             raise ConfigurationError(f"TreeSearch needs rewards from 0 to 1, and got {reward:g}.")
         rivals = [parent] if parent else list(self._nodes.values())
@@ -55,7 +57,8 @@ class _Tree:
             (self._deeper if parent else self._wider)[lost] += 1
         if parent and lost:
             self._promise[parent.index] *= _DISCOUNT
-        self._nodes[attempt.index], self._promise[attempt.index] = attempt, reward
+        self._nodes[attempt.index] = attempt
+        self._promise[attempt.index] = reward
         # Seeded by the answers, so that a rerun grows the same tree and other inputs do not.
         self._draw.seed(f"{attempt.index} {as_text(attempt.prediction)}")
 
@@ -88,9 +91,12 @@ class TreeSearch(Strategy[Out]):
     ) -> None:
         super().__init__(module, attempts=whole_number("N", N))
         check_function("reward_fn", reward_fn)
-        self.N, self.threshold, self._reward_fn = N, threshold, reward_fn
+        self.N = N
+        self.threshold = threshold
+        self._reward_fn = reward_fn
         self._concurrency = whole_number("concurrency", concurrency)
-        self._temperature, self._lm = temperature, lm
+        self._temperature = temperature
+        self._lm = lm
 
     async def forward(self, /, **inputs: Any) -> Prediction:
         tree = _Tree()

@@ -71,7 +71,9 @@ class Vote(Repeating[Out]):
             raise ConfigurationError(f"confidence must lie between 0.5 and 1; got {confidence!r}.")
         if schedule not in ("frugal", "fast"):
             raise ConfigurationError(f"schedule must be 'frugal' or 'fast'; got {schedule!r}.")
-        self._key, self._confidence, self._reward_fn = key, confidence, reward_fn
+        self._key = key
+        self._confidence = confidence
+        self._reward_fn = reward_fn
         # A frugal vote counts in launch order, since finish order favours short answers.
         self._frugal = schedule == "frugal"
         attempts = Attempts(

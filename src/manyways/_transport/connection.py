@@ -23,7 +23,8 @@ from .route import Route
 _BROKEN = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream)
 _FRAMING = (b"content-length", b"transfer-encoding")
 _MAX_HEADER_BYTES = 100 * 1024
-_SOCKET_WAIT_SECONDS, _SOCKET_POLL_SECONDS = 120, 0.1
+_SOCKET_WAIT_SECONDS = 120
+_SOCKET_POLL_SECONDS = 0.1
 CONNECT_SECONDS = 10.0
 # Probes keep a NAT from forgetting a quiet connection. If one has forgotten it all the same, data
 # that goes unanswered for 8 s ends the connection, where Linux would try for a quarter of an hour.
@@ -81,13 +82,16 @@ class Direct(httpx.AsyncBaseTransport):
         return httpx.Response(status, headers=headers, stream=incoming)
 
     async def aclose(self) -> None:
-        stream, self._stream, self._incoming = self._stream, None, None
+        stream = self._stream
+        self._stream = None
+        self._incoming = None
         if stream:
             await stream.aclose()
 
     async def connect(self, url: httpx.URL) -> "_Incoming":
         await self.aclose()
-        host, secure = url.raw_host.decode(), url.scheme == "https"
+        host = url.raw_host.decode()
+        secure = url.scheme == "https"
         try:
             self._stream = await _open_socket(host, url.port or (443 if secure else 80))
             with anyio.fail_after(CONNECT_SECONDS):
@@ -113,7 +117,8 @@ class _Incoming(httpx.AsyncByteStream):
     """A connection's replies. Each comes in parts: (status, headers), the body's pieces, None."""
 
     def __init__(self, stream: ByteStream, route: Route) -> None:
-        self.stream, self._route = stream, route
+        self.stream = stream
+        self._route = route
         self._parser = httptools.HttpResponseParser(self)
         # What httpx forgives too. The danger is for proxies, which pass such a message on.
         self._parser.set_dangerous_leniencies(
@@ -124,7 +129,8 @@ class _Incoming(httpx.AsyncByteStream):
         )
         self._parts: deque[Any] = deque()
         self._headers: list[tuple[bytes, bytes]] = []
-        self._in_body, self._keep_alive = False, True
+        self._in_body = False
+        self._keep_alive = True
 
     @property
     def is_idle(self) -> bool:
@@ -165,7 +171,8 @@ class _Incoming(httpx.AsyncByteStream):
     # The parser calls these.
 
     def on_message_begin(self) -> None:
-        self._headers, self._keep_alive = [], False
+        self._headers = []
+        self._keep_alive = False
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers.append((name, value))

@@ -51,7 +51,8 @@ def post(
 
 @functools.lru_cache(maxsize=256)
 def _usual(url: str) -> tuple[httpx.URL, dict[str, str]]:
-    address, agent = httpx.URL(url), f"python-httpx/{httpx.__version__}"
+    address = httpx.URL(url)
+    agent = f"python-httpx/{httpx.__version__}"
     return address, {
         "host": address.netloc.decode(),
         "accept": "*/*",

@@ -138,7 +138,8 @@ class ConnectionPool(httpx.AsyncBaseTransport):
             start_in_background(functools.partial(self._connect, url, scope))
 
     async def _connect(self, url: httpx.URL, scope: anyio.CancelScope) -> None:
-        connection, ready = Direct(self._route), False
+        connection = Direct(self._route)
+        ready = False
         try:
             # If it fails, the next request connects by itself and reports what is wrong.
             with scope, contextlib.suppress(Exception):

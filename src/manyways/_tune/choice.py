@@ -7,7 +7,8 @@ import numpy as np
 
 from .replay import Array
 
-_FOLDS, _SPLITS = 10, 5
+_FOLDS = 10
+_SPLITS = 5
 # With fewer rows, even an interval is not to be trusted.
 ENOUGH_ROWS = 30
 # A difference of this many standard errors is found four times in five, at 95% confidence.
@@ -36,7 +37,8 @@ class Contest:
         count = self.scores.shape[1]
         if count < 2:
             return np.array(self.scores[self.winner()])
-        total, random = np.zeros(count), np.random.default_rng(0)
+        total = np.zeros(count)
+        random = np.random.default_rng(0)
         for _ in range(_SPLITS):
             folds = random.permutation(count) % _FOLDS
             for fold in range(min(count, _FOLDS)):

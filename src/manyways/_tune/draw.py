@@ -46,11 +46,13 @@ class Draw(Module):
         reward_fn: RewardFn | None,
         params: Mapping[str, Any],
     ) -> None:
-        self._modules, self._reward_fn = dict(modules), reward_fn
+        self._modules = dict(modules)
+        self._reward_fn = reward_fn
         self._params = {"temperature": DEFAULT_TEMPERATURE, **params}
 
     async def forward(self, task: Any) -> Prediction:
-        sample, module = task.sample, self._modules[task.sample.model]
+        sample = task.sample
+        module = self._modules[task.sample.model]
         inputs = inputs_from(task.row, describe(module).inputs)
         # A reply from our own cache would look free and instant, so the cache is off.
         with enter(row=task.row, judged=module, cache=False, repeated=True):

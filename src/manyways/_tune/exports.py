@@ -17,7 +17,8 @@ from .records import Sample
 
 def chats(samples: Sequence[Sample], min_reward: float | None) -> Iterator[Json]:
     rewards = [each.reward for each in samples if each.reward is not None]
-    lowest, highest = min(rewards, default=1), max(rewards, default=1)
+    lowest = min(rewards, default=1)
+    highest = max(rewards, default=1)
     # A row whose best reply has the lowest reward of all has no good reply, unless all passed.
     worthless = None if 0 < lowest == highest else lowest
     for group in _grouped(samples, lambda each: each.row, judged=bool(rewards)):
@@ -32,7 +33,8 @@ def chats(samples: Sequence[Sample], min_reward: float | None) -> Iterator[Json]
 def pairs(samples: Sequence[Sample], min_reward: float | None) -> Iterator[Json]:
     least = -math.inf if min_reward is None else min_reward
     for group in _grouped(samples, lambda each: id(each.prompt), judged=True):
-        best, worst = group[0], group[-1]
+        best = group[0]
+        worst = group[-1]
         if best.prompt and _reward(best) > _reward(worst) and _reward(best) >= least:
             tools = {"tools": best.prompt["tools"]} if "tools" in best.prompt else {}
             prompt = best.prompt["messages"]

@@ -68,7 +68,8 @@ async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) 
                     continue
                 text = to_json(readable(vars(each.prediction)))
                 if text not in known:
-                    pred, row = each.prediction, pool.rows[each.row]
+                    pred = each.prediction
+                    row = pool.rows[each.row]
                     known[text] = (
                         await score_of(name, row, pred),
                         await number_of(pred, numbers),
@@ -103,7 +104,8 @@ async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) 
 
 async def rewarded_by(pool: Pool, metric: RewardFn) -> Pool:
     """The pool with the metric's scores in place of its rewards."""
-    graded, samples = await grade(pool, metric, None), []
+    graded = await grade(pool, metric, None)
+    samples = []
     for name, lines in graded.samples.items():
         for line, scores in zip(lines, graded.columns[name].score.tolist(), strict=True):
             samples += [replace(each, reward=x) for each, x in zip(line, scores, strict=True)]
@@ -127,7 +129,8 @@ def _even_part(pool: Pool) -> Graded:
         # What an outage took says nothing of the model, so it is missing and has not failed.
         if not (each.redraw or awaits_reward(each, pool.programs[each.model])):
             found[each.model][each.row].append(each)
-    drawn, rows = {}, set(pool.rows)
+    drawn = {}
+    rows = set(pool.rows)
     for name, by_row in found.items():
         counts = sorted(map(len, by_row.values()), reverse=True)
         drawn[name] = max(enumerate(counts, 1), key=lambda pair: pair[0] * pair[1])[1]
@@ -174,7 +177,8 @@ def _columns(samples: list[list[Sample]], score: Array, answer: Array, unit: str
     fee = each(lambda sample: sample.cache_fee) * (unit == "dollars")
     # In the pool, as in a real call, one sample of a row filled the provider's prompt cache and
     # the others read it. In another order, another sample would have been the one to fill it.
-    discount, size = saving - fee, billed.shape[1]
+    discount = saving - fee
+    size = billed.shape[1]
     first = discount.argmin(1)[:, None]
     cold = np.take_along_axis(discount, first, 1)
     warm = (discount.sum(1, keepdims=True) - cold) / (size - 1) if size > 1 else cold

@@ -58,9 +58,12 @@ def _colours(summary: Summary) -> dict[str, int]:
 
 
 def _marks(summary: Summary, x_of: Callable[[Setting], float]) -> list[Mark]:
-    marks, colours, shown = [], _colours(summary), summary.shown()
+    marks = []
+    colours = _colours(summary)
+    shown = summary.shown()
     for each in dict.fromkeys([*shown, *summary.settings]):
-        series, is_shown = colours[_family(summary, each)], each in shown
+        series = colours[_family(summary, each)]
+        is_shown = each in shown
         ends = filter(math.isfinite, each.interval if is_shown else ())
         points = [(x_of(each), summary.scale * y) for y in (each.score, *ends)]
         label = f"\N{BLACK STAR} {each.label}" if each is summary.chosen else each.label

@@ -15,7 +15,8 @@ from .records import Program
 Strategy = Literal["once", "best-of-n", "vote", "weighted-vote", "cascade"]
 
 # The strategies' own defaults.
-CONFIDENCE, _CONCURRENCY = 0.95, 8
+CONFIDENCE = 0.95
+_CONCURRENCY = 8
 _EVERY_N_UP_TO = 16
 # Where the thresholds lie among the different rewards that were given.
 _QUANTILES = (0.5, 0.7, 0.85, 0.95)

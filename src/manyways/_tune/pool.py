@@ -31,8 +31,10 @@ class Pool:
         source: Path | None = None,
     ) -> None:
         self._source = source
-        self.rows, self.samples = rows, samples
-        self.programs, self.notes = programs, notes
+        self.rows = rows
+        self.samples = samples
+        self.programs = programs
+        self.notes = notes
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -43,7 +45,8 @@ class Pool:
         """
         store = Store()
         store.read(path)
-        rows, samples = store.rows(), []
+        rows = store.rows()
+        samples = []
         for index in rows:
             for (name, _), each in sorted(store.samples_of(index).items()):
                 if name in store.programs:

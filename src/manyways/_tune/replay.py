@@ -17,7 +17,8 @@ from .plans import Plan
 Array: TypeAlias = np.ndarray[Any, Any]
 
 # In place of an answer's number: a sample that has no vote, and one that failed.
-NO_VOTE, FAILED = -1, -2
+NO_VOTE = -1
+FAILED = -2
 _LOWEST = np.finfo(float).min
 
 
@@ -62,13 +63,15 @@ class Replay:
     def __init__(self, runs: Columns, floor: float) -> None:
         # The score of a call that fails.
         self._floor = floor
-        self._runs, self._lines = runs, np.arange(len(runs.score))
+        self._runs = runs
+        self._lines = np.arange(len(runs.score))
         self._cost = runs.cost.cumsum(1) + runs.cost_of_first[:, :1]
         self._searches: dict[tuple[float | None, bool], list[Array]] = {}
 
     def outcome(self, plan: Plan) -> Outcome:
         if plan.strategy == "once":
-            runs, ones = self._runs, np.ones(len(self._lines))
+            runs = self._runs
+            ones = np.ones(len(self._lines))
             return Outcome(runs.score[:, 0], runs.cost_alone[:, 0], runs.seconds[:, 0], ones, ones)
         if plan.strategy != "best-of-n":
             return self._vote(plan)
@@ -79,7 +82,8 @@ class Replay:
 
     def _best_of_n(self, threshold: float | None, sequential: bool) -> list[Array]:
         """The parts of an outcome, with a column for each N."""
-        runs, columns = self._runs, np.arange(self._runs.score.shape[1])
+        runs = self._runs
+        columns = np.arange(self._runs.score.shape[1])
         passes = reaches(runs.reward, np.nan if threshold is None else threshold)
         found = np.logical_or.accumulate(passes, 1)
         # A sequential run makes an attempt unless an earlier one has passed.
@@ -100,14 +104,19 @@ class Replay:
         return [score, cost, seconds, np.broadcast_to(columns + 1, score.shape), found]
 
     def _vote(self, plan: Plan) -> Outcome:
-        runs, tallies, lines, n = self._runs, self._tallies, self._lines, plan.N
+        runs = self._runs
+        tallies = self._tallies
+        lines = self._lines
+        n = plan.N
         weighted = plan.strategy == "weighted-vote"
         rule = _rule(n, plan.confidence, weighted)
         # A vote keeps as many attempts open as it needs more votes, and counts them in order.
         needed = np.full(len(lines), rule[0, 0, n])
-        sent, counted = needed.copy(), np.zeros(len(lines), int)
+        sent = needed.copy()
+        counted = np.zeros(len(lines), int)
         sent_at = np.zeros((n + 1, len(lines)))
-        start, clock = np.zeros(len(lines)), np.zeros(len(lines))
+        start = np.zeros(len(lines))
+        clock = np.zeros(len(lines))
         for index in range(n):
             going = needed > 0
             counted += going
@@ -121,10 +130,12 @@ class Replay:
             sent_at[sent[more], lines[more]] = clock[more]
             sent = np.maximum(sent, wanted)
         last = counted - 1
-        cost, winner = self._cost[lines, sent - 1], tallies.winner[lines, last]
+        cost = self._cost[lines, sent - 1]
+        winner = tallies.winner[lines, last]
         failed = np.zeros(len(lines), bool)
         if weighted:
-            split, voted = tallies.second[lines, last] > 0, runs.answer >= 0
+            split = tallies.second[lines, last] > 0
+            voted = runs.answer >= 0
             winner = np.where(split, tallies.weighted_winner[lines, last], winner)
             judged = voted & split[:, None] & (np.arange(voted.shape[1]) < counted[:, None])
             cost = cost + (runs.judge_cost * judged).sum(1)
@@ -138,10 +149,12 @@ class Replay:
 
     @functools.cached_property
     def _tallies(self) -> _Tallies:
-        answer, reward = self._runs.answer, np.nan_to_num(self._runs.reward, posinf=0, neginf=0)
+        answer = self._runs.answer
+        reward = np.nan_to_num(self._runs.reward, posinf=0, neginf=0)
         tallies = _Tallies(*(np.zeros(answer.shape, int, order="F") for _ in range(4)))
         # For each sample, the count and the weight of its answer. A failure loses to a blank.
-        counts, weights = np.where(answer == FAILED, -1, 0), np.zeros(answer.shape)
+        counts = np.where(answer == FAILED, -1, 0)
+        weights = np.zeros(answer.shape)
         for index in range(answer.shape[1]):
             agrees = (answer == answer[:, [index]]) & (answer >= 0)
             counts += agrees

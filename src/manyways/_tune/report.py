@@ -35,7 +35,8 @@ class Report:
     """
 
     def __init__(self, results: Results, **limits: float | None) -> None:
-        self._results, self.unit = results, results.unit
+        self._results = results
+        self.unit = results.unit
         self.settings = [results.setting(i, scores) for i, scores in enumerate(results.scores)]
         self.pass_at_k = {
             model: {k: score for k, (_, score) in ceiling.items()}

@@ -89,7 +89,8 @@ class Results:
         return max(0.0, min(low, padded[0])), min(1.0, max(high, padded[1]))
 
     def setting(self, number: int, scores: Array) -> Setting:
-        plan, (cost, seconds, samples) = self.plans[number], self.means[number].tolist()
+        plan = self.plans[number]
+        (cost, seconds, samples) = self.means[number].tolist()
         return Setting(
             label=label(plan, several_models=len(self.ceilings) > 1),
             model=plan.model,

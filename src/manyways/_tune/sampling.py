@@ -91,10 +91,12 @@ class Sampling:
         self._on_change = on_change
         # The names whose samples are kept from another program.
         self._kept: list[str] = []
-        self.modules, self._N = _named(modules), whole_number("N", N)
+        self.modules = _named(modules)
+        self._N = whole_number("N", N)
         if reward_fn is not None:
             check_function("reward_fn", reward_fn)
-        self._reward_fn, self._options = reward_fn, {}
+        self._reward_fn = reward_fn
+        self._options = {}
         if temperature is not None:
             self._options["temperature"] = number("temperature", temperature, least=0)
         self.draw = Draw(self.modules, reward_fn, self._options)
@@ -102,7 +104,8 @@ class Sampling:
         self.spelling: dict[str, dict[str, Any]] = {}
         self._prices = Prices(self.modules, reward_fn)
         self.out_of_budget = False
-        self._store, self._notes = Store(), list[str]()
+        self._store = Store()
+        self._notes = list[str]()
         self._rows: dict[int, Row] = {}
 
     @contextlib.asynccontextmanager
@@ -218,7 +221,8 @@ class Sampling:
 
     async def run(self, job: RowsJob) -> None:
         job.rows = [{"task": task} for task in self.tasks()]
-        job.unit, job.then = "samples", self._keep
+        job.unit = "samples"
+        job.then = self._keep
         if not job.rows:
             return
         async with run(job) as results:

@@ -54,7 +54,8 @@ class Store:
 
     def read(self, path: str | os.PathLike[str]) -> None:
         """It takes no lock and changes nothing, so a pool can be read while it is being drawn."""
-        path, rebuilder = Path(path).expanduser(), Rebuilder({})
+        path = Path(path).expanduser()
+        rebuilder = Rebuilder({})
         prompts: dict[int, Json] = {}
         damaged = 0
         try:

@@ -21,8 +21,11 @@ class Summary:
         winner: int,
         held_out: Array,
     ) -> None:
-        self.results, self.settings, self.frontier = results, settings, frontier
-        self.choice, self.chosen = results.setting(winner, held_out), settings[winner]
+        self.results = results
+        self.settings = settings
+        self.frontier = frontier
+        self.choice = results.setting(winner, held_out)
+        self.chosen = settings[winner]
         self._held_out = held_out
         self._singles = {s.model: i for i, s in enumerate(settings) if s.strategy == "once"}
         # Dollars are shown for 1,000 calls, since one call costs a fraction of a cent.
@@ -39,7 +42,8 @@ class Summary:
         return f"{len(self.settings):,} settings on {rows:,} rows. Samples for each row: {drawn}."
 
     def recommendation(self) -> str:
-        choice, single = self.choice, self.settings[self._singles[self.choice.model]]
+        choice = self.choice
+        single = self.settings[self._singles[self.choice.model]]
         price = f"{figure(choice.cost)} {self.results.unit} a call"
         if self.calls > 1:
             dollars = self.calls * choice.cost
@@ -57,14 +61,16 @@ class Summary:
 
     def _gain(self, gains: Array) -> str:
         low, high = t_interval(gains.tolist())
-        mean, half = self.scale * gains.mean(), self.scale * (high - low) / 2
+        mean = self.scale * gains.mean()
+        half = self.scale * (high - low) / 2
         digits, unit = (1, " points") if self.results.is_share else (3, "")
         spread = f" ± {half:.{digits}f}" if math.isfinite(half) else ""
         return f"{mean:+.{digits}f}{spread}{unit}"
 
     def shown(self) -> list[Setting]:
         """The choice, the single calls, and the frontier in steps of about equal score."""
-        first, last = self.frontier[0].score, self.frontier[-1].score
+        first = self.frontier[0].score
+        last = self.frontier[-1].score
         steps = [first + (last - first) * k / _STEPS_SHOWN for k in range(_STEPS_SHOWN, 0, -1)]
         reaching = [next(s for s in self.frontier if s.score >= step - 1e-9) for step in steps]
         singles = [self.settings[index] for index in self._singles.values()]
@@ -108,7 +114,8 @@ class Summary:
 
     def _too_few(self) -> list[str]:
         scores = self.results.scores
-        means, rows = scores.mean(1), scores.shape[1]
+        means = scores.mean(1)
+        rows = scores.shape[1]
         single = max(self._singles.values(), key=lambda index: means[index])
         others = [index for index in range(len(means)) if index != single]
         gains = scores[max(others, key=lambda index: means[index], default=single)] - scores[single]

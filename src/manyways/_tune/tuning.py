@@ -22,7 +22,9 @@ from .report import Report
 from .results import Miss, Results
 
 # How many orders each row's samples are tried in. Few rows need more of them to be as exact.
-_FEWEST_ORDERS, _MOST_ORDERS, _RUNS = 128, 512, 40_000
+_FEWEST_ORDERS = 128
+_MOST_ORDERS = 512
+_RUNS = 40_000
 # The most values in one array, so that memory does not grow with the rows.
 _AT_A_TIME = 100_000
 
@@ -69,7 +71,8 @@ async def work_out(pool: Pool, metric: RewardFn, key: Any) -> Results:
 
 
 def _plans(models: Mapping[str, Columns]) -> Iterator[Plan]:
-    rewards, drawn = {}, {}
+    rewards = {}
+    drawn = {}
     for name, columns in models.items():
         rewards[name] = np.unique(columns.reward[~np.isnan(columns.reward)]).tolist()
         drawn[name] = columns.score.shape[1]
@@ -81,12 +84,15 @@ def _plans(models: Mapping[str, Columns]) -> Iterator[Plan]:
 
 def _replay(plans: list[Plan], graded: Graded) -> tuple[Array, Array]:
     """Each plan's score on each row, and its mean cost, seconds and samples."""
-    rows, models = len(graded.rows), graded.columns
+    rows = len(graded.rows)
+    models = graded.columns
     widest = max(columns.score.shape[1] for columns in models.values())
     wanted = min(max(_FEWEST_ORDERS, _RUNS / rows), _MOST_ORDERS)
     orders = widest * math.ceil(wanted / widest)
-    step, random = max(1, _AT_A_TIME // (orders * widest)), np.random.default_rng(0)
-    scores, totals = np.zeros((len(plans), rows)), np.zeros((len(plans), 3))
+    step = max(1, _AT_A_TIME // (orders * widest))
+    random = np.random.default_rng(0)
+    scores = np.zeros((len(plans), rows))
+    totals = np.zeros((len(plans), 3))
     for start in range(0, rows, step):
         part = slice(start, start + step)
         # Every plan gets the same orders, so that differences between plans are not luck.
@@ -115,7 +121,8 @@ def _shuffled(columns: Columns, orders: int, random: np.random.Generator) -> Col
 
 def _ceiling(columns: Columns) -> dict[int, tuple[float, float]]:
     """For each k, the cost of k samples and the mean of the highest score among them: pass@k."""
-    size, rising = columns.score.shape[1], np.sort(columns.score, 1).mean(0)
+    size = columns.score.shape[1]
+    rising = np.sort(columns.score, 1).mean(0)
     ceiling = {}
     for k in sizes(size):
         # The sample with i others below it is the highest of k if the other k - 1 are among those.
@@ -129,13 +136,15 @@ def _misses(pool: Pool, graded: Graded) -> Iterator[Miss]:
     """The rows on which a sample with the highest reward scored less than some other sample."""
     for name, columns in graded.columns.items():
         for line, samples in enumerate(graded.samples[name]):
-            scores, rewards = columns.score[line], columns.reward[line]
+            scores = columns.score[line]
+            rewards = columns.reward[line]
             if np.isnan(rewards).all():
                 continue
             picked = int(np.nanargmax(rewards))
             right = int(np.lexsort((np.nan_to_num(rewards, nan=-np.inf), scores))[-1])
             if scores[picked] < scores[right] and samples[right].prediction is not None:
-                row, inputs = pool.rows[graded.rows[line]], pool.programs[name].inputs
+                row = pool.rows[graded.rows[line]]
+                inputs = pool.programs[name].inputs
                 shown = [find_column(each, row) for each in inputs or row]
                 question = "; ".join(show(row[column]) for column in shown if column)
                 answers = _answer(samples[picked]), _answer(samples[right])

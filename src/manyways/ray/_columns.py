@@ -14,7 +14,9 @@ from .._protocols import Json
 from .._result import Result
 from .._text import to_json
 
-_TEXT, _WHOLE, _REAL = pyarrow.string(), pyarrow.int64(), pyarrow.float64()
+_TEXT = pyarrow.string()
+_WHOLE = pyarrow.int64()
+_REAL = pyarrow.float64()
 _SCALARS = {"string": _TEXT, "integer": _WHOLE, "number": _REAL, "boolean": pyarrow.bool_()}
 _RESULT = {"reward": _REAL, "stop_reason": _TEXT, "error": _TEXT}
 _USAGE = {"requests": _WHOLE, "prompt_tokens": _WHOLE, "completion_tokens": _WHOLE, "cost": _REAL}

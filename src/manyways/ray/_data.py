@@ -26,7 +26,8 @@ from ._worker import TRIES, Worker, lost, pack
 
 # A block is what Ray runs again when its actor dies, so it is small; and an actor works on several,
 # so that one slow row does not leave it idle.
-_LEAST_BLOCK_ROWS, _BLOCKS_AT_ONCE = 32, 4
+_LEAST_BLOCK_ROWS = 32
+_BLOCKS_AT_ONCE = 4
 
 
 def map_rows(
@@ -84,9 +85,11 @@ class Manyways:
     """Ray shows this class's name in its progress and logs."""
 
     def __init__(self, packed: bytes, concurrency: int, counts: str) -> None:
-        self._worker, self._counts = Worker(packed), ray.get_actor(counts)
+        self._worker = Worker(packed)
+        self._counts = ray.get_actor(counts)
         self._columns = Columns(self._worker.module)
-        self._concurrency, self._slots = concurrency, anyio.Semaphore(concurrency)
+        self._concurrency = concurrency
+        self._slots = anyio.Semaphore(concurrency)
         self._job = counts
         self._proven = False
 

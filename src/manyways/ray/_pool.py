@@ -145,7 +145,8 @@ async def open_pool(
         folders.append(os.path.dirname(sys.modules[home].__file__ or ""))
         cloudpickle.register_pickle_by_value(sys.modules[home])  # type: ignore[no-untyped-call]
     count, cpus = size_pool(actors, concurrency)
-    packed, kind = pack(module), ray.remote(RowActor)
+    packed = pack(module)
+    kind = ray.remote(RowActor)
     options: dict[str, Any] = {"num_cpus": cpus, "scheduling_strategy": "SPREAD"}
     options |= {"max_concurrency": concurrency, "max_restarts": -1}
     given = packed, folders, patience

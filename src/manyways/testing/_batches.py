@@ -30,7 +30,8 @@ class BatchJob:
 class Batches:
     def __init__(self, answer: Callable[[str, Json], Awaitable[Rendered]], seconds: float) -> None:
         self.jobs: list[BatchJob] = []
-        self._answer, self._seconds = answer, seconds
+        self._answer = answer
+        self._seconds = seconds
         self._files: dict[str, bytes] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -67,7 +68,8 @@ class Batches:
         return file | {"filename": name, "purpose": "batch", "status": "processed"}
 
     def _create(self, received: Received) -> Json:
-        body, name = json.loads(received.body), f"batch-{len(self.jobs)}"
+        body = json.loads(received.body)
+        name = f"batch-{len(self.jobs)}"
         if "requests" in body:
             job = BatchJob(
                 name, "anthropic", {e["custom_id"]: e["params"] for e in body["requests"]}
@@ -112,7 +114,8 @@ def _line(job: BatchJob, name: str, rendered: Rendered) -> Json:
 
 
 def _describe(job: BatchJob, received: Received) -> Json:
-    total, ended = len(job.entries), job.results is not None
+    total = len(job.entries)
+    ended = job.results is not None
     good = sum(each.status == 200 for each in (job.results or {}).values())
     bad = total - good if ended else 0
     if job.api == "anthropic":

@@ -14,7 +14,8 @@ from ._script import Request, parts_of
 
 SHORTEST_TOKENS = 1024
 # Dollars for a million tokens: input, output, a cache read and a marked cache's write.
-PRICE, _WRITE = (1.0, 5.0, 0.1), 1.25
+PRICE = (1.0, 5.0, 0.1)
+_WRITE = 1.25
 _MARKS = ("cache_control", "prompt_cache_breakpoint")
 _STEP_CHARACTERS = 128
 
@@ -82,7 +83,8 @@ class Bill:
     def _ends(self, request: Request) -> Iterator[tuple[bytes, int, bool]]:
         """Each place at which an entry could end: a hash, the characters so far, and if it does."""
         digest = hashlib.sha256(json.dumps([request.body.get("tools"), request.schema]).encode())
-        size, automatic = 0, self._cache == "automatic"
+        size = 0
+        automatic = self._cache == "automatic"
         for message in request.messages:
             digest.update(str(message.get("role")).replace("developer", "system").encode())
             output = parts_of({"content": message.get("output")})

@@ -84,10 +84,12 @@ def _responses_events(body: Json) -> Iterator[Json | None]:
             events.append({"type": "output_item.added", **at, "item": item | {"content": []}})
             at |= {"content_index": 0, "logprobs": []}
             events.append({"type": "content_part.added", **at, "part": part | {"text": ""}})
-            kind, text = "output_text.delta", part["text"]
+            kind = "output_text.delta"
+            text = part["text"]
         else:
             events.append({"type": "output_item.added", **at, "item": item | {"arguments": ""}})
-            kind, text = "function_call_arguments.delta", item["arguments"]
+            kind = "function_call_arguments.delta"
+            text = item["arguments"]
         events += [{"type": kind, **at, "delta": piece} for piece in _pieces(text)]
         events.append({"type": "output_item.done", **at, "item": item})
     events.append({"type": body["status"], "response": body})
@@ -98,7 +100,8 @@ def _responses_events(body: Json) -> Iterator[Json | None]:
 def _anthropic(message: Json, tokens: Tokens, cut_off: bool) -> Json:
     blocks: list[Json] = []
     for call in message.get("tool_calls", ()):
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        name = call["function"]["name"]
+        arguments = call["function"]["arguments"]
         with contextlib.suppress(ValueError):  # a script may send broken ones on purpose
             arguments = json.loads(arguments)
         blocks.append({"type": "tool_use", "id": call["id"], "name": name, "input": arguments})
@@ -126,14 +129,14 @@ def _anthropic_events(body: Json) -> Iterator[Json | None]:
     for index, block in enumerate(body["content"]):
         if block["type"] == "text":
             empty: Json = {"text": ""}
-            kind, key, text = "text_delta", "text", block["text"]
+            kind = "text_delta"
+            key = "text"
+            text = block["text"]
         else:
-            empty, kind, key, text = (
-                {"input": {}},
-                "input_json_delta",
-                "partial_json",
-                block["input"],
-            )
+            empty = {"input": {}}
+            kind = "input_json_delta"
+            key = "partial_json"
+            text = block["input"]
         yield {"type": "content_block_start", "index": index, "content_block": block | empty}
         for piece in _pieces(text if isinstance(text, str) else json.dumps(text)):
             yield {

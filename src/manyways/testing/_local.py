@@ -46,7 +46,8 @@ def local_model(
     # llama.cpp's threads spin, and collapse if they must share their cores.
     threads = whole_number("threads", threads or max(1, min(4, (os.cpu_count() or 2) // 2)))
     context = whole_number("slots", slots) * _CONTEXT_PER_SLOT
-    weights, port = fetch.fetch_model(model), _free_port()
+    weights = fetch.fetch_model(model)
+    port = _free_port()
     command = [
         *(fetch.fetch_server(), "--model", weights, "--jinja"),
         *("--host", "127.0.0.1", "--port", port),

@@ -98,7 +98,8 @@ def _render_fault(fault: Fault) -> Rendered:
     headers = _content("application/json")
     body = json.dumps({"error": {"message": fault.message or message, "code": code}})
     if fault.kind == "html_gateway":
-        headers, body = _content("text/html"), f"<html><title>{fault.message or message}</title>"
+        headers = _content("text/html")
+        body = f"<html><title>{fault.message or message}</title>"
     if fault.retry_after is not None:
         headers["retry-after"] = str(math.ceil(fault.retry_after))
         headers["retry-after-ms"] = str(math.ceil(fault.retry_after * 1000))

@@ -31,7 +31,8 @@ class Server:
         self, handler: Handler, on_change: Callable[[], None], tls: ssl.SSLContext | None
     ) -> None:
         self.connections: set[_Connection] = set()
-        self.handler, self.on_change = handler, on_change
+        self.handler = handler
+        self.on_change = on_change
         self._started: Future[tuple[int, Callable[[], object]]] = Future()
         self._thread = threading.Thread(
             target=lambda: asyncio.run(self._serve(tls)), name="manyways simulator", daemon=True
@@ -44,7 +45,8 @@ class Server:
         self._thread.join()
 
     async def _serve(self, tls: ssl.SSLContext | None) -> None:
-        loop, stopped = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        stopped = asyncio.Event()
         try:
             server = await loop.create_server(
                 lambda: _Connection(self, tls), "127.0.0.1", 0, backlog=4096
@@ -75,7 +77,8 @@ class _Connection(asyncio.Protocol):
         self._http = h11.Connection(h11.SERVER)
         self._body = bytearray()
         self._task: asyncio.Task[None] | None = None
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
         self._tls = tls and tls.wrap_bio(self._incoming, self._outgoing, server_side=True)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -124,7 +127,8 @@ class _Connection(asyncio.Protocol):
         if not rendered.status:
             ending()
             return self.abort()
-        headers, chunks = list(rendered.headers.items()), rendered.chunks
+        headers = list(rendered.headers.items())
+        chunks = rendered.chunks
         events: list[h11.Event] = []
         if len(chunks) == 1:
             headers.append(("content-length", str(len(chunks[0]))))

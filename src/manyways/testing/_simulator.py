@@ -86,19 +86,26 @@ class Simulator:
             if number(f"{name}_rate", share, least=0) > 1:
                 raise ConfigurationError(f"{name}_rate must lie between 0 and 1; got {share}.")
         self.requests: list[Request] = []
-        self._latency, self._sigma = number("latency", latency, least=0), number("sigma", sigma)
-        self._slow_rate, self._pass_rate, self._fault_rate = slow_rate, pass_rate, fault_rate
-        self._seed, self._faults = seed, random.Random(seed)
+        self._latency = number("latency", latency, least=0)
+        self._sigma = number("sigma", sigma)
+        self._slow_rate = slow_rate
+        self._pass_rate = pass_rate
+        self._fault_rate = fault_rate
+        self._seed = seed
+        self._faults = random.Random(seed)
         self._script = None if replies is None else Script(replies)
         given = {"requests": requests_per_minute, "tokens": tokens_per_minute}
         limits = {m: positive(f"{m}_per_minute", v) for m, v in given.items() if v is not None}
         self._quota = ServerQuota(limits, positive("burst", burst))
-        self._headers, self._refuses, self._tls = headers, refuses, tls
+        self._headers = headers
+        self._refuses = refuses
+        self._tls = tls
         one_of("prompt_cache", prompt_cache, (None, "marked", "automatic"))
         self._first_token = (
             math.inf if first_token is None else number("first_token", first_token, least=0)
         )
-        self._bill, self._marked = Bill(prompt_cache), prompt_cache == "marked"
+        self._bill = Bill(prompt_cache)
+        self._marked = prompt_cache == "marked"
         self._batches = Batches(self._answer_entry, number("batch_seconds", batch_seconds, least=0))
         self._asked: Counter[str] = Counter()
         self._watchers: set[Signal] = set()
@@ -242,7 +249,8 @@ class Simulator:
 
     async def _answer(self, request: Request, share: float = 1.0) -> tuple[Rendered, float]:
         """The reply as it is at its first token, and the seconds that the rest of it takes."""
-        prompt, line = request.prompt, self._bill.open(request)
+        prompt = request.prompt
+        line = self._bill.open(request)
         line.share = share
         draw = self.draw(prompt, request.body.get("seed", self._asked[prompt]))
         self._asked[prompt] += 1

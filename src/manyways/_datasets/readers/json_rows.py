@@ -40,7 +40,9 @@ def _line(options: Options, number: int, line: str) -> Row | InputError:
 
 def _document(options: Options) -> list[Any]:
     """An array of rows, an object around one, or objects one after another."""
-    text, decoder, values = "".join(lines(options)), json.JSONDecoder(), []
+    text = "".join(lines(options))
+    decoder = json.JSONDecoder()
+    values = []
     start = _NOT_SPACE.search(text)
     try:
         while start:
@@ -48,7 +50,8 @@ def _document(options: Options) -> list[Any]:
             values.append(value)
             start = _NOT_SPACE.search(text, end)
     except (ValueError, RecursionError) as error:
-        line, reason = getattr(error, "lineno", 1), getattr(error, "msg", error)
+        line = getattr(error, "lineno", 1)
+        reason = getattr(error, "msg", error)
         raise options.error(line, f"it is not JSON ({reason}).") from None
     if len(values) != 1:
         return values

@@ -81,7 +81,8 @@ def _is_title(
     record: Record, below: Sequence[Record], usual: int, set_off: bool, options: Options
 ) -> bool:
     """In doubt it is the header, since taking it for a title would lose a row unseen."""
-    rival, narrow = below[0], record.width < usual
+    rival = below[0]
+    narrow = record.width < usual
     worded = bool(rival.likeness) and rival.column_words > record.column_words
     heads_numbers = bool(rival.likeness) and _heads_numbers(rival, below[1:])
     if len(record.filled) == 1 and (narrow or usual > 2):
@@ -121,7 +122,8 @@ def to_rows(
     records: Iterable[Record], header: Record, options: Options, *, ragged: bool = False
 ) -> Iterator[Row | InputError]:
     """With `ragged`, a cell past the header is in a column with no name, and is not a mistake."""
-    names, broken = _names(header, options), 0
+    names = _names(header, options)
+    broken = 0
     for record in records:
         if record.problem and record.line == header.line:
             raise options.error(record.line, record.problem)

@@ -16,7 +16,9 @@ _STRAY = re.compile("[\udc80-\udcff]")
 
 
 def lines(options: Options) -> Generator[str, None, None]:
-    encoding, number, fenced = options.encoding, 0, False
+    encoding = options.encoding
+    number = 0
+    fenced = False
     try:
         # Bad bytes are let through as marks, so that the error can name their line.
         with options.path.open(encoding=encoding, errors="surrogateescape", newline="") as file:

@@ -60,7 +60,8 @@ class Ledger:
 
     def _count(self, now: float) -> None:
         """Add up the leases. Where workers disagree on a limit, the strictest holds."""
-        quota, workers = self._quota, self._workers.values()
+        quota = self._quota
+        workers = self._workers.values()
         rates: dict[str, float] = {}
         for worker in workers:
             for meter, limit in worker.terms.per_minute.items():
@@ -115,7 +116,8 @@ class Ledger:
 
 def _ahead(me: _Worker, line: list[_Worker]) -> tuple[int, Load]:
     """What is kept for others: slots for those that hold fewer, rate for those that asked first."""
-    slots, load = 0, NOTHING
+    slots = 0
+    load = NOTHING
     for other in line:
         earlier = other.place < me.place
         slots += min(other.waiting, max(0, me.in_flight - other.in_flight + earlier))

@@ -29,7 +29,8 @@ PATIENCE_SECONDS = 2.0
 # A report is held back this long, in case it can share a round trip with a request for room.
 LINGER_SECONDS = 0.02
 # A worker that is waiting for other workers' slots polls, at first quickly and then less often.
-SHORTEST_POLL, LONGEST_POLL = 0.01, 0.5
+SHORTEST_POLL = 0.01
+LONGEST_POLL = 0.5
 # The store keeps a freed slot for a worker that has none, and it lies idle until that one asks.
 LONGEST_IDLE_POLL = 0.05
 # More in one report would hold up the store for the others.
@@ -61,10 +62,13 @@ class SharedQuota:
         self._turned_down: bool | None = None
         # Whether the last answer left someone waiting.
         self._scarce = False
-        self._ask_for, self._poll = terms.concurrency, SHORTEST_POLL
+        self._ask_for = terms.concurrency
+        self._poll = SHORTEST_POLL
         self._ask_at = self._report_at = -math.inf
         self._answer_by = math.inf
-        self._workers, self._counted_at, self._reason = 0, -math.inf, ""
+        self._workers = 0
+        self._counted_at = -math.inf
+        self._reason = ""
         self._away = self._warned = self._disagreed = self._retired = self._exiting = False
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -156,7 +160,8 @@ class SharedQuota:
             self._wake.put(None)
 
     def _fall_back(self, reason: str) -> None:
-        self._away, self._reason = True, reason
+        self._away = True
+        self._reason = reason
         self._own.share = 1 / (self._workers + 1) if self._workers else BLIND_SHARE
         self._grants.clear()
         self._wanted = self._turned_down = None
@@ -197,7 +202,10 @@ class SharedQuota:
         self._store.close()
         at_exit.cancel()
         with self.limiter.lock:  # a later exit handler may yet make a call
-            self._thread, self._exiting, self._wanted, self._turned_down = None, False, None, None
+            self._thread = None
+            self._exiting = False
+            self._wanted = None
+            self._turned_down = None
 
     def _exit(self) -> None:
         self._exiting = True
@@ -249,7 +257,8 @@ class SharedQuota:
             report.needed_in_flight = self._own.needed_in_flight + booked
             if not (self._away or self._grants or now < self._own.paused_until):
                 report.wants = self.limiter.waiting(min(self._ask_for, MOST_WANTS))
-        self._report_at, self._ask_at = now + RENEWAL_SECONDS, math.inf
+        self._report_at = now + RENEWAL_SECONDS
+        self._ask_at = math.inf
         self._answer_by = now + PATIENCE_SECONDS
         return report
 
@@ -257,15 +266,18 @@ class SharedQuota:
         if self._away:
             _log.info("The shared quota at %s is back.", self._store)
             self._away = self._warned = False
-            self._own.share, self._counted_at = 1, now
+            self._own.share = 1
+            self._counted_at = now
             # An answer that came too late knows nothing of what was sent meanwhile: ask anew.
             for load, _ in report.wants[: len(answer.grants)]:
                 self._settle(NOTHING, load, now)
-            report.wants, answer = [], answer._replace(grants=[], wait=0)
+            report.wants = []
+            answer = answer._replace(grants=[], wait=0)
             self._report_by(now)
         # A store that has just come back has not heard from everyone yet.
         if answer.workers >= self._workers or now > self._counted_at + LEASE_SECONDS:
-            self._workers, self._counted_at = answer.workers, now
+            self._workers = answer.workers
+            self._counted_at = now
         if not answer.agreed and not self._disagreed:
             _log.warning(
                 "The workers that share the quota at %s give different limits, so the strictest "
@@ -293,6 +305,7 @@ class SharedQuota:
         wait = answer.wait
         if wait < 0:
             longest = LONGEST_POLL if report.in_flight else LONGEST_IDLE_POLL
-            wait, self._poll = min(self._poll, longest), min(self._poll * 1.3, longest)
+            wait = min(self._poll, longest)
+            self._poll = min(self._poll * 1.3, longest)
         # Tokens that others give back may make room sooner than the store could foresee.
         self._ask_at = min(self._ask_at, now + min(wait, LONGEST_POLL))

@@ -27,8 +27,11 @@ _log = logging.getLogger("manyways")
 
 # A job is sent once this many ticks in a row have brought no request. Ticks, unlike a deadline,
 # also stretch when the loop is busy starting rows.
-_TICK_SECONDS, _QUIET_TICKS, _MOST_TICKS = 0.25, 4, 240
-_FIRST_POLL, _LONGEST_POLL = 1.0, 60.0
+_TICK_SECONDS = 0.25
+_QUIET_TICKS = 4
+_MOST_TICKS = 240
+_FIRST_POLL = 1.0
+_LONGEST_POLL = 60.0
 # What an entry adds to a job around its body.
 _ENVELOPE_BYTES = 200
 _TRIES = 5
@@ -77,7 +80,9 @@ class Jobs:
     """One model's jobs in one wire format, on one event loop."""
 
     def __init__(self, service: Service, files: JobFiles, path: str, stored: list[JobRecord]):
-        self._service, self._files, self._path = service, files, path
+        self._service = service
+        self._files = files
+        self._path = path
         self._pending: dict[Entry, None] = {}
         self._gathering = False
         self._most_entries = service.most_entries
@@ -128,7 +133,8 @@ class Jobs:
             start_in_background(self._gather)
 
     def _join(self, entry: Entry, job: BatchJob, entry_id: str) -> None:
-        entry.job, entry.id = job, entry_id
+        entry.job = job
+        entry.id = entry_id
         if job.outcomes is not None:
             self._deliver(job, entry)
             return
@@ -166,15 +172,18 @@ class Jobs:
             self._gathering = False
 
     async def _until_quiet(self) -> None:
-        quiet, count = 0, len(self._pending)
+        quiet = 0
+        count = len(self._pending)
         for _ in range(_MOST_TICKS):
             await anyio.sleep(_TICK_SECONDS)
-            quiet, count = quiet + 1 if len(self._pending) == count else 0, len(self._pending)
+            quiet = quiet + 1 if len(self._pending) == count else 0
+            count = len(self._pending)
             if quiet == _QUIET_TICKS:
                 return
 
     def _send_one(self) -> None:
-        job, size = BatchJob(JobRecord(path=self._path, entries=[])), 0
+        job = BatchJob(JobRecord(path=self._path, entries=[]))
+        size = 0
         bodies: dict[str, bytes] = {}
         for entry in list(self._pending)[: self._most_entries]:
             size += len(entry.body) + _ENVELOPE_BYTES
@@ -187,7 +196,8 @@ class Jobs:
                 entry.id += f"-{entry.limit}"
             job.waiting.add(entry)
             bodies[entry.id] = entry.body
-        job.record.entries, job.following = list(bodies), anyio.CancelScope()
+        job.record.entries = list(bodies)
+        job.following = anyio.CancelScope()
         self._jobs.append(job)
         start_in_background(partial(self._follow, job, job.following, bodies))
 
@@ -270,7 +280,8 @@ class Jobs:
 
     async def _wait(self, job: BatchJob, show: Callable[[str], None]) -> State | None:
         """Its last state, or None if nobody is left to wait for it."""
-        pause, state = _FIRST_POLL, State("lost", [], Outcome("lost"))
+        pause = _FIRST_POLL
+        state = State("lost", [], Outcome("lost"))
         while job.waiting and job.record.id:
             await anyio.sleep(pause)
             state = await _persisting(partial(self._service.state, job.record.id))
@@ -284,7 +295,8 @@ class Jobs:
         if job.otherwise.kind == "too large" and len(job.record.entries) > 1:
             self._most_entries = min(self._most_entries, len(job.record.entries) // 2)
             job.otherwise = Outcome("lost")
-        waiting, job.waiting = job.waiting, set()
+        waiting = job.waiting
+        job.waiting = set()
         if job.otherwise.kind == "lost":
             self._forget(job)
         for entry in waiting:

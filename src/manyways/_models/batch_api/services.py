@@ -43,7 +43,8 @@ class Service:
     most_bytes: int
 
     def __init__(self, sender: Sender, wire: Wire) -> None:
-        self._sender, self._wire = sender, wire
+        self._sender = sender
+        self._wire = wire
 
     async def upload(self, entries: Mapping[str, bytes]) -> str | None:
         """Send ahead whatever the job will refer to, and return its id."""
@@ -97,7 +98,8 @@ class Service:
         return str(json.loads(await self._http("POST", route, **options))["id"])
 
     async def _http(self, method: str, route: str, **options: Any) -> bytes:
-        sender, endpoint = self._sender, self._sender.endpoint
+        sender = self._sender
+        endpoint = self._sender.endpoint
         secrets = await sender.secrets(self._wire)
         headers = {**self._wire.HEADERS, **secrets.headers}
         if "content" in options:
@@ -132,7 +134,8 @@ def _created(job: Json) -> float:
 
 
 class OpenAI(Service):
-    most_entries, most_bytes = 50_000, 200 * 10**6
+    most_entries = 50_000
+    most_bytes = 200 * 10**6
 
     async def upload(self, entries: Mapping[str, bytes]) -> str:
         line = b'{"custom_id":"%s","method":"POST","url":"/v1%s","body":%s}\n'
@@ -151,7 +154,8 @@ class OpenAI(Service):
 
     async def state(self, job_id: str) -> State:
         job = await self._get(f"/batches/{job_id}")
-        status, counts = job["status"], job.get("request_counts") or {}
+        status = job["status"]
+        counts = job.get("request_counts") or {}
         if status not in ("completed", "expired", "cancelled", "failed"):
             done = (
                 f" ({counts['completed']:,} of {counts['total']:,})" if counts.get("total") else ""
@@ -176,7 +180,8 @@ class OpenAI(Service):
 
 
 class Anthropic(Service):
-    most_entries, most_bytes = 100_000, 256 * 10**6
+    most_entries = 100_000
+    most_bytes = 256 * 10**6
 
     async def create(self, record: JobRecord, entries: Mapping[str, bytes]) -> str:
         items = (b'{"custom_id":"%s","params":%s}' % (n.encode(), b) for n, b in entries.items())

@@ -29,7 +29,8 @@ from .services import Anthropic, OpenAI
 class Batched:
     def __init__(self, sender: Sender, folder: bool | str | os.PathLike[str]) -> None:
         self.description = sender.description
-        self._sender, self._folder = sender, folder
+        self._sender = sender
+        self._folder = folder
         self._files = JobFiles(folder, str(sender.endpoint))
         self._by_loop = RunVar[tuple[anyio.Lock, dict[str, Jobs]]]("manyways.batch_jobs")
 

@@ -60,7 +60,8 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
     elif system:
         data["system"] = "\n\n".join(block["text"] for block in system)
     output = dict(params.pop("output_config", {}))
-    form, given = response_format(request) or {}, params.pop("response_format", None)
+    form = response_format(request) or {}
+    given = params.pop("response_format", None)
     # This API enforces every schema, so one of ours that is not strict is left to the prompt.
     if "json_schema" in form and (given or form["json_schema"]["strict"]):
         schema = _accepted(form["json_schema"]["schema"])
@@ -195,7 +196,8 @@ def assemble(events: Sequence[Json]) -> Json | None:
 
 
 def reply(data: Json, endpoint: Endpoint) -> Reply:
-    blocks, stop = data["content"], data.get("stop_reason")
+    blocks = data["content"]
+    stop = data.get("stop_reason")
     text = "".join(block["text"] for block in blocks if block["type"] == "text")
     about = data.get("stop_details") or {}
     why = text or about.get("explanation") or ""

@@ -121,7 +121,8 @@ def assemble(events: Sequence[Json]) -> Json | None:
     calls: list[Json] = []
     head: Json = {}
     logprobs: list[Json] = []
-    finish, usage = None, None
+    finish = None
+    usage = None
     for event in events:
         head.update({key: event[key] for key in _KEPT if event.get(key)})
         usage = event.get("usage") or (event.get("x_groq") or {}).get("usage") or usage
@@ -175,7 +176,9 @@ def _merged(fragments: list[Json]) -> list[Json]:
 
 
 def _add_to_call(calls: list[Json], part: Json) -> None:
-    function, index, call_id = part.get("function") or {}, part.get("index"), part.get("id")
+    function = part.get("function") or {}
+    index = part.get("index")
+    call_id = part.get("id")
     call = next((c for c in reversed(calls) if index in (None, c["index"])), None)
     # Indexes and ids are unreliable. A call begins with its name, once the one before is whole.
     if call is None or (function.get("name") and _is_another(call, function, call_id)):
@@ -203,7 +206,8 @@ def _is_another(call: Json, function: Json, call_id: str | None) -> bool:
 
 def reply(data: Json, endpoint: Endpoint) -> Reply:
     choice = data["choices"][0]
-    message, finish = choice["message"], choice.get("finish_reason")
+    message = choice["message"]
+    finish = choice.get("finish_reason")
     filtered = "the provider's content filter" if finish == "content_filter" else None
     return Reply(
         text=_text(message.get("content")),
