@@ -3,12 +3,13 @@
 import functools
 import inspect
 import logging
+import math
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._checks import one_of
-from .._details import Attempt, Produced
+from .._details import Attempt, Produced, Span
 from .._errors import BudgetExceeded, ends_the_call
 from .._modules.description import ModuleDescription, walk
 from .._modules.module import Module
@@ -159,8 +160,21 @@ class Critic:
 def _in_call_order(trace: Sequence[Produced]) -> list[Produced]:
     """In the order of arrival, the same attempts could give another prompt, and miss the cache."""
     root = current().span
-    places = {id(each): place for place, each in enumerate(root.below() if root else ())}
+    places = {id(each): place for place, each in enumerate(_spans_below(root) if root else ())}
     return sorted(trace, key=lambda produced: places.get(id(produced.span), 0))
+
+
+def _spans_below(parent: Span) -> Iterator[Span]:
+    for child in sorted(parent.children, key=_launched):
+        yield child
+        yield from _spans_below(child)
+
+
+def _launched(child: Span) -> tuple[float, float]:
+    """Trio starts tasks in any order, so an attempt goes by when its run launched it."""
+    if child.kind == "attempt":
+        return child.subject.started, child.subject.index
+    return child.started, math.inf
 
 
 def _purpose(reward_fn: Any) -> str:

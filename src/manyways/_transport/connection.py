@@ -62,10 +62,13 @@ class Direct(httpx.AsyncBaseTransport):
     _stream: ByteStream | None = None
     _socket: socket.socket
     _used = False
-    could_not_parse = False
 
     def __init__(self, route: Route) -> None:
         self._route = route
+
+    @property
+    def could_not_parse(self) -> bool:
+        return self._incoming is not None and self._incoming.could_not_parse
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         incoming = self._incoming
@@ -109,16 +112,15 @@ class Direct(httpx.AsyncBaseTransport):
             raise httpx.ConnectTimeout(f"it did not answer within {CONNECT_SECONDS:g} s") from None
         except _BROKEN as error:
             raise httpx.ConnectError(str(error)) from error
-        self._incoming = _Incoming(self._stream, self._route)
+        self._incoming = _Incoming(self._stream)
         return self._incoming
 
 
 class _Incoming(httpx.AsyncByteStream):
     """A connection's replies. Each comes in parts: (status, headers), the body's pieces, None."""
 
-    def __init__(self, stream: ByteStream, route: Route) -> None:
+    def __init__(self, stream: ByteStream) -> None:
         self.stream = stream
-        self._route = route
         self._parser = httptools.HttpResponseParser(self)
         # What httpx forgives too. The danger is for proxies, which pass such a message on.
         self._parser.set_dangerous_leniencies(
@@ -131,6 +133,7 @@ class _Incoming(httpx.AsyncByteStream):
         self._headers: list[tuple[bytes, bytes]] = []
         self._in_body = False
         self._keep_alive = True
+        self.could_not_parse = False
 
     @property
     def is_idle(self) -> bool:
