@@ -14,3 +14,8 @@ def no_blocking_calls():
 def test_whatever_goes_wrong_nothing_is_quietly_wrong(first):
     for seed in range(first, first + 50):
         simulate(seed)
+
+
+@pytest.mark.parametrize("seed", [102, 13342, 13969, 14269])
+def test_seeds_that_have_found_a_fault(seed):
+    simulate(seed)

@@ -415,4 +415,6 @@ def _until(nearest: Account) -> Iterator[None]:
             yield
         if not scope.cancelled_caught:
             return
+    # A timer may fire an instant before the clock shows its time.
+    nearest.refused = "seconds"
     raise nearest.exceeded("seconds")
