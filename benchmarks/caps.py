@@ -4,12 +4,13 @@ import argparse
 import asyncio
 import random
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from harness import served, table
+from harness import Server, served, table
 
 import manyways as mw
 from manyways.testing import Request
@@ -32,38 +33,47 @@ async def job(url: str, rows: int, cap: float | None, **options: Any) -> float:
     return time.perf_counter() - started
 
 
-def run(rows: int, cap: float | None, way: str, options: Mapping[str, Any]) -> tuple[float, float]:
-    """The provider's bill, and the seconds that the batch took."""
-    simulator = served(keep=False, replies=long_or_short, latency=0.2, batch_seconds=5)
+def run(
+    rows: int, cap: float | None, way: str, options: Mapping[str, Any], job_seconds: float = 0
+) -> tuple[Server, float]:
+    """The provider's record, and the seconds that the batch took."""
+    simulator = served(keep=False, replies=long_or_short, latency=0.2, batch_seconds=job_seconds)
     with simulator as server, tempfile.TemporaryDirectory() as folder:
         batch_api = folder if way == "Batch API" else False
         seconds = asyncio.run(job(server.url, rows, cap, batch_api=batch_api, **options))
-    return server.bill, seconds
+    return server, seconds
+
+
+def measure(rows: int, rounds: int, way: str, options: Mapping[str, Any]) -> list[object]:
+    free = []
+    capped = []
+    for _ in range(rounds):
+        server, seconds = run(rows, None, way, options, job_seconds=2)
+        cost = server.bill
+        free.append(seconds)
+        server, seconds = run(rows, 10 * cost, way, options, job_seconds=2)
+        capped.append(seconds)
+    slowdown = statistics.median(capped) / statistics.median(free)
+    cells = [way, options.get("max_tokens", "none"), with_jobs(slowdown, server)]
+    for cap in cost / 10, cost / 2:
+        server, _ = run(rows, cap, way, options)
+        cells.append(with_jobs(server.bill / cap, server))
+    print(*cells, file=sys.stderr)  # It takes minutes.
+    return cells
+
+
+def with_jobs(ratio: float, server: Server) -> str:
+    return f"{ratio:.2f} (jobs: {len(server.jobs)})" if server.jobs else f"{ratio:.2f}"
 
 
 def main(rows: int, rounds: int) -> None:
-    shares = []
-    times = []
-    for way in "Live", "Batch API":
-        for options in SETTINGS:
-            name = [way, options.get("max_tokens", "none")]
-            free = []
-            capped = []
-            for _ in range(rounds):
-                cost, seconds = run(rows, None, way, options)
-                free.append(seconds)
-                capped.append(run(rows, 10 * cost, way, options)[1])
-            without = statistics.median(free)
-            under = statistics.median(capped)
-            times.append([*name, without, under, f"{under / without:.2f}"])
-            caps = [cost / 10, cost / 2]
-            shares.append([*name, *(f"{run(rows, c, way, options)[0] / c:.3f}" for c in caps)])
-    table(["Sent", "max_tokens", "Spent of a cap of a tenth", "Spent of a cap of half"], shares)
-    table(["Sent", "max_tokens", "Seconds, no cap", "Seconds, cap of ten times", "Ratio"], times)
+    head = ["Sent", "max_tokens", "Time, cap of ten times", "Spent of a tenth", "Spent of a half"]
+    ways = "Live", "Batch API"
+    table(head, [measure(rows, rounds, way, options) for way in ways for options in SETTINGS])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1000)
+    parser.add_argument("--rows", type=int, default=400)
     parser.add_argument("--rounds", type=int, default=3)
     main(**vars(parser.parse_args()))

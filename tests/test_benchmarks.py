@@ -39,7 +39,7 @@ def run(command):
         pytest.param("server.py --clients 4 --seconds 0.2", 1, marks=PEERS),
         ("racing.py --calls 1", 2),
         ("batch_api.py --rows 20", 1),
-        ("caps.py --rows 20 --rounds 1", 2),
+        ("caps.py --rows 20 --rounds 1", 1),
         pytest.param("dollars.py --calls 2 --latency 0.01", 2, marks=PEERS),
         ("big_batches.py --rows 20", 2),
         ("weather.py --seconds 1", 1),
