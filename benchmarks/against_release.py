@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-RELEASE = "cb02b89"
+RELEASE = "cb069ac"
 CASES = {"One call": 1, "BestOfN(4), all four made": 4}
 
 
