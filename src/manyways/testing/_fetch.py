@@ -10,10 +10,10 @@ from pathlib import Path
 
 import filelock
 import huggingface_hub
-import platformdirs
 import rattler
 
 from .._errors import ConfigurationError
+from .._files import cache_folder
 from ._gguf import FILES, convert
 
 _SERVER_SPEC = "llama.cpp >=9222 cpu*"
@@ -26,7 +26,7 @@ def fetch_model(model: str | os.PathLike[str]) -> Path:
         if not path.is_file():
             raise ConfigurationError(f"There is no model file at {path}.")
         return path
-    target = _folder() / "models" / f"{name}-Q8_0.gguf"
+    target = cache_folder() / "models" / f"{name}-Q8_0.gguf"
 
     def make() -> None:
         repository = Path(huggingface_hub.snapshot_download(name, allow_patterns=list(FILES)))
@@ -42,7 +42,7 @@ def fetch_server() -> Path:
     found = shutil.which("llama-server")
     if found:
         return Path(found)
-    prefix = _folder() / "llama.cpp"
+    prefix = cache_folder() / "llama.cpp"
     done = prefix / "complete"
 
     async def install() -> None:
@@ -59,19 +59,15 @@ def fetch_server() -> Path:
     return prefix / ("Library/bin/llama-server.exe" if os.name == "nt" else "bin/llama-server")
 
 
-def _folder() -> Path:
-    return Path(os.environ.get("MANYWAYS_CACHE_DIR") or platformdirs.user_cache_dir("manyways"))
-
-
 def _once(result: Path, what: str, make: Callable[[], None]) -> None:
     """`make` must create `result` last, so that an interrupted download starts again."""
     if result.exists():
         return
     try:
-        _folder().mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(_folder() / "lock"):
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(cache_folder() / "lock"):
             if not result.exists():
-                print(f"Fetching {what} into {_folder()} (only once)", file=sys.stderr)
+                print(f"Fetching {what} into {cache_folder()} (only once)", file=sys.stderr)
                 make()
     except ConfigurationError:
         raise
