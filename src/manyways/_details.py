@@ -180,7 +180,11 @@ class Details:
         attempts: Every attempt that a strategy started.
         tally: The number of votes for each answer.
         weights: The total reward of each answer, in a weighted vote.
-        confidence: The winning answer's share of the attempts that ended.
+        confidence: How sure the answer is, from 0 to 1. In a vote, it is the winner's share of the
+            attempts that ended. With `logprobs=True` or a decision model, it is the product of
+            the fields' confidences.
+        field_confidence: The same for each output, by name.
+        stage: The index of the stage of a `Cascade` that answered.
         trajectory: An agent's tool calls, each with its result.
         history: The conversation with this turn added, if an input was a `History`.
         state: On an error from an agent, the run so far, which `ReAct.resume` can continue.
@@ -195,6 +199,8 @@ class Details:
     tally: dict[Any, int] = field(default_factory=dict)
     weights: dict[Any, float] = field(default_factory=dict)
     confidence: float | None = None
+    field_confidence: dict[str, float] | None = None
+    stage: int | None = None
     trajectory: list[Step] = field(default_factory=list)
     history: History | None = field(default=None, repr=False)
     state: dict[str, Any] | None = field(default=None, repr=False)

@@ -47,10 +47,13 @@ async def ask(
     if drafted and scope.steering.on_draft:
         watcher = Watcher(drafted, scope.steering.on_draft)
         request = replace(request, on_text=watcher.on_text, on_arguments=watcher.on_arguments)
+    asked = model
+    for wrap in (*scope.wrappers, *scope.steering.wrappers):
+        asked = wrap(asked)
     if scope.backlog is None or scope.has_standby or model.description.batched:
-        reply = await complete(model, request)
+        reply = await complete(asked, request)
     else:
-        reply = await through_outages(model, request, scope.backlog, complete)
+        reply = await through_outages(asked, request, scope.backlog, complete)
     if scope.steering.on_reply:
         scope.steering.on_reply(model, request, reply)
     if reply.refusal:

@@ -17,6 +17,7 @@ from .rank import Backlog, Rank
 from .replay import FinishOrder
 
 Retriever: TypeAlias = Callable[[str, int], Sequence[str] | Awaitable[Sequence[str]]]
+Wrapper: TypeAlias = Callable[[Model], Model]
 
 
 class ClientRequest(NamedTuple):
@@ -34,6 +35,7 @@ class Steering:
     lm: Model | None = None
     params: Mapping[str, Any] = field(default_factory=dict)
     rollout: tuple[int, ...] = ()
+    wrappers: tuple[Wrapper, ...] = ()
     hints: tuple[Callable[[Any], str | None], ...] = ()
     traces: tuple[list[Produced], ...] = ()
     # The inputs of the nearest attempt that may be one of several.
@@ -53,6 +55,8 @@ class Steering:
 class Scope(NamedTuple):  # a tuple, since each call copies it several times
     lm: Model | None = None
     retriever: Retriever | None = None
+    # They are put around the model of every request, the first one innermost.
+    wrappers: tuple[Wrapper, ...] = ()
     cache: bool = True
     tenant: Hashable = None
     # Whether plain code runs in worker threads. None lets a blocked caller's thread run it.
