@@ -25,7 +25,7 @@ from helpers import command, qa, run_virtual, use
 
 import manyways as mw
 from manyways import blocking, lowlevel
-from manyways._tune import tuning
+from manyways._experiments import tune as tuning
 from manyways.testing import FakeLM, Fault, Simulator
 
 FROZEN = Path(__file__).parent / "frozen"

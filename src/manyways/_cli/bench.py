@@ -8,11 +8,10 @@ from typing import Any
 
 import click
 
-from .._compare.bench import Bench
-from .._compare.variants import named_variants
 from .._datasets.program import all_models
 from .._engine.reward import RewardFn
 from .._errors import BudgetExceeded, ConfigurationError, Error
+from .._experiments.compare import Bench, named_variants
 from .._modules.description import describe
 from .._modules.module import Module, forward_of
 from .._modules.predict import Predict

@@ -11,6 +11,12 @@ from .._datasets.journal import Journal
 from .._datasets.runner import ROWS_AT_ONCE, RowsJob
 from .._engine.reward import RewardFn
 from .._errors import ConfigurationError, Error
+from .._experiments.grading import rewarded_by
+from .._experiments.pool import Pool
+from .._experiments.pool_file import FORMAT
+from .._experiments.sample import Sampling
+from .._experiments.settings import Report
+from .._experiments.tune import work_out
 from .._models.lm import LM
 from .._modules.description import describe
 from .._modules.module import Module, forward_of
@@ -18,12 +24,6 @@ from .._protocols import Model
 from .._runtime.scope import context
 from .._strategies.judge import Judge
 from .._strategies.vote import Vote
-from .._tune.grading import rewarded_by
-from .._tune.pool import Pool
-from .._tune.report import Report
-from .._tune.sampling import Sampling
-from .._tune.store import FORMAT
-from .._tune.tuning import work_out
 from . import dry_run
 from .batch_job import start_over
 from .console import OUT_OF_BUDGET, say, stop_gently

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from .._errors import ConfigurationError
 from .._modules.module import Module
-from .records import Program
+from .pool_file import Program
 
 Strategy = Literal["once", "best-of-n", "vote", "weighted-vote", "cascade"]
 

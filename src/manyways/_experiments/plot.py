@@ -1,4 +1,4 @@
-"""A small plot as inline SVG, for the pages of `compare` and `tune`.
+"""A small plot as inline SVG, for reports.
 
 It is drawn by hand so that its text takes the page's colour, in a light or a dark theme.
 """
@@ -14,11 +14,7 @@ from .._text import shorten
 Point: TypeAlias = tuple[float, float]
 _Box: TypeAlias = tuple[float, float, float, float]
 
-STYLE = """
-:root { color-scheme: light dark; --soft: color-mix(in srgb, currentColor 14%, transparent) }
-body { font: 14px/1.4 system-ui, sans-serif; margin: 16px auto; padding: 0 16px; max-width: 1140px }
-body { background: Canvas; overflow-wrap: anywhere }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
+PLOT_STYLE = """
 i { display: inline-block; width: 10px; height: 10px; border-radius: 5px; margin-right: 6px }
 svg { width: 100% } text { fill: currentColor; font-size: 11px; text-anchor: middle }
 text.y { text-anchor: end } .grid { stroke: var(--soft) }
@@ -28,7 +24,6 @@ g path { fill: none; stroke: currentColor; stroke-width: 2 } circle { fill: curr
 .dot path { stroke-width: 3; opacity: .25 } .speck { opacity: .45 }
 .dashed path { stroke-dasharray: 5 4; stroke-width: 1.5 }
 """
-VIEWPORT = '<meta name="viewport" content="width=device-width">'
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")

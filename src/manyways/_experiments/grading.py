@@ -20,7 +20,7 @@ from .._text import error_text, to_json
 from .._usage import Usage
 from .._values import readable
 from .pool import Pool
-from .records import Sample, awaits_reward
+from .pool_file import Sample, awaits_reward
 from .replay import FAILED, NO_VOTE, Array, Columns
 
 

@@ -1,0 +1,338 @@
+"""What `compare` measured: each call, the figures drawn from them, and their report."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .._datasets.summary import percentile, score_interval, t_interval
+from .._text import shorten
+from .._usage import Usage, add_up
+from .plot import Mark, Point
+from .report import Document, Legend, Notes, Plot, Reportable, SmallPlots, Table, figure
+
+FORMAT = 1
+# The share of a variant's time spent in our limiter's queue, above which that is worth saying.
+_QUEUED = 0.05
+_UNSCORED = "No variant has a reward. Give a metric to score them."
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sample:
+    """One variant's call on one row. It holds no prompt or reply."""
+
+    row: int
+    seconds: float
+    usage: Usage
+    # How long its first request waited for our limiter.
+    queued: float = 0.0
+    reward: float | None = None
+    # The reward that N = 1, 2 ... would have got, where the run tells.
+    reward_by_n: Sequence[float | None] = ()
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """One variant's figures. Latencies are in seconds, over the calls that did not fail.
+
+    `speedup` is the first variant's mean latency over this one's, on the calls that both answered.
+    `reward` is its mean score, and `gain` is that less the first variant's, on the same rows.
+    Intervals are 95% confidence intervals. A figure that cannot be given is None.
+    """
+
+    program: str
+    N: int | None
+    calls: int
+    failures: int
+    latency_mean: float | None
+    latency_p50: float | None
+    latency_p95: float | None
+    latency_p99: float | None
+    speedup: float | None
+    speedup_interval: tuple[float, float] | None
+    usage: Usage
+    reward: float | None
+    reward_interval: tuple[float, float] | None
+    reward_by_n: list[float]
+    gain: float | None = None
+    gain_interval: tuple[float, float] | None = None
+    samples: list[Sample] = field(repr=False)
+
+
+def summarize(
+    program: str, N: int | None, samples: list[Sample], baseline: list[Sample], floor: float
+) -> Variant:
+    """`floor` is the reward of a call that has none."""
+    seconds = [sample.seconds for sample in samples if not sample.error]
+    speedup, speedup_interval = _speedup(baseline, samples)
+    rewards = _rewards(samples, floor)
+    before = _rewards(baseline, floor)
+    # Paired by row, since hard rows are hard for both: two intervals may overlap and hide a gain.
+    paired = rewards and before and samples is not baseline
+    gains = [a - b for a, b in zip(rewards, before, strict=True)] if paired else []
+    curves = [sample.reward_by_n or [None] * (N or 0) for sample in samples]
+    replayed = any(s.reward_by_n for s in samples) and all(
+        s.reward_by_n or s.error for s in samples
+    )
+    return Variant(
+        program=program,
+        N=N,
+        calls=len(samples),
+        failures=len(samples) - len(seconds),
+        latency_mean=statistics.fmean(seconds) if seconds else None,
+        latency_p50=percentile(seconds, 50) if seconds else None,
+        latency_p95=percentile(seconds, 95) if seconds else None,
+        latency_p99=percentile(seconds, 99) if seconds else None,
+        speedup=speedup,
+        speedup_interval=None if samples is baseline else speedup_interval,
+        usage=add_up(sample.usage for sample in samples),
+        reward=statistics.fmean(rewards) if rewards else None,
+        reward_interval=score_interval(rewards) if len(rewards) > 1 else None,
+        gain=statistics.fmean(gains) if gains else None,
+        gain_interval=t_interval(gains) if len(gains) > 1 else None,
+        reward_by_n=[
+            statistics.fmean(floor if reward is None else reward for reward in at_n)
+            for at_n in (zip(*curves, strict=True) if replayed else ())
+        ],
+        samples=samples,
+    )
+
+
+def calls_needed(percentile: int) -> int:
+    """With fewer, the true percentile is above even the slowest call more than 1 time in 20."""
+    return math.ceil(math.log(0.05) / math.log(percentile / 100))
+
+
+def if_all_billed(usage: Usage) -> float:
+    """The factor on tokens and cost if each request that reported none cost what the rest did."""
+    return usage.requests / max(1, usage.requests - usage.unmetered)
+
+
+def _rewards(samples: Sequence[Sample], floor: float) -> list[float]:
+    """Each row's mean, or nothing if no call was scored."""
+    if all(sample.reward is None for sample in samples):
+        return []
+    return _by_row((s.row, floor if s.reward is None else s.reward) for s in samples)
+
+
+def _speedup(
+    baseline: Sequence[Sample], samples: Sequence[Sample]
+) -> tuple[float | None, tuple[float, float] | None]:
+    pairs = [(a, b) for a, b in zip(baseline, samples, strict=True) if not (a.error or b.error)]
+    before = _by_row((a.row, a.seconds) for a, _ in pairs)
+    after = _by_row((b.row, b.seconds) for _, b in pairs)
+    if not (sum(before) and sum(after)):
+        return None, None
+    slow = statistics.fmean(before)
+    fast = statistics.fmean(after)
+    if len(before) < 2:
+        return slow / fast, None
+    # The delta method on the ratio's logarithm.
+    low, high = t_interval([a / slow - b / fast for a, b in zip(before, after, strict=True)])
+    return slow / fast, (slow / fast * math.exp(low), slow / fast * math.exp(high))
+
+
+def _by_row(values: Iterable[tuple[int, float]]) -> list[float]:
+    """A mean for each row, since repeats of one row are not independent."""
+    rows = defaultdict[int, list[float]](list)
+    for row, value in values:
+        rows[row].append(value)
+    return [statistics.fmean(each) for each in rows.values()]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Comparison(Reportable):
+    """The figures of each variant, by name. Print it, show it in a notebook, or `save` it.
+
+    Attributes:
+        variants: Each variant's figures, by name.
+        rows: How many rows were run.
+        concurrency: How many rows a variant ran concurrently.
+        models: The names of the models that answered.
+        simulated: Whether the simulator stood in for a model.
+        score_name: What the report calls the scores: after the metric, or else "Reward".
+        notes: Warnings that go with the figures, such as too few rows for a percentile.
+    """
+
+    variants: dict[str, Variant]
+    rows: int
+    concurrency: int
+    models: list[str]
+    simulated: bool
+    score_name: str = "Reward"
+    notes: list[str] = field(default_factory=list)
+
+    def _data(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+    def _document(self) -> Document:
+        columns = [_column(variant, self.score_name) for variant in self.variants.values()]
+        lines = [[label, *(column[label] for column in columns)] for label in columns[0]]
+        table = Table([["", *self.variants], *(line for line in lines if any(line[1:]))])
+        legend = Legend([f"{name}: {each.program}" for name, each in self.variants.items()])
+        plots = SmallPlots([_value(self), _latency(self), _spend(self), _quality(self)])
+        return Document(self._title(), [table, Notes(self.notes), legend, plots])
+
+    def _title(self) -> str:
+        rows = "1 row" if self.rows == 1 else f"{self.rows:,} rows"
+        repeats = math.ceil(next(iter(self.variants.values())).calls / self.rows)
+        if repeats > 1:
+            rows += f", {repeats} times each"
+        models = ", ".join(self.models) or "no model"
+        return f"{rows} on {models}, {self.concurrency} at a time, cache off"
+
+
+def caveats(variants: dict[str, Variant]) -> Iterator[str]:
+    answered = min(filter(None, (v.calls - v.failures for v in variants.values())), default=0)
+    if weak := [f"p{p} needs {n}" for p in (50, 95, 99) if 0 < answered < (n := calls_needed(p))]:
+        yield (
+            f"Too few calls ({answered}) for the figures marked *: {', '.join(weak)}. "
+            "Add rows or repeats."
+        )
+    for name, variant in variants.items():
+        if errors := Counter(sample.error for sample in variant.samples if sample.error):
+            yield (
+                f"{name}: {variant.failures} of {variant.calls} calls failed, most often with "
+                f"{shorten(errors.most_common(1)[0][0], 200).rstrip('.')}. They count in spend "
+                "and reward, and not in latency or speed-up."
+            )
+        waited = sum(sample.queued for sample in variant.samples)
+        if waited > max(_QUEUED * sum(s.seconds for s in variant.samples), 0.01 * variant.calls):
+            yield (
+                f"{name}: calls waited {waited / variant.calls:.2f} s on average for the model's "
+                "limits. For the latency of an idle service, lower concurrency."
+            )
+    if any(variant.usage.unmetered for variant in variants.values()):
+        yield (
+            "Cancelled requests report no usage, and may still be billed. A cost marked 'about' "
+            "is an estimate that counts them in full, as the top of a range of tokens does."
+        )
+
+
+def _column(variant: Variant, score_name: str) -> dict[str, str]:
+    usage = variant.usage
+    calls = variant.calls
+    tokens = (usage.prompt_tokens + usage.completion_tokens) / calls
+
+    def seconds(value: float | None, percentile: int = 1) -> str:
+        weak = calls - variant.failures < calls_needed(percentile)
+        return "" if value is None else f"{'*' * weak}{figure(value)} s"
+
+    def spent(value: float) -> str:
+        ends = dict.fromkeys(figure(value * f) for f in (1, if_all_billed(usage)))
+        return "unknown" if 0 < usage.unmetered == usage.requests else " to ".join(ends)
+
+    cost = "unknown" if usage.requests else ""
+    if usage.estimated_cost is not None:
+        mark = "about " if usage.estimated_cost != usage.cost else ""
+        cost = f"{mark}${figure(1000 * usage.estimated_cost / calls)}"
+    # The spaces at the ends keep the labels of the intervals apart.
+    return {
+        score_name: "" if variant.reward is None else f"{variant.reward:,.3f}",
+        "  95% interval ": " to ".join(f"{end:,.3f}" for end in variant.reward_interval or ()),
+        "Gain over the first": "" if variant.gain is None else f"{variant.gain:+,.3f}",
+        "  95% interval  ": " to ".join(f"{end:+,.3f}" for end in variant.gain_interval or ()),
+        "Latency, mean": seconds(variant.latency_mean),
+        "  p50": seconds(variant.latency_p50, 50),
+        "  p95": seconds(variant.latency_p95, 95),
+        "  p99": seconds(variant.latency_p99, 99),
+        "Speed-up": "" if variant.speedup is None else f"{figure(variant.speedup)}x",
+        "  95% interval": " to ".join(map(figure, variant.speedup_interval or ())),
+        "Requests a call": figure(usage.requests / calls),
+        "Tokens a call": spent(tokens),
+        "Cost of 1,000 calls": cost,
+        "Failed calls": f"{variant.failures:,}",
+    }
+
+
+def _bills(result: Comparison) -> tuple[str, list[list[float]]]:
+    """An axis of spend, and each variant's place on it: the estimate, then what was reported."""
+    usages = [(variant.usage, variant.calls) for variant in result.variants.values()]
+    if any(usage.cost is None for usage, _ in usages) or not any(u.cost for u, _ in usages):
+        return "Requests a call", [[usage.requests / calls] for usage, calls in usages]
+    return "Dollars for 1,000 calls", [
+        [1000 * (cost or 0) / calls for cost in (usage.estimated_cost, usage.cost)]
+        for usage, calls in usages
+    ]
+
+
+def _value(result: Comparison) -> Plot:
+    axis, bills = _bills(result)
+    marks = []
+    for i, (name, variant) in enumerate(result.variants.items()):
+        if variant.reward is not None:
+            ends = variant.reward, *(variant.reward_interval or ())
+            marks.append(Mark("dot", i, name, [(x, y) for x in bills[i][:1] for y in ends]))
+    return Plot(
+        title="Score against spend",
+        caption="Upper left is better. Bars are 95% intervals.",
+        marks=marks,
+        x_label=axis,
+        y_label=result.score_name,
+        y_from_zero=False,
+        otherwise=_UNSCORED,
+    )
+
+
+def _latency(result: Comparison) -> Plot:
+    marks = []
+    for i, (name, variant) in enumerate(result.variants.items()):
+        seconds = sorted(sample.seconds for sample in variant.samples if not sample.error)
+        steps = [(s, 100 * k / variant.calls) for n, s in enumerate(seconds) for k in (n, n + 1)]
+        marks.append(Mark("line", i, name, steps))
+    return Plot(
+        title="Latency",
+        caption="Further left is faster. A line that ends below 100% had failed calls.",
+        marks=marks,
+        x_label="Seconds",
+        y_label="Calls answered by then (%)",
+        otherwise="No call was answered.",
+    )
+
+
+def _spend(result: Comparison) -> Plot:
+    axis, bills = _bills(result)
+    marks = []
+    for i, (name, variant) in enumerate(result.variants.items()):
+        if variant.latency_mean is not None:
+            marks.append(Mark("dot", i, name, [(x, variant.latency_mean) for x in bills[i]]))
+    caption = "Lower left is better."
+    if any(len(bill) > 1 for bill in bills):
+        caption += " A dot is the estimated bill, and its bar reaches down to what was reported."
+    return Plot(
+        title="Latency against spend",
+        caption=caption,
+        marks=marks,
+        x_label=axis,
+        y_label="Mean seconds",
+        otherwise="No call was answered.",
+    )
+
+
+def _quality(result: Comparison) -> Plot:
+    variants = list(result.variants.values())
+    marks = []
+    for i, (name, variant) in enumerate(result.variants.items()):
+        curve: list[Point] = list(enumerate(variant.reward_by_n, 1))
+        marks.append(Mark("line", i, name, curve))
+        if variant.reward is not None:
+            # Side by side, since variants often share their N.
+            later = sum(other.N == variant.N for other in variants[i + 1 :])
+            x = (variant.N or 1) - 0.12 * later
+            ends = variant.reward, *(variant.reward_interval or ())
+            marks.append(Mark("dot", i, name, [(x, y) for y in ends]))
+    caption = "Bars are 95% intervals."
+    if any(variant.reward_by_n for variant in variants):
+        caption += " A line is what the same calls would have got with a smaller N."
+    return Plot(
+        title="Quality against N",
+        caption=caption,
+        marks=marks,
+        x_label="N, the most attempts",
+        y_label=result.score_name,
+        x_scale="whole",
+        otherwise=_UNSCORED,
+    )

@@ -1,0 +1,143 @@
+"""evaluate: a metric's mean over a dataset, and how far to trust it."""
+
+import math
+import os
+import statistics
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from .._datasets.batch import collect
+from .._datasets.fingerprint import OnChange
+from .._datasets.row_call import fails_every_row, gave_no_verdict, score_row
+from .._datasets.runner import RowsJob
+from .._datasets.summary import percentile, score_interval
+from .._details import Call
+from .._engine.reward import RewardFn, check_function
+from .._errors import BudgetExceeded, InputError
+from .._modules.module import ModuleLike
+from .._result import Result
+from .._runtime.scope import current, enter
+from .._text import error_text
+from .._usage import Usage, add_up, dollars
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """How a module scored on a dataset. Print it for a summary.
+
+    Attributes:
+        score: The mean of the rows' scores. It is minus infinity if no row could be scored.
+        interval: The 95% confidence interval of that mean.
+        usage: What all the rows spent, including the metric's own requests.
+        latency_p50: The median time that a row took, in seconds.
+        latency_p95: The time within which 95% of the rows finished.
+        results: Each row's result, in input order.
+    """
+
+    score: float
+    interval: tuple[float, float]
+    usage: Usage
+    latency_p50: float
+    latency_p95: float
+    results: list[Result] = field(repr=False)
+
+    @property
+    def failures(self) -> list[Result]:
+        """The rows whose module or metric raised. Each has the lowest score, and at most 0."""
+        return [each for each in self.results if each.error is not None and each.score is not None]
+
+    @property
+    def unscored(self) -> list[Result]:
+        """The rows that a budget stopped, or that the metric's model gave no verdict on."""
+        return [result for result in self.results if result.score is None]
+
+    def __str__(self) -> str:
+        score = "no score"
+        if self.score > -math.inf:
+            low, high = self.interval
+            score = f"score {self.score:.3f} (95% interval {low:.3f} to {high:.3f})"
+        unscored = f", {len(self.unscored):,} left unscored" if self.unscored else ""
+        text = (
+            f"{score} on {len(self.results):,} rows, {len(self.failures):,} failed{unscored}; "
+            f"{self.usage.requests:,} requests, {dollars(self.usage)}; "
+            f"latency p50 {self.latency_p50:.2f} s, p95 {self.latency_p95:.2f} s"
+        )
+        for result in self.results:
+            if result.error is not None:
+                where = f"{'metric' if result.prediction else 'module'} on row {result.index}"
+                return f"{text}\nFirst failure, in the {where}: {error_text(result.error, 300)}"
+        return text
+
+
+async def evaluate(
+    module: ModuleLike,
+    rows: Any,
+    metric: RewardFn,
+    *,
+    concurrency: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+    max_errors: int | None = None,
+    patience: float = 600,
+    on_change: OnChange = "error",
+) -> Evaluation:
+    """Run a module on each row, and score the results.
+
+    A row that fails scores 0, or the lowest score of any row if that is negative. A row that a
+    budget stopped, or on which the metric's own model failed, is left out of the mean.
+
+    Args:
+        module: What to run on each row.
+        rows: The rows, as for `batch`.
+        metric: `metric(row, pred)` scores one result. It may be plain or async, and returns a
+            number, a bool or a `Score`.
+        concurrency: The most rows that run at the same time, as for `batch`.
+        checkpoint: A file that keeps finished rows, so that a second run does not pay for them
+            again. The metric does run again.
+        progress: Whether to show progress, as for `batch`.
+        max_errors: Stop once this many rows have failed.
+        patience: The seconds to wait for a provider's outage to end before stopping.
+        on_change: What to do with saved rows if the program has changed since: "error" raises
+            `ConfigurationError`, "redo" runs them again, and "keep" keeps them.
+    """
+    check_function("metric", metric, "row, pred")
+    job = RowsJob(module, rows, concurrency, checkpoint, progress, max_errors, patience, on_change)
+    results = await collect(replace(job, then=partial(_scored, metric)))
+    if not results:
+        raise InputError("There are no rows to evaluate.")
+    answered = [result.score for result in results if result.score is not None]
+    # With no answer to go by, even 0 might be better than what the metric gives to any answer.
+    floor = min(0.0, *answered) if answered else -math.inf
+    results = [replace(each, score=floor) if _has_failed(each) else each for each in results]
+    scores = [result.score for result in results if result.score is not None] or [floor]
+    seconds = [result.seconds for result in results]
+    return Evaluation(
+        score=statistics.fmean(scores),
+        interval=score_interval(scores),
+        usage=add_up(result.usage for result in results),
+        latency_p50=percentile(seconds, 50),
+        latency_p95=percentile(seconds, 95),
+        results=results,
+    )
+
+
+def _has_failed(result: Result) -> bool:
+    if result.error is None or isinstance(result.error, BudgetExceeded):
+        return False
+    return result.prediction is None or not gave_no_verdict(result.error)
+
+
+async def _scored(metric: RewardFn, result: Result) -> Result:
+    if result.prediction is None:
+        return result
+    calls: list[Call] = []
+    try:
+        with enter(ledgers=(*current().ledgers, calls)):
+            value = await score_row(metric, result.inputs, result.prediction)
+        result = replace(result, score=value)
+    except Exception as error:
+        if fails_every_row(error):
+            raise
+        result = replace(result, error=error)
+    return replace(result, usage=add_up([result.usage, *(call.usage for call in calls)]))
