@@ -1,110 +1,72 @@
-"""manyways batch: its options and its help."""
+"""manyways batch."""
 
-import re
+import asyncio
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import click
 
-from .batch_job import BatchJob
-from .console import (
-    run_command,
+from .._datasets import export
+from .._datasets.checkpoint import Checkpoint, Entry
+from .._datasets.fingerprint import OnChange
+from .._datasets.forecast import from_cache, uses_cache
+from .._datasets.journal import Journal
+from .._datasets.lines import FORMAT_VERSION
+from .._datasets.row_call import was_cut_short
+from .._datasets.rows import Source
+from .._datasets.runner import ROWS_AT_ONCE, as_completed
+from .._errors import ConfigurationError, Error, InputError, Paused
+from .._protocols import Json
+from .._runtime.row import Row
+from .._text import error_text, to_json
+from . import dry_run
+from .console import OUT_OF_BUDGET, ROWS_FAILED, run_command, say
+from .models import ModelOptions
+from .options import (
+    FILE,
+    Command,
+    batch_api_option,
+    cache_option,
+    check_outputs,
+    export_option,
+    fallback_option,
+    input_options,
+    match_option,
+    model_options,
+    pick,
+    prompt_options,
+    results_option,
+    resume_options,
+    run_options,
+    strategy_options,
 )
-from .options import COUNT, FILE, RATE, pick
-from .programs import STRATEGIES
+from .programs import ProgramOptions
+from .rows import InputFile, RunOptions, start_over
 
-# The heading above each of these options, and those after it.
-_SECTIONS = {
-    "output": "Results",
-    "limit": "Rows",
-    "strategy": "For a signature",
-    "model": "Model",
-    "concurrency": "Speed",
-    "budget_requests": "When to stop",
-    "separator": "For an input file that is ambiguous",
-    "quiet": "Other",
-}
+_ERRORS_SHOWN = 3
 
 
-class _InSections(click.Command):
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        sections: list[tuple[str, list[tuple[str, str]]]] = []
-        for param in self.get_params(ctx):
-            if param.name in _SECTIONS:
-                sections.append((_SECTIONS[param.name], []))
-            if isinstance(param, click.Option) and (line := param.get_help_record(ctx)):
-                sections[-1][1].append((line[0].ljust(21), re.sub(r" +\[x>.*", "", line[1])))
-        for heading, lines in sections:
-            with formatter.section(heading):
-                formatter.write_dl(lines)
-
-
-@click.command(cls=_InSections)
+@click.command(cls=Command)
 @click.argument("program")
 @click.argument("source", metavar="INPUT", type=FILE)
-@click.option("-o", "--output", type=FILE, help="The results, one JSON line a row.")
-@click.option("--export", "exports", type=FILE, multiple=True, help="Also write .csv or .parquet.")
-@click.option("--export-only", is_flag=True, help="Export the results so far, and run nothing.")
-@click.option("--restart", is_flag=True, help="Set earlier results aside and start over.")
-@click.option(
-    "--on-change",
-    type=click.Choice(["error", "redo", "keep"]),
-    default="error",
-    metavar="WHAT",
-    help="If the program has changed: redo or keep the earlier results.",
-)
-@click.option("--approve", multiple=True, metavar="ID", help="Let this paused tool call run.")
-@click.option("--decline", multiple=True, metavar="ID", help="Go on without this paused call.")
-@click.option("--dry-run", is_flag=True, help="Only show the first prompt and the highest cost.")
-@click.option("--limit", type=COUNT, metavar="N", help="Run only the first N rows.")
-@click.option(
-    "--map",
-    "maps",
-    multiple=True,
-    metavar="INPUT=COLUMN",
-    help="Feed an input from a column of another name.",
-)
-@click.option(
-    "--strategy",
-    type=click.Choice(STRATEGIES),
-    metavar="NAME",
-    help=f"predict (the default), {', '.join(STRATEGIES[1:])}.",
-)
-@click.option(
-    "-n", "attempts", type=COUNT, metavar="N", help="The strategy's attempts (default 5)."
-)
-@click.option("--instructions", help="The task, in your words.")
-@click.option("--extract", metavar="KIND", help="For chat: boxed, number, choice or code.")
-@click.option("--escalate", metavar="NAME", help="The model for rows that are still in doubt.")
-@click.option("--match", metavar="COLUMN", help="Reward: the last output equals this column.")
-@click.option("--judge", metavar="TEXT", help="Reward: a model finds this requirement met.")
-@click.option("--model", metavar="NAME", help="Such as gpt-6-luna or groq/openai/gpt-oss-120b.")
-@click.option("--base-url", metavar="URL", help="The address of the model's server.")
-@click.option("--fallback", metavar="NAME", help="The model that answers while --model is failing.")
-@click.option("--param", multiple=True, metavar="NAME=VALUE", help="Such as max_tokens=200.")
-@click.option("--price", type=(float, float), metavar="IN OUT", help="Dollars a million tokens.")
-@click.option("--cached-price", type=float, metavar="IN", help="The same for cached input.")
-@click.option("--cache", type=FILE, help="Keep replies in this file, and reuse them.")
-@click.option("--batch-api", is_flag=True, help="Use the provider's Batch API: slow, half price.")
-@click.option(
-    "--concurrency", type=COUNT, metavar="N", help="How many run concurrently (default 64)."
-)
-@click.option("--rpm", type=RATE, metavar="N", help="At most N requests a minute to each model.")
-@click.option("--tpm", type=RATE, metavar="N", help="At most N tokens a minute to each model.")
-@click.option("--ray", is_flag=True, help="Run the rows on Ray: at RAY_ADDRESS, or here.")
-@click.option("--actors", type=COUNT, metavar="N", help="Ray's workers (default: by the CPUs).")
-@click.option("--budget-requests", type=int, metavar="N", help="After N requests.")
-@click.option("--budget-tokens", type=int, metavar="N", help="Before passing N tokens.")
-@click.option(
-    "--budget-cost", type=float, metavar="DOLLARS", help="Before spending more than this."
-)
-@click.option("--budget-seconds", type=float, metavar="N", help="After N seconds.")
-@click.option("--max-errors", type=COUNT, metavar="N", help="Once N rows have failed.")
-@click.option("--patience", type=float, default=600, metavar="N", help="After N seconds of outage.")
-@click.option("--separator", metavar="CHAR", help="A character, or 'tab'.")
-@click.option("--encoding", metavar="NAME", help="Such as cp1251.")
-@click.option("--header-line", type=COUNT, metavar="N", help="The line with the columns' names.")
-@click.option("--sheet", metavar="NAME", help="A workbook's sheet.")
-@click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
+@results_option("-o", "--output", type=FILE, help="The results, one JSON line a row.")
+@export_option
+@results_option("--export-only", is_flag=True, help="Export the results so far, and run nothing.")
+@resume_options
+@results_option("--approve", multiple=True, metavar="ID", help="Let this paused tool call run.")
+@results_option("--decline", multiple=True, metavar="ID", help="Go on without this paused call.")
+@prompt_options
+@strategy_options
+@match_option
+@model_options
+@fallback_option
+@cache_option
+@batch_api_option
+@run_options
+@input_options
 def batch(**options: Any) -> None:
     """Run a program over the rows of a file. Run it again to resume.
 
@@ -124,4 +86,147 @@ def batch(**options: Any) -> None:
       1 rows failed or paused    4 the budget ran out
       2 a mistake in the set-up  130 interrupted
     """
-    run_command(lambda: pick(BatchJob, options, options=options).run())
+    run_command(lambda: pick(_BatchCommand, options, options=options).run())
+
+
+@dataclass(kw_only=True)
+class _BatchCommand:
+    options: dict[str, Any]
+    source: Path
+    output: Path | None
+    exports: Sequence[Path]
+    export_only: bool
+    restart: bool
+    on_change: OnChange
+    approve: Sequence[str]
+    decline: Sequence[str]
+    dry_run: bool
+
+    def run(self) -> int:
+        self._check_files()
+        self._program = pick(ProgramOptions, self.options)
+        module = self._program.load()
+        self._run = RunOptions.of(self.options)
+        pick(ModelOptions, self.options).apply([module], self._run.concurrency or ROWS_AT_ONCE)
+        self._file = pick(InputFile, self.options, modules=[module])
+        self._file.check()
+        self._module = module
+        if self.dry_run:
+            self._rehearse()
+            return 0
+        assert self.output
+        if self.export_only:
+            self._save_cached_rows(self.output)
+            self._export(self.output)
+            return 0
+        return self._run_and_export(self.output)
+
+    def _run_and_export(self, output: Path) -> int:
+        self._run.connect()
+        if self.restart:
+            start_over(Journal(output, FORMAT_VERSION))
+        try:
+            code = self._run.run(
+                self._run_rows, self._program.home(), is_whole=not self._file.limit
+            )
+        except Error as error:
+            if not isinstance(error, ConfigurationError | InputError):
+                with contextlib.suppress(Error):  # the first fault is the one to report
+                    self._export(output)
+            raise
+        self._export(output)
+        return code
+
+    def _checkpoint(self, output: Path, on_change: OnChange, read_only: bool = True) -> Checkpoint:
+        every_row = Source(self._file, []).again
+        return Checkpoint(output, self._module, on_change, every_row, read_only=read_only)
+
+    def _export(self, output: Path) -> None:
+        def lines() -> Iterator[Json]:
+            with self._checkpoint(output, "keep") as checkpoint:
+                yield from export.lines_for(self._file.rows(), checkpoint)
+
+        for path in self.exports:
+            export.export(lines, path, self._file.headers)
+
+    def _unsaved(self, checkpoint: Checkpoint) -> Iterator[tuple[Entry, Row]]:
+        for index, row in enumerate(self._file.rows()):
+            entry = checkpoint.claim(index, None if isinstance(row, InputError) else row)
+            if isinstance(row, Row) and not checkpoint.restore(entry, row):
+                yield entry, row
+
+    def _save_cached_rows(self, output: Path) -> None:
+        async def save(checkpoint: Checkpoint) -> None:
+            for entry, row in self._unsaved(checkpoint):
+                result = await from_cache(self._module, entry.index, row)
+                if result:
+                    await checkpoint.save(entry, result)
+
+        if uses_cache(self._module):
+            with self._checkpoint(output, self.on_change, read_only=False) as checkpoint:
+                asyncio.run(save(checkpoint))
+                checkpoint.tidy(rest_is_gone=False)
+
+    def _rehearse(self) -> None:
+        with contextlib.ExitStack() as stack:
+            rows: Iterable[Row] = (row for row in self._file.rows() if isinstance(row, Row))
+            if self.output and self.output.exists() and not self.restart:
+                checkpoint = stack.enter_context(self._checkpoint(self.output, self.on_change))
+                rows = (row for _, row in self._unsaved(checkpoint))
+            judges = bool(self.options["judge"])
+            asyncio.run(dry_run.report(self._module, rows, self._run.budget, judges))
+
+    def _check_files(self) -> None:
+        if self.output is None and not self.dry_run:
+            raise ConfigurationError("Name a file for the results with -o, such as -o out.jsonl.")
+        if self.output and self.output.suffix.lower() in (*export.SUFFIXES, ".xlsx"):
+            raise ConfigurationError(
+                f"-o is written as JSON lines. Write -o {self.output.with_suffix('.jsonl')}, and "
+                "add --export with a .csv or .parquet file for a table."
+            )
+        if self.export_only and (self.restart or self.dry_run or not self.exports):
+            raise ConfigurationError("--export-only needs --export, and no --restart or --dry-run.")
+        is_missing = self.output and not self.output.exists() and not self.options["cache"]
+        if self.export_only and is_missing:
+            raise ConfigurationError(f"There are no results to export at {self.output}.")
+        for path in self.exports:
+            export.check_export(path)
+        check_outputs(self.source, [self.output, self.options["cache"]], self.exports)
+
+    async def _run_rows(self) -> int:
+        failed = 0
+        paused = 0
+        out_of_budget = False
+        running = as_completed(
+            self._module,
+            self._file,
+            checkpoint=self.output,
+            on_change=self.on_change,
+            decisions=dict.fromkeys(self.approve, True) | dict.fromkeys(self.decline, False),
+            **self._run.arguments(),
+        )
+        async with running as results:
+            async for result in results:
+                if was_cut_short(result):
+                    out_of_budget = True
+                elif isinstance(result.error, Paused):
+                    paused += 1
+                    if paused <= _ERRORS_SHOWN:
+                        say(f"Row {result.index} is paused. {result.error}")
+                        for call in result.error.calls:
+                            say(f"  {call.id}: {call.tool} {to_json(call.args):.300}")
+                elif result.error is not None:
+                    failed += 1
+                    if failed <= _ERRORS_SHOWN:
+                        say(f"Row {result.index} failed: {error_text(result.error, 300)}")
+        if paused:
+            say(
+                f"The paused rows' calls are in {self.output}. Run the same command with "
+                "--approve ID or --decline ID for each."
+            )
+        if out_of_budget:
+            say("The budget ran out. Run the same command to spend it again on the rest.")
+            return OUT_OF_BUDGET
+        if failed:
+            say(f"The errors are in {self.output}. Run the same command to retry those rows.")
+        return ROWS_FAILED if failed or paused else 0

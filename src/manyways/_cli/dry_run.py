@@ -14,7 +14,7 @@ from .._datasets.forecast import (
     uses_cache,
     wording,
 )
-from .._datasets.inputs import inputs_from
+from .._datasets.rows import inputs_from
 from .._errors import InputError
 from .._models.params import output_cap
 from .._modules.description import describe

@@ -15,7 +15,7 @@ from .._text import error_text
 
 
 def load_named(target: str) -> Module:
-    place, _, name = target.rpartition(":")
+    place, name = split_target(target)
     if not place or not name.isidentifier():
         raise ConfigurationError(
             f"Cannot make a program of {target!r}. Write FILE.py:NAME, package.module:NAME, or a "
@@ -31,13 +31,22 @@ def load_named(target: str) -> Module:
         where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise ConfigurationError(f"Cannot load {place}: {error_text(error)}{where}") from None
     if not hasattr(loaded, name):
-        raise ConfigurationError(f"{place} has no {name!r}.{suggestion(name, vars(loaded))}")
+        advice = suggestion(name, vars(loaded)) or " Name the module, as in FILE.py:NAME."
+        raise ConfigurationError(f"{place} has no {name!r}.{advice}")
     return as_module(getattr(loaded, name), name)
+
+
+def split_target(target: str) -> tuple[str, str]:
+    """Where a program is, and its name. A file alone means its `program`, as `tune` writes it."""
+    if target.endswith(".py"):
+        return target, "program"
+    place, _, name = target.rpartition(":")
+    return place, name
 
 
 def home_of(target: str) -> str:
     """The name of the Python module in which `load_named` has found it."""
-    place = target.rpartition(":")[0]
+    place = split_target(target)[0]
     return _run_file(Path(place)).__name__ if place.endswith(".py") else place
 
 

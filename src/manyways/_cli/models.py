@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .._datasets.inventory import Inventory
-from .._datasets.program import all_models
+from .._datasets.program import Inventory, all_models
 from .._errors import ConfigurationError
 from .._limits.limits import Limits
 from .._models.lm import LM
@@ -34,6 +33,7 @@ class ModelOptions:
     cache: Path | None = None
     batch_api: bool = False
     fallback: str | None = None
+    logprobs: bool = False
 
     def apply(
         self, modules: Sequence[Module], concurrency: int, judges: Sequence[Any] = ()
@@ -42,8 +42,10 @@ class ModelOptions:
         if self.model:
             self._set_default(self.model, concurrency)
             self._check_reach([*modules, *filter(None, judges)])
-        elif self.base_url or self.param or self._price() or self.fallback:
-            raise ConfigurationError("--base-url, --fallback, --param and --price need --model.")
+        elif self.base_url or self.param or self._price() or self.fallback or self.logprobs:
+            raise ConfigurationError(
+                "--base-url, --fallback, --logprobs, --param and --price need --model."
+            )
         found = all_models(*modules)
         # A module with no signature is the user's own, whose code may name a model.
         if not found and any(describe(module).outputs for module in modules):
@@ -55,6 +57,8 @@ class ModelOptions:
 
     def _set_default(self, name: str, concurrency: int) -> None:
         options = model_params(self.param)
+        if self.logprobs:
+            options["logprobs"] = True
         width = max(64, concurrency)
         if self.fallback:
             fallback = other_model(self.fallback, self.base_url, limits=Limits(width), **options)

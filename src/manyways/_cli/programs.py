@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
-from .._datasets.inputs import converted
+from .._datasets.rows import converted
 from .._details import as_dict
 from .._engine.answers import answer_of
 from .._engine.reward import RewardFn
@@ -29,22 +29,21 @@ from .._strategies.tree_search import TreeSearch
 from .._strategies.vote import Vote
 from .loading import home_of, load_named
 from .models import model_params, other_model
+from .options import REWARDED, SINGLE
+from .options import STRATEGIES as STRATEGIES
 
-# Those that make one attempt, and those that need --match or --judge.
-SINGLE = ("predict", "chain-of-thought")
-REWARDED = ("best-of-n", "refine", "weighted-vote", "tree-search", "tournament")
-STRATEGIES = (*SINGLE, "vote", "compare", "aggregate", *REWARDED)
 CHAT = "chat"
 
 
 @dataclass(kw_only=True)
 class ProgramOptions:
     program: str
-    strategy: str | None
-    attempts: int | None
-    instructions: str | None
-    match: str | None
-    judge: str | None
+    strategy: str | None = None
+    attempts: int | None = None
+    by: Literal["answer", "field"] | None = None
+    instructions: str | None = None
+    match: str | None = None
+    judge: str | None = None
     extract: str | None = None
     escalate: str | None = None
     param: Sequence[str] = ()

@@ -32,12 +32,11 @@ from .._protocols import Json
 from .._result import Result
 from .._runtime.row import EVERY_COLUMN, Row
 from .._values import Rebuilder
-from .cells import record
 from .fingerprint import Fingerprint, OnChange, changed_program
 from .journal import Journal, check_format, encode_line, lines_in, parse_line
 from .lines import FORMAT_VERSION, REQUIRED, from_line, is_done, to_line
 from .program import may_read_any_column
-from .saved_rows import RowId, SavedRows
+from .saved_rows import RowId, SavedRows, record
 
 _DISPLACED = b', "displaced": true}\n'
 

@@ -12,8 +12,7 @@ from .._modules.module import Module, as_module
 from .._runtime.scope import context
 from .fingerprint_v1 import fingerprint_v1
 from .fingerprint_v2 import fingerprint_v2
-from .inventory import Inventory
-from .program import models_of, program_name
+from .program import Inventory, models_of, program_name
 
 OnChange: TypeAlias = Literal["error", "redo", "keep"]
 

@@ -24,10 +24,10 @@ from .._prediction import Prediction
 from .._result import Result
 from .._runtime.budget import cut_short
 from .._runtime.loops import now
-from .._runtime.row import Row
-from .._runtime.scope import current, enter
+from .._runtime.row import Row, using_row
+from .._runtime.scope import current
 from .._signature.fields import Field
-from .inputs import inputs_from
+from .rows import inputs_from
 
 
 async def call_row(
@@ -41,7 +41,7 @@ async def call_row(
     read: set[str] = set()
     try:
         async with runs.active() if runs else contextlib.nullcontext():
-            with enter(row=row, columns_read=read):
+            with using_row(row, read):
                 pred = await module.acall(**inputs_from(row, fields))
     except Exception as error:
         return _result(index, row, started, details(error), error=error, columns_read=read)
@@ -59,7 +59,7 @@ def _result(index: int, row: Row, started: float, found: Details, **outcome: Any
 
 
 async def score_row(metric: RewardFn, row: Mapping[str, object], pred: Prediction) -> float:
-    with enter(row=row):
+    with using_row(row):
         return (await score(metric, {}, pred, "metric")).value
 
 
@@ -67,6 +67,13 @@ def fails_every_row(error: Exception) -> bool:
     """Whether retrying cannot fix the error, and it is not a matter of this row alone."""
     own = isinstance(error, Abort | Paused | InProgress | QueueFullError | InputError)
     return is_permanent(error) and not own and not is_forbidden(error)
+
+
+def was_cut_short(result: Result) -> bool:
+    """Whether a budget stopped the row, so that the next run takes it up again."""
+    if result.prediction is not None and details(result.prediction).stop_reason == "budget":
+        return True
+    return isinstance(result.error, BudgetExceeded)
 
 
 def gave_no_verdict(error: Exception) -> bool:

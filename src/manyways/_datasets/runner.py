@@ -1,12 +1,14 @@
-"""Run a module over rows, holding only those in flight."""
+"""batch and as_completed: run a module over rows, holding only those in flight."""
 
 import contextlib
 import math
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import anyio
 import anyio.lowlevel
@@ -29,6 +31,7 @@ from .._modules.description import describe
 from .._modules.module import Module, ModuleLike, as_module
 from .._result import Result
 from .._runtime.bridge import call_in_progress
+from .._runtime.budget import spent
 from .._runtime.loops import Group, Items, Signal, task_group
 from .._runtime.rank import PATIENCE, Backlog, Rank
 from .._runtime.row import Row
@@ -36,11 +39,17 @@ from .._runtime.scope import current, enter, finish, threads_for
 from .._text import error_text
 from .checkpoint import Checkpoint, Entry, opened
 from .fingerprint import OnChange, check_on_change
-from .inputs import required_inputs
 from .program import all_models
 from .progress import Progress
-from .row_call import call_row, fails_every_row, gave_no_verdict, is_forbidden, is_unreachable
-from .source import Source
+from .row_call import (
+    call_row,
+    fails_every_row,
+    gave_no_verdict,
+    is_forbidden,
+    is_unreachable,
+    was_cut_short,
+)
+from .rows import Source, required_inputs
 
 # A fault that may be one row's own is taken to be every row's once this many show it.
 _ENOUGH_ROWS = 20
@@ -74,13 +83,20 @@ class RowsJob:
     proven: Callable[[], bool] = lambda: False
     # Closing it starts no more rows. Stopping it ends the run after a short grace.
     backlog: Backlog = field(default_factory=Backlog)
+    # Whether a spent budget starts no more rows. Otherwise each of the rest fails.
+    ends_with_budget: bool = False
+
+
+Supervisor: TypeAlias = Callable[[RowsJob], AbstractAsyncContextManager[None]]
+# A command's block around each job that it starts through the public API. It may amend the job.
+supervisor: ContextVar[Supervisor | None] = ContextVar("manyways.supervisor", default=None)
 
 
 class _Runner:
     def __init__(self, job: RowsJob) -> None:
         self._job = job
         self._module = as_module(job.module)
-        self._call = job.call or partial(call_row, self._module, describe(self._module).inputs)
+        self._call_here = partial(call_row, self._module, describe(self._module).inputs)
         self._width = rows_at_once(job.concurrency, self._module)
         self._slots = anyio.Semaphore(self._width, fast_acquire=True)
         self._batched = _uses_batch_api(self._module)
@@ -135,6 +151,8 @@ class _Runner:
             stack.enter_context(self._send)
             stack.push_async_callback(self._source.aclose)
             await self._source.check_columns()
+            if supervise := supervisor.get():
+                await stack.enter_async_context(supervise(job))
             if job.checkpoint is not None:
                 build = partial(
                     Checkpoint, job.checkpoint, self._module, job.on_change, self._source.again
@@ -159,6 +177,7 @@ class _Runner:
         return notes or ([f"{self._rank.parked:,} waiting for quota"] if self._rank.parked else [])
 
     async def _feed(self) -> None:
+        supervisor.set(None)  # A batch that a row starts is the program's own.
         own: list[Callable[[], None]] = []
         on_finish = own if current().on_finish is None else current().on_finish
         changes = {"on_finish": on_finish, "threads": threads_for(self._width > 1)}
@@ -233,6 +252,8 @@ class _Runner:
                     calls.clear()
                     self._deliver(result)
             self._count(result)
+            if self._job.ends_with_budget and was_cut_short(result) and spent(current().accounts):
+                self._backlog.close()
         except Exception as error:
             if not self._backlog.stopping:
                 self._stopped_by = self._stopped_by or error
@@ -255,7 +276,7 @@ class _Runner:
         if isinstance(row, InputError):
             result = Result(index=index, inputs={}, error=row)
         else:
-            result = await self._call(index, row, runs)
+            result = await (self._job.call or self._call_here)(index, row, runs)
         if result.error and fails_every_row(result.error):
             raise result.error
         if checkpoint and entry:
@@ -309,5 +330,93 @@ def _uses_batch_api(module: Module) -> bool:
     return any(lm.description.batched for lm in all_models(module))
 
 
-def run(job: RowsJob) -> contextlib.AbstractAsyncContextManager[Items[Result]]:
+def run(job: RowsJob) -> AbstractAsyncContextManager[Items[Result]]:
     return _Runner(job).running()
+
+
+def as_completed(
+    module: ModuleLike,
+    rows: Any,
+    *,
+    concurrency: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+    max_errors: int | None = None,
+    patience: float = 600,
+    on_change: OnChange = "error",
+    decisions: Mapping[str, bool | str | None] | None = None,
+) -> AbstractAsyncContextManager[Items[Result]]:
+    """Like `batch`, but yields each result as it finishes, and holds only the rows in flight.
+
+    ```python
+    async with mw.as_completed(module, rows) as results:
+        async for result in results:
+            print(result.index)
+    ```
+
+    Args:
+        module: What to run on each row.
+        rows: The rows, as for `batch`.
+        concurrency: The most rows that run at the same time, as for `batch`.
+        checkpoint: A file that keeps finished rows, so that a second run does not pay for them
+            again.
+        progress: Whether to show progress, as for `batch`.
+        max_errors: Stop once this many rows have failed.
+        patience: The seconds to wait for a provider's outage to end before stopping.
+        on_change: What to do with saved rows if the program has changed since: "error" raises
+            `ConfigurationError`, "redo" runs them again, and "keep" keeps them.
+        decisions: Continues the checkpoint's paused rows. It is as for `ReAct.resume`, except that
+            it approves each call only once, however often the batch is run.
+    """
+    return run(RowsJob(**locals()))
+
+
+async def batch(
+    module: ModuleLike,
+    rows: Any,
+    *,
+    concurrency: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+    max_errors: int | None = None,
+    patience: float = 600,
+    on_change: OnChange = "error",
+    decisions: Mapping[str, bool | str | None] | None = None,
+) -> list[Result]:
+    """Run a module on each row, and return one result for each, in input order.
+
+    A row's error is in its result. An error that would fail every row, such as a bad key, is
+    raised, with the finished results as its `results`.
+
+    Args:
+        module: What to run on each row.
+        rows: An iterable or async iterable of dicts, a data frame, or what `read_rows` returns.
+            Columns are matched to the module's inputs by name.
+        concurrency: The most rows that run at the same time. The default is 64, or 50,000 with a
+            Batch API.
+        checkpoint: A file that keeps finished rows, so that a second run does not pay for them
+            again.
+        progress: By default a progress bar shows in a terminal or a notebook. True also reports
+            progress in a log, and False shows nothing.
+        max_errors: Stop once this many rows have failed.
+        patience: The seconds to wait for a provider's outage to end before stopping.
+        on_change: What to do with saved rows if the program has changed since: "error" raises
+            `ConfigurationError`, "redo" runs them again, and "keep" keeps them.
+        decisions: Continues the checkpoint's paused rows. It is as for `ReAct.resume`, except that
+            it approves each call only once, however often the batch is run.
+    """
+    return await collect(RowsJob(**locals()))
+
+
+async def collect(job: RowsJob) -> list[Result]:
+    finished: list[Result] = []
+    try:
+        async with run(job) as results:
+            async for result in results:
+                finished.append(result)
+    except Exception as error:
+        vars(error)["results"] = finished
+        raise
+    finally:
+        finished.sort(key=lambda result: result.index)
+    return finished

@@ -11,11 +11,14 @@ def score_interval(scores: Sequence[float]) -> tuple[float, float]:
     """For a pass rate, Wilson's, which stays honest near 0 and 1; for other scores, Student's."""
     if not set(scores) <= {0, 1}:
         return t_interval(scores)
-    n = len(scores)
-    mean = statistics.fmean(scores)
-    centre = (n * mean + _Z**2 / 2) / (n + _Z**2)
-    half = _Z * math.sqrt(n * mean * (1 - mean) + _Z**2 / 4) / (n + _Z**2)
-    return max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))
+    return share_interval(statistics.fmean(scores), len(scores))
+
+
+def share_interval(share: float, n: float) -> tuple[float, float]:
+    """Wilson's interval for a share of `n` trials."""
+    centre = (n * share + _Z**2 / 2) / (n + _Z**2)
+    half = _Z * math.sqrt(n * share * (1 - share) + _Z**2 / 4) / (n + _Z**2)
+    return max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))
 
 
 def t_interval(values: Sequence[float]) -> tuple[float, float]:

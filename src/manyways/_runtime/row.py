@@ -1,9 +1,11 @@
 """A dataset's row, as rewards and metrics see it."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from .._text import fold_name
+from .scope import current, enter
 
 # Among the names of the columns that were read, it stands for all of them.
 EVERY_COLUMN = "*"
@@ -80,6 +82,23 @@ for _name in (
     *("keys", "values", "items", "copy", "pop", "popitem", "setdefault"),
 ):
     setattr(WatchedRow, _name, _reading_every_column(getattr(dict, _name)))
+
+
+def using_row(row: Mapping[str, Any], read: set[str] | None = None) -> AbstractContextManager[None]:
+    """A block in which rewards see this row, and the columns that they ask for go into `read`."""
+    return enter(row=row, columns_read=read)
+
+
+def current_row() -> Mapping[str, Any]:
+    """A batch's whole row, which rewards see and models do not. Outside a batch it is empty."""
+    return current().row
+
+
+def reward_args(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """What a reward is given: a copy of the call's inputs, with the row's other columns."""
+    scope = current()
+    args: dict[str, Any] = copied({**scope.row, **inputs})
+    return WatchedRow(args, scope.columns_read) if scope.row else args
 
 
 def find_column(name: str, columns: Collection[str]) -> str | None:

@@ -10,10 +10,8 @@ import pyarrow  # type: ignore[import-untyped]
 import ray.data
 
 from .._agent.records import RowRuns
-from .._datasets.batch import collect
-from .._datasets.inputs import required_inputs
-from .._datasets.runner import RowsJob
-from .._datasets.source import missing_column
+from .._datasets.rows import missing_column, required_inputs
+from .._datasets.runner import RowsJob, collect
 from .._errors import InputError
 from .._modules.module import ModuleLike, as_module
 from .._result import Result

@@ -19,10 +19,11 @@ from .. import _errors
 from .._agent.records import RowRuns
 from .._datasets.journal import encode_line
 from .._datasets.lines import from_line, to_line
+from .._datasets.runner import RowsJob, rows_at_once
 from .._details import add_details, details
 from .._errors import ConfigurationError
 from .._modules.description import describe
-from .._modules.module import Module
+from .._modules.module import Module, as_module
 from .._result import Result
 from .._runtime.rank import PATIENCE
 from .._runtime.row import Row
@@ -129,6 +130,15 @@ class ActorPool:
         # A pause is in the line itself, with its calls and its state.
         error = result.error or (failure.error() if failure else None)
         return replace(result, error=error, restored=False, throttled=throttled)
+
+
+@contextlib.asynccontextmanager
+async def on_actors(job: RowsJob, home: str | None, actors: int | None) -> AsyncIterator[None]:
+    module = as_module(job.module)
+    width = rows_at_once(job.concurrency, module)
+    async with open_pool(module, home, actors, width, job.patience) as pool:
+        job.call = pool.call
+        yield
 
 
 @contextlib.asynccontextmanager
