@@ -12,7 +12,6 @@ import anyio.to_thread
 
 from .._checks import one_of, whole_number
 from .._datasets.forecast import ASSUMED_CAP, first_request, most_spent, size_of, wording
-from .._datasets.inputs import inputs_from
 from .._datasets.program import all_models, has_answering_model, program_name
 from .._datasets.progress import Progress
 from .._datasets.row_call import (
@@ -23,7 +22,7 @@ from .._datasets.row_call import (
     is_unreachable,
     score_row,
 )
-from .._datasets.usable import usable_rows
+from .._datasets.rows import inputs_from, usable_rows
 from .._details import Attempt, Call, details
 from .._engine.outcomes import highest
 from .._engine.reward import RewardFn, check_function

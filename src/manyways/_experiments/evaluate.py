@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from .._datasets.batch import collect
 from .._datasets.fingerprint import OnChange
 from .._datasets.row_call import fails_every_row, gave_no_verdict, score_row
-from .._datasets.runner import RowsJob
+from .._datasets.runner import RowsJob, collect
 from .._datasets.summary import percentile, score_interval
 from .._details import Call
 from .._engine.reward import RewardFn, check_function

@@ -18,11 +18,10 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from .._datasets.cells import changed_columns, record
 from .._datasets.fingerprint import Fingerprint
 from .._datasets.journal import Journal, check_format, lines_in, parse_line
-from .._datasets.saved_details import usage_from, usage_to
-from .._datasets.saved_rows import RowId, SavedRows
+from .._datasets.lines import usage_from, usage_to
+from .._datasets.saved_rows import RowId, SavedRows, changed_columns, record
 from .._errors import ConfigurationError
 from .._modules.module import Module
 from .._prediction import Prediction

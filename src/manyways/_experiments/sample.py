@@ -13,13 +13,12 @@ import anyio.to_thread
 
 from .._checks import number, whole_number
 from .._datasets.fingerprint import Fingerprint, OnChange, changed_program, check_on_change
-from .._datasets.inputs import inputs_from
 from .._datasets.journal import Journal
 from .._datasets.program import models_of
 from .._datasets.readers import FileRows
 from .._datasets.row_call import details_of, fails_every_row, gave_no_verdict
+from .._datasets.rows import inputs_from, usable_rows
 from .._datasets.runner import RowsJob, run
-from .._datasets.usable import usable_rows
 from .._details import Call, Span, details
 from .._engine.job import DEFAULT_TEMPERATURE
 from .._engine.reward import RewardFn, check_function, score
