@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Protocol, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard
 
 from ._checks import number
 from ._errors import ConfigurationError
 
 Json: TypeAlias = dict[str, Any]
+
+# How a system prompt begins to describe the reply. A model that writes no text is spared the rest.
+REPLY_FORM = "Reply with one JSON object with these keys:"
 
 # What providers charge, as multiples of the plain price.
 _WRITE = 1.25
@@ -33,6 +36,22 @@ class Schema:
     json: Json
     strict: bool
     key: str
+
+    def allowed_values(self) -> dict[str, list[Any]]:
+        """Each field's possible values. The list is empty if they cannot be listed."""
+        fields = self.json.get("properties", {})
+        return {name: self._members(field) for name, field in fields.items()}
+
+    def _members(self, node: Json) -> list[Any]:
+        if "$ref" in node:
+            node = self.json.get("$defs", {}).get(node["$ref"].rpartition("/")[2], {})
+        if "anyOf" in node:
+            branches = [self._members(branch) for branch in node["anyOf"]]
+            return [each for branch in branches for each in branch] if all(branches) else []
+        if "const" in node:
+            return [node["const"]]
+        by_type: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+        return list(node.get("enum") or by_type.get(str(node.get("type")), ()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +161,20 @@ class Tokens:
     billed_cost: float | None = None
 
 
+class Logprob(NamedTuple):
+    """One token of a reply.
+
+    Attributes:
+        token: Its bytes, which may be only a part of a character.
+        logprob: The logarithm of its probability.
+        top: The likeliest tokens in its place, each with its `logprob`.
+    """
+
+    token: bytes
+    logprob: float
+    top: Sequence[tuple[bytes, float]] = ()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reply:
     """What a model wrote.
@@ -157,6 +190,8 @@ class Reply:
         reasoning: Thinking that the provider returned separately from the text.
         finish_reason: Why it stopped, in OpenAI's words: "stop", "length" or "tool_calls".
         enforced: True if the provider made the text fit the request's schema.
+        logprobs: The tokens of the text, if they were asked for and the provider sent them.
+        confidence: The probability of each output, by name, from a model that states it.
     """
 
     text: str
@@ -168,6 +203,8 @@ class Reply:
     reasoning: str = ""
     finish_reason: str = ""
     enforced: bool = False
+    logprobs: Sequence[Logprob] = field(default=(), repr=False)
+    confidence: Mapping[str, float] | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -220,6 +257,7 @@ class ModelDescription:
         address: Where its requests go. It keeps models of one name apart in a cache.
         metered: True if it records its own requests in details and budgets, as `LM` does.
             Otherwise each call of `complete` is recorded as one request.
+        decides: True for a decision model, which fills only `bool`, `Literal` and `Enum` outputs.
     """
 
     name: str
@@ -229,6 +267,7 @@ class ModelDescription:
     cached: bool = False
     address: str = ""
     metered: bool = False
+    decides: bool = False
 
     def __post_init__(self) -> None:
         if self.price is not None and not callable(self.price):

@@ -13,7 +13,7 @@ from typing import Any
 
 from .._checks import whole_number
 from .._errors import ConfigurationError, LMError, NotSent
-from .._protocols import Echo, Model, ModelDescription, Reply, Request, ToolRequest
+from .._protocols import Echo, Logprob, Model, ModelDescription, Reply, Request, ToolRequest
 from .._runtime.replay import ReplyStore
 from .._runtime.scope import current, enter
 from .._text import printable, shorten
@@ -21,7 +21,7 @@ from .params import finish, merge
 
 MEMORY_BYTES = 128 * 2**20
 DISK_BYTES = 2**30
-_OPTIONAL = ("reasoning", "finish_reason", "enforced", "cut_off", "refusal")
+_OPTIONAL = ("reasoning", "finish_reason", "enforced", "cut_off", "refusal", "confidence")
 
 
 def open_store(
@@ -145,6 +145,8 @@ def dump_reply(reply: Reply) -> bytes:
     calls = [asdict(call) for call in reply.tool_calls]
     echo = reply.echo and [reply.echo.origin, reply.echo.content]
     more = {name: getattr(reply, name) for name in _OPTIONAL if getattr(reply, name)}
+    if reply.logprobs:
+        more["logprobs"] = [_dump_logprob(each) for each in reply.logprobs]
     return json.dumps({"text": reply.text, "tool_calls": calls, "echo": echo, **more}).encode()
 
 
@@ -155,9 +157,22 @@ def load_reply(stored: bytes | None) -> Reply | None:
         calls = [ToolRequest(**call) for call in data["tool_calls"]]
         echo = data["echo"] and Echo(*data["echo"])
         more = {name: data[name] for name in _OPTIONAL if name in data}
+        if "logprobs" in data:
+            more["logprobs"] = [_load_logprob(*each) for each in data["logprobs"]]
         return Reply(text=data["text"], tool_calls=calls, echo=echo, **more)
     except (ValueError, LookupError, TypeError):
         return None
+
+
+def _dump_logprob(each: Logprob) -> list[Any]:
+    # Latin-1 has a character for every byte, so half a character survives.
+    pairs = [(each.token, each.logprob), *each.top]
+    return [[token.decode("latin-1"), logprob] for token, logprob in pairs]
+
+
+def _load_logprob(*stored: tuple[str, float]) -> Logprob:
+    chosen, *top = [(token.encode("latin-1"), logprob) for token, logprob in stored]
+    return Logprob(*chosen, top)
 
 
 class MemoryStore:

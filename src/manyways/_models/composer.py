@@ -12,7 +12,7 @@ from .endpoint import Endpoint
 from .params import CAPS, finish, merge
 from .prompt_cache import SHORTEST_MARKED, Prompt
 from .quirks import Quirks
-from .wire import WIRES, Wire, responses
+from .wire import WIRES, Wire, decisions, responses
 from .wire.marks import NO_MARKS, Marks
 
 # OpenAI's models before 5.6 cache by themselves, and have no breakpoints.
@@ -46,7 +46,7 @@ class Composer:
             raise ConfigurationError(
                 f"{self.endpoint} takes no PDFs. Pass the document's text, or use another provider."
             )
-        sent = self.quirks.adapt(request)
+        sent = request if self.api == "decisions" else self.quirks.adapt(request)
         params = finish(merge(self.params, sent.params), sent.rollout)
         extra = params.pop("extra_body", {})
         if params != sent.params:
@@ -70,6 +70,8 @@ class Composer:
 
     def with_limit(self, composed: Composed, tokens: int) -> Json:
         """Its body, with a budget's limit on the length of the reply."""
+        if composed.wire is decisions:  # It writes no tokens.
+            return composed.body
         names = [name for name in CAPS if name in composed.body]
         if composed.wire is responses:
             names = ["max_output_tokens"]

@@ -43,6 +43,8 @@ class Listeners(NamedTuple):
     on_begun: Callable[[], None]
     on_text: Callable[[str], None] | None
     on_arguments: Callable[[str, str], None] | None
+    # Takes the body as it comes, for a caller that passes it on.
+    on_bytes: Callable[[bytes], None] | None = None
 
 
 async def exchange(
@@ -117,6 +119,8 @@ class _Body:
             self._reader = EventReader()
             self.deadline = scope.deadline
         async for chunk in response.aiter_bytes():
+            if self._listeners.on_bytes:
+                self._listeners.on_bytes(chunk)
             self.size += len(chunk)
             if self.size > MAX_BODY_BYTES:
                 scope.cancel()

@@ -41,7 +41,8 @@ class LM:
         api_key: The key, or a function that returns a short-lived token. By default it is read from
             the provider's environment variable, and is sent only to that provider.
         api: The API to use: Chat Completions, Responses or Anthropic's Messages. The default
-            depends on the provider.
+            depends on the provider. "decisions" is for a decision model, which fills `bool`,
+            `Literal` and `Enum` outputs and gives the probability of each.
         limits: Limits on concurrent requests and on rates. Models that are given the same object
             share them.
         cache: Keep replies, and reuse them for identical requests. True keeps them in memory, and a
@@ -70,6 +71,7 @@ class LM:
         http_client: Your own `httpx.AsyncClient`, in place of our connection pool.
         extra_headers: HTTP headers to send with every request.
         **params: Model parameters for every request, such as `max_tokens` or `temperature`.
+            With `logprobs=True`, a prediction's details have the confidence of each output.
     """
 
     def __init__(
@@ -78,7 +80,7 @@ class LM:
         *,
         base_url: str | None = None,
         api_key: KeySource = None,
-        api: Literal["chat", "responses", "anthropic"] | None = None,
+        api: Literal["chat", "responses", "anthropic", "decisions"] | None = None,
         limits: Limits | None = None,
         cache: bool | str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
@@ -113,14 +115,19 @@ class LM:
         instance_of("http_client", http_client, httpx.AsyncClient | None, "an httpx.AsyncClient")
         instance_of("extra_headers", extra_headers, Mapping | None, "a dict")
         endpoint = find_endpoint(model, base_url)
+        decides = api == "decisions"
         listed = endpoint.provider.prices
+        if decides and listed == "openai":
+            listed = "openai-decisions"
         list_price = None if listed is None else ListPrice(endpoint.model, listed)
         description = ModelDescription(
             name=endpoint.model,
             params=params,
             price=list_price if price is None else price,
-            address=endpoint.url(""),
+            # A model that both writes and decides must not share cached replies with itself.
+            address=endpoint.url("/decisions" if decides else ""),
             metered=True,
+            decides=decides,
         )
         if replay and fallback and not getattr(fallback, "_replay", False):
             raise ConfigurationError("With replay=True, the fallback must be a replay too.")
@@ -135,7 +142,7 @@ class LM:
                 endpoint=endpoint,
                 params=params,
                 api=api,
-                stream=stream,
+                stream=False if decides else stream,
                 prompt_cache=prompt_cache,
                 quirks=Quirks(endpoint, native_tools=tool_calling == "native"),
             ),
@@ -188,9 +195,16 @@ class LM:
         return cls(name, **settings | options)
 
     def openai_client(self) -> "openai.AsyncOpenAI":
-        """An OpenAI SDK client for this model's address, whose requests share its limits."""
+        """An OpenAI SDK client through which another framework's agent uses this model.
+
+        Its Chat Completions and Responses requests count in details, budgets, limits and traces,
+        and take an attempt's temperature and hint. They do not use the model's parameters, cache,
+        fallback or Batch API. One client serves every call.
+        """
         from .openai_bridge import limited_client
 
+        if self._replay:
+            raise ConfigurationError("replay=True sends nothing, and an SDK client would.")
         return limited_client(self._sender)
 
     async def aclose(self) -> None:

@@ -27,6 +27,7 @@ _UNSUPPORTED = re.compile("support|requires|not implemented|conversion failed|pa
 _EXTRAS = {
     "stream_options": re.compile("stream_options|include_usage"),
     "include": re.compile(r"encrypted.content|['\"]include\\?['\"]", re.I),
+    "top_logprobs": re.compile("top.logprobs"),
     "store": re.compile(r"['\"]store\\?['\"]"),
 }
 _MARKS = re.compile("breakpoint|cach(?:e|ing)", re.I)

@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from .._checks import one_of
+from .._details import with_details
 from .._errors import ConfigurationError, InputError
 from .._models.ask import ask
 from .._models.drafts import Drafted
 from .._models.params import CAPS, merge, output_cap
 from .._prediction import Prediction
+from .._prompting import confidence
 from .._prompting.extract import EXTRACTORS
 from .._prompting.json_text import without_thinking
 from .._prompting.messages import reused
@@ -63,7 +65,7 @@ class Chat(Predictor):
             raise ConfigurationError("system must be a string.")
         if not callable(extract):
             one_of("extract", extract, (None, *EXTRACTORS))
-        self._tools = [_tool(each) for each in params.pop("tools", None) or ()]
+        self._tools = [read_tool(each) for each in params.pop("tools", None) or ()]
         form: Json = {
             name: params.pop(name) for name in ("tool_choice", "response_format") if name in params
         }
@@ -106,7 +108,12 @@ class Chat(Predictor):
         ending = reply.finish_reason or finish_reason(reply.cut_off, calls)
         answer = None if reply.cut_off else await self._answer_in(text)
         values = text, reply.reasoning or thinking, calls, ending, answer
-        return self._produced(checked, dict(zip(_OUTPUTS, values, strict=True)))
+        pred = self._produced(checked, dict(zip(_OUTPUTS, values, strict=True)))
+        if reply.logprobs and answer is not None:
+            sure = confidence.of_text(reply, str(answer))
+            if sure is not None:
+                return with_details(pred, field_confidence={"answer": sure}, confidence=sure)
+        return pred
 
     async def _answer_in(self, text: str) -> Any:
         if callable(self._extract):
@@ -153,7 +160,7 @@ def _as_client_asks(request: Request, options: Mapping[str, Any], lm: Model) -> 
         caps = [output_cap(merge(each.description.params, chosen)) for each in with_inner([lm])]
         spelling = next(name for name in (*owners, *options) if name in CAPS)
         params[spelling] = min(cap for cap in (asked, *caps) if cap)
-    tools = [_tool(each) for each in options.get("tools", ())] or request.tools
+    tools = [read_tool(each) for each in options.get("tools", ())] or request.tools
     return replace(request, params=merge(request.params, params), tools=tools)
 
 
@@ -189,7 +196,7 @@ def _call(given: Json) -> ToolRequest:
     )
 
 
-def _tool(given: Any) -> ToolSpec:
+def read_tool(given: Any) -> ToolSpec:
     function = given.get("function") if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or "name" not in function:
         raise ConfigurationError(

@@ -1,5 +1,6 @@
 """Predict and ChainOfThought: one request for a signature's outputs."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -9,13 +10,14 @@ from weakref import WeakValueDictionary
 import pydantic
 
 from .._checks import suggestion
+from .._details import with_details
 from .._errors import ConfigurationError
 from .._jsonable import jsonable
 from .._models.ask import ReasoningRefused
 from .._prediction import Out, Prediction
 from .._prompting.conversation import Past
 from .._prompting.messages import describe_reply, describe_task, reused, show_fields
-from .._prompting.shape import Shape
+from .._prompting.shape import Parsed, Shape
 from .._protocols import Message, Model, ModelDescription
 from .._runtime.scope import nearest_lm
 from .._signature.classes import SignatureLike
@@ -70,13 +72,15 @@ class Predict(Predictor[Out]):
         may_explain = "reasoning" in fields and _EXPLANATION not in fields
         if not (may_explain and id(about) in _refusing_reasoning):
             try:
-                return self._produced(inputs, await self._outputs(self._prompt, inputs))
+                outputs = await self._outputs(self._prompt, inputs)
+                return _with_confidence(self._produced(inputs, outputs), outputs)
             except ReasoningRefused:
                 if not may_explain:
                     raise
                 _refusing_reasoning[id(about)] = about
         outputs = await self._outputs(self._explaining, inputs)
-        return self._produced(inputs, _renamed(outputs, _EXPLANATION, "reasoning"))
+        pred = self._produced(inputs, _renamed(outputs, _EXPLANATION, "reasoning"))
+        return _with_confidence(pred, outputs)
 
     @cached_property
     def _explaining(self) -> "_Prompt":
@@ -117,6 +121,17 @@ class _Prompt:
         for number, demo in enumerate(demos, 1):
             self.opening += _demo_turns(spec, number, demo)
         self.opening[-1] = reused(self.opening[-1])
+
+
+def _with_confidence(pred: Prediction, outputs: Mapping[str, Any]) -> Prediction:
+    if not (isinstance(outputs, Parsed) and outputs.confidence):
+        return pred
+    # Any wording of the reasoning is unlikely, and that says nothing of the answer.
+    names = [name for name in vars(pred) if name != "reasoning"] or ["reasoning"]
+    by_field = {name: outputs.confidence[name] for name in names if name in outputs.confidence}
+    if not by_field:
+        return pred
+    return with_details(pred, field_confidence=by_field, confidence=math.prod(by_field.values()))
 
 
 def _renamed(fields: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._jsonable import jsonable
 from .._prediction import Prediction
-from .._protocols import Json, Message
+from .._protocols import REPLY_FORM, Json, Message
 from .._signature.fields import Spec
 from .._text import to_json, whole_characters
 from .shape import Shape
@@ -25,7 +25,7 @@ def describe_task(spec: Spec) -> str:
 
 def describe_reply(shape: Shape) -> str:
     """Some servers enforce a schema without showing it to the model, so the prompt has it too."""
-    return f"Reply with one JSON object with these keys:\n{describe_fields(shape.json_schema)}"
+    return f"{REPLY_FORM}\n{describe_fields(shape.json_schema)}"
 
 
 def describe_fields(schema: Json) -> str:

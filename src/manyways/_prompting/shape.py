@@ -12,12 +12,19 @@ from .._errors import ParseError
 from .._protocols import Json, Reply
 from .._signature.fields import Field, explain
 from .._text import shorten, to_json_bytes
+from . import confidence
 from .coerce import coerce, match_keys
 from .json_text import find_json, read_if_plain, read_json
 from .schema import for_wire, object_schema, response_schema
 
 MAX_CHARACTERS = 4_000_000
 MAX_OBJECTS = 1000
+
+
+class Parsed(dict[str, Any]):
+    """The values in a reply. `confidence` has how sure the model was of each, if that is known."""
+
+    confidence: Mapping[str, float] | None = None
 
 
 class Shape:
@@ -49,13 +56,17 @@ class Shape:
             raise ValueError(f"it needs {', '.join(self.fields)}")
         return self.load(data)
 
-    def parse(self, reply: Reply) -> dict[str, Any]:
+    def parse(self, reply: Reply) -> Parsed:
         """The one answer that a reply holds."""
         try:
-            return self._answer(reply)
+            parsed = Parsed(self._answer(reply))
         except ValueError as error:
             advice = " The model ran out of tokens; raise max_tokens." if reply.cut_off else ""
             raise Unreadable(str(error), reply.text, advice) from None
+        parsed.confidence = reply.confidence
+        if reply.logprobs:
+            parsed.confidence = confidence.of_fields(reply, self.response_schema.allowed_values())
+        return parsed
 
     def _value(self, name: str, declared: Field, data: Json) -> Any:
         schema = self._guide["properties"][name]

@@ -2,7 +2,7 @@
 
 from ._fake import FakeLM
 from ._local import local_model
-from ._script import Fault, Request, ToolCall
+from ._script import Confident, Fault, Request, ToolCall
 from ._simulator import Simulator
 
-__all__ = ["FakeLM", "Fault", "Request", "Simulator", "ToolCall", "local_model"]
+__all__ = ["Confident", "FakeLM", "Fault", "Request", "Simulator", "ToolCall", "local_model"]

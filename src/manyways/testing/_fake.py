@@ -18,8 +18,9 @@ class FakeLM(LM):
 
     Args:
         replies: A list of replies to give in order, one reply for every request, or a plain or
-            async function from a `Request` to a reply. A reply is a dict of outputs, raw text, a
-            `ToolCall` or a list of them, a `Fault`, or an exception to raise.
+            async function from a `Request` to a reply. A reply is a dict of outputs, raw text,
+            either of those in a `Confident`, a `ToolCall` or a list of them, a `Fault`, or an
+            exception to raise.
         model: The name that it has in details and reports.
         **options: Any other arguments of `LM`.
 

@@ -7,12 +7,20 @@ from ._script import Request, ToolCall
 
 
 def made_up(request: Request, passes: bool) -> Any:
+    if request.api == "decisions":
+        return {each["name"]: _decided(each, passes) for each in request.body["questions"]}
     tools = request.body.get("tools")
     if tools:
         last = tools[-1].get("function", tools[-1])  # ReAct's `finish`
         schema = last.get("parameters") or last.get("input_schema") or {}
         return ToolCall(last["name"], _example(schema, schema, passes))
     return _example(request.schema or {"type": "string"}, request.schema, passes)
+
+
+def _decided(question: Json, passes: bool) -> Any:
+    if question["type"] == "predicate":
+        return passes
+    return question["choices"][0 if passes else -1]["value"]
 
 
 def _example(schema: Json, root: Json, passes: bool, depth: int = 0) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from .._checks import one_of
+from .._checks import number, one_of
 from .._errors import ConfigurationError
 from .._protocols import Json
 
@@ -22,7 +22,7 @@ class Request:
         status: "open" until it is "answered" or "refused", or the client has "disconnected".
         arrived: When it arrived, in monotonic seconds.
         tokens: The tokens of its prompt and reply, once it is answered.
-        api: The API that it used: "chat", "responses" or "anthropic".
+        api: The API that it used: "chat", "responses", "anthropic" or "decisions".
     """
 
     body: Json = field(repr=False)
@@ -36,7 +36,7 @@ class Request:
     def messages(self) -> list[Json]:
         """The conversation as it was sent, with any system prompt first."""
         system = self.body.get("system") or self.body.get("instructions")
-        turns = self.body["input" if self.api == "responses" else "messages"]
+        turns = self.body["messages" if self.api in ("chat", "anthropic") else "input"]
         if isinstance(turns, str):
             turns = [{"role": "user", "content": turns}]
         return [{"role": "system", "content": system}, *turns] if system else list(turns)
@@ -60,6 +60,12 @@ class Request:
         holder = self.body.get("output_config") or self.body.get("text") or {}
         form = holder.get("format") or self.body.get("response_format", {}).get("json_schema", {})
         return dict(form.get("schema", {}))
+
+    @property
+    def wants_confidence(self) -> bool:
+        """Whether it asks for log-probabilities, or is put to a decision model."""
+        included = "message.output_text.logprobs" in (self.body.get("include") or ())
+        return included or bool(self.body.get("logprobs")) or self.api == "decisions"
 
 
 def parts_of(message: Json) -> list[Json]:
@@ -116,7 +122,41 @@ class Fault:
         one_of("kind", self.kind, FAULTS)
 
 
-Scripted: TypeAlias = str | Mapping[str, Any] | ToolCall | Sequence[ToolCall] | Fault | Exception
+@dataclass(frozen=True)
+class Confident:
+    """A scripted reply, with how sure the model is of it. Any other reply is given with certainty.
+
+    It shows if the model has `logprobs=True` or `api="decisions"`.
+
+    Attributes:
+        reply: A dict of outputs, or raw text.
+        confidence: The probability of each output, as one number or as a dict by name. A decision
+            model that gives a `bool` less than 0.5 has decided for the opposite.
+    """
+
+    reply: Any
+    confidence: float | Mapping[str, float] = 1.0
+
+    def __post_init__(self) -> None:
+        given = self.confidence
+        for each in given.values() if isinstance(given, Mapping) else [given]:
+            if number("confidence", each, least=0) > 1:
+                raise ConfigurationError(f"confidence must lie between 0 and 1; got {each}.")
+
+    def of(self, name: str) -> float:
+        """The probability of one output.
+
+        Args:
+            name: The output's name.
+        """
+        if isinstance(self.confidence, Mapping):
+            return self.confidence.get(name, 1.0)
+        return self.confidence
+
+
+Scripted: TypeAlias = (
+    str | Mapping[str, Any] | Confident | ToolCall | Sequence[ToolCall] | Fault | Exception
+)
 Replies: TypeAlias = (
     Scripted | Sequence[Scripted] | Callable[[Request], Scripted | Awaitable[Scripted]]
 )

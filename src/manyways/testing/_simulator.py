@@ -20,7 +20,7 @@ from ._formats import api_at
 from ._made_up import made_up
 from ._quota import ServerQuota
 from ._render import Rendered, count_tokens, render
-from ._script import Fault, Replies, Request, Script
+from ._script import Confident, Fault, Replies, Request, Script
 from ._server import Received, Send, Server
 
 _PASSING_FAULTS = ("server_error", "overloaded", "html_gateway", "error_in_200", "disconnect")
@@ -34,9 +34,9 @@ class Draw(NamedTuple):
 class Simulator:
     """A provider on loopback, for the length of a `with` block.
 
-    It serves Chat Completions, Responses, Anthropic's Messages and both Batch APIs. By default a
-    reply fits the request's schema, with "pass" or "fail" in every string, true or false in every
-    bool, and 1 or 0 in every number.
+    It serves Chat Completions, Responses, Decisions, Anthropic's Messages and both Batch APIs. By
+    default a reply fits the request's schema, with "pass" or "fail" in every string, true or false
+    in every bool, and 1 or 0 in every number. Its confidence tends to be higher if it passes.
 
     Args:
         latency: The median seconds that a reply takes.
@@ -180,6 +180,11 @@ class Simulator:
         finally:
             self._watchers.discard(signal)
 
+    def _confidence(self, prompt: str, index: int, passes: bool) -> float:
+        chance = random.Random(f"confidence {self._seed} {index} {prompt}")
+        shape = (6, 1) if passes else (1.5, 2)
+        return (1 + chance.betavariate(*shape)) / 2
+
     def _running(self) -> Server:
         if self._server is None:
             raise ConfigurationError("Start the simulator first: `with Simulator() as sim:`.")
@@ -200,7 +205,7 @@ class Simulator:
             request = Request(body=body, index=len(self.requests), api=api or "chat")
             reserved = count_tokens(request.messages)
         except (ValueError, KeyError, TypeError, AttributeError):
-            routes = b"The simulator serves /v1/chat/completions, /v1/responses and /v1/messages."
+            routes = b"It serves /chat/completions, /responses, /decisions and /messages."
             return await send(Rendered(404, {}, [routes]), 0, None)
         self.requests.append(request)
         self._changed()
@@ -252,12 +257,17 @@ class Simulator:
         prompt = request.prompt
         line = self._bill.open(request)
         line.share = share
-        draw = self.draw(prompt, request.body.get("seed", self._asked[prompt]))
+        index = request.body.get("seed", self._asked[prompt])
+        draw = self.draw(prompt, index)
         self._asked[prompt] += 1
         await asyncio.sleep(min(draw.latency, self._first_token))
         try:
-            script = self._script
-            reply = await script.reply_to(request) if script else made_up(request, draw.passes)
+            if self._script:
+                reply = await self._script.reply_to(request)
+            else:
+                reply = made_up(request, draw.passes)
+                if request.wants_confidence:
+                    reply = Confident(reply, self._confidence(prompt, index, draw.passes))
             rendered = render(reply, request, line.tokens)
         except Exception as error:
             rendered = render(Fault("bad_request", f"The script raised {error!r}"), request)

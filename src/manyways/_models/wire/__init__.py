@@ -5,7 +5,7 @@ from typing import Protocol
 
 from ..._protocols import Json, Reply, Request
 from ..endpoint import Endpoint
-from . import anthropic, chat, responses
+from . import anthropic, chat, decisions, responses
 from .marks import Marks
 
 
@@ -33,4 +33,9 @@ class Wire(Protocol):
     def reply(self, data: Json, endpoint: Endpoint) -> Reply: ...
 
 
-WIRES: Mapping[str, Wire] = {"chat": chat, "responses": responses, "anthropic": anthropic}
+WIRES: Mapping[str, Wire] = {
+    "chat": chat,
+    "responses": responses,
+    "anthropic": anthropic,
+    "decisions": decisions,
+}

@@ -41,6 +41,7 @@ _WHOLE = (None, "end_turn", "stop_sequence", "tool_use", "refusal")
 
 def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Json:
     params = with_cap_named(request.params, "max_tokens")
+    params.pop("logprobs", None)
     turns: list[Json] = []
     system: list[Json] = []
     for message, mark in marks.place(request.messages):

@@ -9,7 +9,17 @@ from typing import Any
 from ..._protocols import Json, Message, Reply, Request, Tokens, ToolRequest
 from ..endpoint import Endpoint
 from ..params import with_cap_named
-from .common import arguments_text, count, echo, echoed, parts, response_format, tier_of
+from .common import (
+    arguments_text,
+    count,
+    echo,
+    echoed,
+    logprobs,
+    parts,
+    response_format,
+    tier_of,
+    top_logprobs,
+)
 from .marks import Marks
 
 PATH = "/chat/completions"
@@ -33,6 +43,7 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
             for m, mark in marks.place(request.messages)
         ],
         **marks.options(),
+        **top_logprobs(request),
     }
     if request.schema or request.any_json:
         data["response_format"] = response_format(request)
@@ -120,7 +131,7 @@ def assemble(events: Sequence[Json]) -> Json | None:
     pieces: dict[str, list[Any]] = {}
     calls: list[Json] = []
     head: Json = {}
-    logprobs: list[Json] = []
+    tokens: list[Json] = []
     finish = None
     usage = None
     for event in events:
@@ -131,7 +142,7 @@ def assemble(events: Sequence[Json]) -> Json | None:
             return {"error": error}
         choice = _first_choice(event)
         if choice:
-            logprobs += (choice.get("logprobs") or {}).get("content") or ()
+            tokens += (choice.get("logprobs") or {}).get("content") or ()
             if choice.get("error"):
                 return {"choices": [choice]}
             finish = choice.get("finish_reason") or finish
@@ -149,8 +160,8 @@ def assemble(events: Sequence[Json]) -> Json | None:
         call["function"]["arguments"] = "".join(call["function"]["arguments"])
     message.update(role="assistant", tool_calls=calls)
     whole: Json = {"message": message, "finish_reason": finish}
-    if logprobs:
-        whole["logprobs"] = {"content": logprobs}
+    if tokens:
+        whole["logprobs"] = {"content": tokens}
     return {**head, "choices": [whole], "usage": usage}
 
 
@@ -209,8 +220,10 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
     message = choice["message"]
     finish = choice.get("finish_reason")
     filtered = "the provider's content filter" if finish == "content_filter" else None
+    text = _text(message.get("content"))
     return Reply(
-        text=_text(message.get("content")),
+        text=text,
+        logprobs=logprobs((choice.get("logprobs") or {}).get("content"), text),
         tool_calls=[
             ToolRequest(
                 str(call.get("id") or ""),
@@ -218,6 +231,7 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
                 arguments_text(call["function"].get("arguments")),
             )
             for call in message.get("tool_calls") or ()
+            if "custom" not in call
         ],
         cut_off=bool(_CUT_OFF.search(str(finish).lower())),
         reasoning=_text(message.get("reasoning_content") or message.get("reasoning")),

@@ -1,12 +1,16 @@
 """What the wire formats share."""
 
 import json
+import math
 from typing import Any
 
 from ..._errors import InputError
 from ..._image import is_pdf
-from ..._protocols import Echo, Json, Message, Request
+from ..._protocols import Echo, Json, Logprob, Message, Request
 from ..endpoint import Endpoint
+
+# The most that OpenAI and vLLM allow.
+_TOP_LOGPROBS = 20
 
 
 def echo(content: Any, endpoint: Endpoint, path: str) -> Echo:
@@ -25,6 +29,38 @@ def response_format(request: Request) -> Json | None:
         form = {"name": "output", "schema": request.schema.json, "strict": request.schema.strict}
         return {"type": "json_schema", "json_schema": form}
     return {"type": "json_object"} if request.any_json else request.params.get("response_format")
+
+
+def top_logprobs(request: Request) -> Json:
+    """Ask for the runners-up of each token, where they can show an output's other values."""
+    if request.params.get("logprobs") is not True or not request.schema:
+        return {}
+    return {"top_logprobs": _TOP_LOGPROBS} if any(request.schema.allowed_values().values()) else {}
+
+
+def logprobs(entries: Any, text: str) -> list[Logprob]:
+    """A reply's tokens. There are none if they are unreadable, or do not spell its text."""
+    if not entries:
+        return []
+    try:
+        tokens = [
+            Logprob(*_token(entry), [_token(other) for other in entry.get("top_logprobs") or ()])
+            for entry in entries
+        ]
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        return []
+    # Some servers garble a token that is half a character, so only the ASCII is compared.
+    spelled = b"".join(each.token for each in tokens).decode("ascii", "ignore")
+    return tokens if text.strip().encode("ascii", "ignore").decode() in spelled else []
+
+
+def _token(entry: Json) -> tuple[bytes, float]:
+    logprob = float(entry["logprob"])
+    if math.isnan(logprob):
+        raise ValueError("not a probability")
+    if entry.get("bytes"):
+        return bytes(list(entry["bytes"])), min(logprob, 0.0)
+    return entry["token"].encode(errors="replace"), min(logprob, 0.0)
 
 
 def count(usage: Any, *path: str) -> int:
@@ -60,8 +96,6 @@ def parts(message: Message, endpoint: Endpoint) -> list[tuple[str, str]]:
             case {"image_url": {"url": url}} | {"file": {"file_data": url}}:
                 found.append(("pdf" if "file" in part else "image", url))
             case _:
-                raise InputError(
-                    f"The API of {endpoint} does not accept this {part.get('type')!r} part.",
-                    permanent=True,
-                )
+                said = f"The model does not accept this {part.get('type')!r} part."
+                raise InputError(said, permanent=True)
     return found

@@ -15,14 +15,24 @@ from ..._protocols import (
 )
 from ..endpoint import Endpoint
 from ..params import with_cap_named
-from .common import arguments_text, count, echo, echoed, parts, response_format, tier_of
+from .common import (
+    arguments_text,
+    count,
+    echo,
+    echoed,
+    logprobs,
+    parts,
+    response_format,
+    tier_of,
+    top_logprobs,
+)
 from .marks import Marks
 
 PATH = "/responses"
 HEADERS: Mapping[str, str] = {}
 KEY_HEADER: str | None = None
 
-CHAT_ONLY = ("seed", "stop", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs")
+CHAT_ONLY = ("seed", "stop", "frequency_penalty", "presence_penalty", "logit_bias")
 
 
 def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Json:
@@ -38,9 +48,10 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
     turns = [(m, mark) for m, mark in placed if not (apart and m.role == "system")]
     data: Json = {
         "model": endpoint.model,
-        "input": [item for message, mark in turns for item in _items(message, mark, endpoint)],
+        "input": [item for message, mark in turns for item in items(message, mark, endpoint)],
         "store": False,  # as on Chat Completions; the default here is to keep every prompt
         **marks.options(),
+        **top_logprobs(request),
     }
     system = "\n\n".join(m.text for m in request.messages if m.role == "system")
     if system and apart:
@@ -66,6 +77,9 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
     if request.tools:
         data["tools"] = [_tool(tool) for tool in request.tools]
         data["include"] = ["reasoning.encrypted_content"]
+    if params.pop("logprobs", False):
+        asked = params.get("include", data.get("include", []))
+        params["include"] = [*asked, "message.output_text.logprobs"]
     if stream:
         data["stream"] = True
     return data | params
@@ -76,7 +90,7 @@ def _tool(tool: ToolSpec) -> Json:
     return {"type": "function", **tool.as_json(), "strict": False, **as_written}
 
 
-def _items(message: Message, mark: Json, endpoint: Endpoint) -> list[Json]:
+def items(message: Message, mark: Json, endpoint: Endpoint) -> list[Json]:
     content: Any = message.text
     if message.images or ((mark or message.raw) and message.role != "assistant"):
         content = [_part(*part) for part in parts(message, endpoint)]
@@ -92,11 +106,11 @@ def _items(message: Message, mark: Json, endpoint: Endpoint) -> list[Json]:
     own = echoed(message, endpoint, PATH)
     if own:
         # Calls keep their places among the reasoning items, but take our ids and arguments.
-        items = [
+        kept = [
             item | calls.pop(0) if item["type"] == "function_call" and calls else item
             for item in own
         ]
-        return items + calls
+        return kept + calls
     role = "developer" if message.role == "system" else message.role
     return [{"role": role, "content": content}, *calls] if content or not calls else calls
 
@@ -146,14 +160,17 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
     reason = (data.get("incomplete_details") or {}).get("reason")
     filtered = "the provider's content filter" if reason == "content_filter" else None
     cut_off = data.get("status") in ("incomplete", "cancelled")
+    written = [part for part in said if part["type"] == "output_text"]
+    text = "".join(part["text"] for part in written)
     return Reply(
+        logprobs=logprobs([each for part in written for each in part.get("logprobs") or ()], text),
         reasoning="\n\n".join(
             part["text"] for item in output for part in item.get("summary") or ()
         ),
         finish_reason=finish_reason(
             cut_off, any(item["type"] == "function_call" for item in output)
         ),
-        text="".join(part["text"] for part in said if part["type"] == "output_text"),
+        text=text,
         tool_calls=[
             ToolRequest(
                 str(item.get("call_id") or ""),
@@ -165,12 +182,12 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
         ],
         cut_off=cut_off,
         refusal="".join(p["refusal"] for p in said if p["type"] == "refusal") or filtered,
-        tokens=_tokens(data.get("usage"), tier_of(data, endpoint)),
+        tokens=tokens(data.get("usage"), tier_of(data, endpoint)),
         echo=echo(output, endpoint, PATH),
     )
 
 
-def _tokens(usage: Any, tier: str) -> Tokens | None:
+def tokens(usage: Any, tier: str) -> Tokens | None:
     if not usage:
         return None
     return Tokens(
