@@ -1,25 +1,59 @@
-"""When two predictions give the same answer."""
+"""What a prediction votes for, and which of several predictions wins.
 
-import contextlib
-import dataclasses
+These are plain functions of the votes cast so far, so that `tune` can replay them.
+"""
+
 import json
-import re
-from collections.abc import Callable, Hashable, Mapping, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import pydantic
-
+from .._details import details, with_details
 from .._errors import note_source
-from .._prediction import Prediction
-from .._prompting.messages import is_chat
+from .._history import History
+from .._prediction import DETAILS, Prediction
+from .._prompting.conversation import with_turn
+from .._prompting.messages import is_chat, show
 from .._runtime.invoke import invoke
-from .._text import read_number
+from .._signature.fields import Field
+from .._signature.inputs import Inputs
+from . import likeness
+from .likeness import canonical, fields_of, grouped, is_missing, read_json, top_two
 
-_DECORATED = re.compile(
-    r"""(\*\*?|__|`+|\$\$?|["'])(?P<a>.+)\1|\\(?:boxed|text)\{(?P<b>.+)\}|\\[(\[](?P<c>.+)\\[)\]]"""
-    r"|\((?P<d>\w)\)|(?P<e>.*[^.])\.|\\?\$(?P<f>[\d.,]+)"
-)
-_LONGEST_DECORATED = 300
+
+@dataclass(eq=False, slots=True)
+class Ballot:
+    """One prediction's vote.
+
+    Attributes:
+        pred: The prediction.
+        answer: What it votes for. Ballots for the same answer have equal values here.
+        fields: Its outputs without `reasoning`, its JSON object, or its tool calls' arguments.
+        tools: The sorted names of the tools that it calls.
+        keyed: Whether a `key` gave the answer.
+    """
+
+    pred: Prediction
+    answer: Hashable
+    fields: Mapping[str, Any]
+    tools: tuple[str, ...] = ()
+    keyed: bool = False
+
+    @property
+    def label(self) -> Hashable:
+        """The answer as a tally shows it."""
+        if self.keyed:
+            return self.answer
+        if self.tools:
+            calls = [call["function"] for call in self.pred.tool_calls]
+            return tuple(sorted((call["name"], call["arguments"]) for call in calls))
+        if is_chat(self.pred):
+            return likeness.label(self.pred.answer)
+        return likeness.label(_in_order(self.fields))
+
+
+NO_ANSWER: Hashable = object()
+"""The answer of a reply in which `extract` found none. It votes only against calling a tool."""
 
 
 async def answer_of(
@@ -33,61 +67,256 @@ async def answer_of(
     Args:
         pred: The prediction.
         key: A function that picks the answer from the prediction. By default the answer is every
-            output except `reasoning`, ignoring case and decoration such as `**`.
+            output except `reasoning`, whatever its case, notation and spacing.
     """
+    ballot = await ballot_of(pred, key)
+    return None if ballot is None or ballot.answer is NO_ANSWER else (ballot.answer,)
+
+
+async def ballot_of(
+    pred: Prediction | None, key: Callable[[Any], Any] | None = None
+) -> Ballot | None:
+    """A prediction's vote, or None if it casts none."""
     if pred is None:
         return None
-    if key is not None:
-        try:
-            answer = await invoke(key, pred)
-        except Exception as error:
-            note_source(error, "key")
-            raise
-        return None if answer is None or _is_blank(answer) else (_hashable(answer, fold=False),)
-    if is_chat(pred):
-        if pred.tool_calls and pred.finish_reason != "length":
-            return (tuple(sorted(_call(each["function"]) for each in pred.tool_calls)),)
-        outputs = {} if pred.answer is None else {"answer": pred.answer}
-    else:
-        outputs = {name: value for name, value in pred if name != "reasoning"} or vars(pred)
-    if all(map(_is_blank, outputs.values())):
+    ballot = _chat_ballot(pred) if is_chat(pred) else _outputs_ballot(pred)
+    if key is None:
+        return ballot
+    fields = ballot.fields if ballot else {}
+    read: set[str] = set()
+    # Only a prediction that holds a None can vote for "not present", so only that one is watched.
+    watch = type(pred) is Prediction and _holds_none(fields) and not is_chat(pred)
+    try:
+        answer = await invoke(key, _Watched(pred, read) if watch else pred)
+    except Exception as error:
+        note_source(error, "key")
+        raise
+    if answer is None:
+        if not _holds_none({name: fields.get(name, "") for name in read or fields}):
+            return None
+    elif is_missing(answer):
         return None
-    values = [_hashable(outputs[name], fold=True) for name in sorted(outputs)]
-    return (values[0] if len(values) == 1 else tuple(values),)
+    return Ballot(pred, likeness.exact(answer), fields, keyed=True)
 
 
-def _is_blank(value: Any) -> bool:
-    return isinstance(value, str) and not value.strip()
+def counted(ballots: Sequence[Ballot]) -> list[Ballot]:
+    """The ballots that have a say. With no tool call to oppose, a reply with no answer has none."""
+    if any(ballot.tools for ballot in ballots):
+        return list(ballots)
+    return [ballot for ballot in ballots if ballot.answer is not NO_ANSWER]
 
 
-def _call(function: Mapping[str, str]) -> tuple[str, str]:
-    with contextlib.suppress(ValueError):
-        return function["name"], json.dumps(json.loads(function["arguments"]), sort_keys=True)
-    return function["name"], function["arguments"]
+def stages(ballots: Sequence[Ballot]) -> Iterator[list[list[Ballot]]]:
+    """The sides in each stage of a vote, winner first. The caller may sort them in another way.
+
+    Tool calls have two stages ahead of the answers: whether to call anything, and which tools.
+    Each stage is among the winners of the one before.
+    """
+    if any(ballot.tools for ballot in ballots):
+        # Those that call nothing come first, so that a tie does not act.
+        sides = grouped(sorted(ballots, key=lambda b: bool(b.tools)), lambda b: bool(b.tools))
+        yield sides
+        sides = grouped(sides[0], lambda ballot: ballot.tools)
+        yield sides
+        ballots = counted(sides[0]) or sides[0]
+    yield grouped(ballots, lambda ballot: ballot.answer)
 
 
-def _hashable(value: Any, fold: bool) -> Hashable:
-    if isinstance(value, Prediction | pydantic.BaseModel):
-        value = dict(iter(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = dataclasses.asdict(value)
-    if isinstance(value, Mapping):
-        return frozenset((key, _hashable(item, fold)) for key, item in value.items())
-    if isinstance(value, list | tuple | Set):
-        return (frozenset if isinstance(value, Set) else tuple)(_hashable(v, fold) for v in value)
-    if fold and type(value) is str:
-        return _plain(value.strip())
-    return value if isinstance(value, Hashable) else repr(value)
+def contests(ballots: Sequence[Ballot], by_field: bool = False) -> set[tuple[int, int]]:
+    """The two highest counts in each choice that a vote has to make. It ends once all are made."""
+    ballots = counted(ballots)
+    if not ballots:
+        return {(0, 0)}
+    *earlier, answers = stages(ballots)
+    found = {top_two(map(len, sides)) for sides in earlier}
+    if by_field or answers[0][0].tools:
+        found.update(likeness.contests([ballot.fields for side in answers for ballot in side]))
+    else:
+        found.add(top_two(map(len, answers)))
+    return found
 
 
-def _plain(text: str) -> str:
-    while len(text) < _LONGEST_DECORATED:
-        found = _DECORATED.fullmatch(text)
-        if not found:
-            break
-        text = next(filter(None, found.groupdict().values())).strip()
-    number = read_number(text)
-    if number is None or re.match(r"0\d", text):  # with a zero in front it is a code, such as 007
-        return text.casefold()
-    digits = f"{number:f}"
-    return digits.rstrip("0").rstrip(".") if "." in digits else digits
+def winner(ballots: Sequence[Ballot], by_field: bool = False) -> Ballot:
+    """The ballot that wins a vote, among at least one that is `counted`.
+
+    By field, and among calls of the same tools, it is the one that agrees most with the others.
+    """
+    ballots = counted(ballots)
+    *_, answers = stages(ballots)
+    finalists = [ballot for side in answers for ballot in side]
+    if by_field or finalists[0].tools:
+        return most_typical(finalists, finalists)
+    leaders = [ballot for side in answers if len(side) == len(answers[0]) for ballot in side]
+    return most_typical(leaders, finalists)
+
+
+def most_typical(candidates: Sequence[Ballot], ballots: Sequence[Ballot]) -> Ballot:
+    """The candidate that agrees most with all the ballots, and then has the commonest spelling."""
+    # A key may count a prediction whose fields cannot be read, such as a broken tool call.
+    candidates = [ballot for ballot in candidates if ballot.fields] or candidates
+    first = candidates[0]
+    if first.keyed or any(ballot.answer != first.answer for ballot in candidates):
+        scores = dict(zip(ballots, likeness.agreement([b.fields for b in ballots]), strict=True))
+        first = max(candidates, key=scores.__getitem__)
+        candidates = [b for b in candidates if scores[b] == scores[first]]
+    equals = [ballot for ballot in candidates if ballot.answer == first.answer]
+    return equals[likeness.commonest_spelling([ballot.fields for ballot in equals])]
+
+
+def merged(ballots: Sequence[Ballot], outputs: Mapping[str, Field]) -> Prediction:
+    """The result of a vote by field: each field's winner, or else the closest real prediction.
+
+    Args:
+        ballots: The votes, of which at least one is `counted`.
+        outputs: The module's declared outputs, whose constraints the result must meet.
+    """
+    closest = winner(ballots, by_field=True)
+    if closest.tools or closest.answer is NO_ANSWER:
+        return closest.pred
+    voters = [b for b in ballots if not b.tools and b.answer is not NO_ANSWER]
+    # With the closest one first, the fields that tie are all taken from one attempt.
+    voters.sort(key=lambda ballot: ballot is not closest)
+    try:
+        fields = likeness.merge([ballot.fields for ballot in voters])
+        if repr(fields) == repr(closest.fields):
+            return closest.pred
+        if is_chat(closest.pred):
+            return _as_reply(fields, voters)
+        return _as_outputs(closest.pred, fields, outputs)
+    except ValueError:
+        return closest.pred
+
+
+def tally(ballots: Sequence[Ballot], first: Ballot) -> dict[Hashable, list[Ballot]]:
+    """The ballots for each answer by its label, starting with the winner's."""
+    sides = grouped(ballots, lambda ballot: ballot.answer)
+    sides.sort(key=lambda side: side[0].answer != first.answer)
+    return {side[0].label: side for side in sides}
+
+
+def field_confidence(
+    pred: Prediction, ballots: Sequence[Ballot], attempts: int, by_field: bool = False
+) -> dict[str, float]:
+    """For each of a result's fields, the share of the attempts that agree with it."""
+    own = _chat_ballot(pred) if is_chat(pred) else _outputs_ballot(pred)
+    if own is None:
+        return {}
+    if own.tools:
+        return {"tool_calls": likeness.support(own.fields, [b.fields for b in ballots]) / attempts}
+    if len(own.fields) == 1 and not by_field and not ballots[0].keyed:
+        # This is the usual vote, whose answers have been compared already.
+        agreeing = sum(ballot.answer == own.answer for ballot in ballots)
+        return dict.fromkeys(own.fields, agreeing / attempts)
+    counts = likeness.field_support(own.fields, [b.fields for b in ballots], by_field=by_field)
+    return {name: count / attempts for name, count in counts.items()}
+
+
+def _outputs_ballot(pred: Prediction) -> Ballot | None:
+    fields = _without_reasoning(vars(pred))
+    if all(value is not None and is_missing(value) for value in fields.values()):
+        return None
+    return Ballot(pred, canonical(_in_order(fields)), fields)
+
+
+def _chat_ballot(pred: Prediction) -> Ballot | None:
+    if pred.finish_reason == "length":
+        return None
+    if pred.tool_calls:
+        return _calls_ballot(pred)
+    if is_missing(pred.answer):
+        return None if is_missing(pred.text) else Ballot(pred, NO_ANSWER, {})
+    value = read_json(pred.answer) if isinstance(pred.answer, str) else None
+    if value is None:
+        value = pred.answer
+    if isinstance(value, dict) and value:
+        fields = _without_reasoning(value)
+        return Ballot(pred, canonical(fields), fields)
+    return Ballot(pred, canonical(value), {"answer": value})
+
+
+def _calls_ballot(pred: Prediction) -> Ballot | None:
+    calls = []
+    for call in pred.tool_calls:
+        arguments = read_json(call["function"]["arguments"].strip() or "{}")
+        if not isinstance(arguments, dict):  # A call that cannot be run gets no vote.
+            return None
+        calls.append((call["function"]["name"], arguments))
+    # The order of parallel calls means nothing.
+    calls.sort(key=lambda call: (call[0], json.dumps(call[1], sort_keys=True).casefold()))
+    fields = {f"{place} {name}": arguments for place, (name, arguments) in enumerate(calls)}
+    return Ballot(pred, canonical(fields), fields, tuple(name for name, _ in calls))
+
+
+def _without_reasoning(fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {name: value for name, value in fields.items() if name != "reasoning"} or fields
+
+
+def _in_order(fields: Mapping[str, Any]) -> Any:
+    """The one output's value, or all their values in the order of their names."""
+    values = [fields[name] for name in sorted(fields)]
+    return values[0] if len(values) == 1 else values
+
+
+def _holds_none(value: Any) -> bool:
+    return value is None or any(map(_holds_none, (fields_of(value) or {}).values()))
+
+
+class _Watched(Prediction):
+    """A prediction that notes which outputs a key reads.
+
+    A key's None may mean "not present" or "I cannot read this". It means the first only if the key
+    read an output that is None.
+    """
+
+    __slots__ = ("_read",)
+
+    def __init__(self, pred: Prediction, read: set[str]) -> None:
+        super().__init__(**vars(pred))
+        self._read = read
+        setattr(self, DETAILS, details(pred))
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in super().__getattribute__("__dict__"):
+            self._read.add(name)
+        return super().__getattribute__(name)
+
+    def __getitem__(self, name: str) -> Any:
+        self._read.add(name)
+        return super().__getitem__(name)
+
+
+def _as_outputs(base: Prediction, fields: dict[str, Any], outputs: Mapping[str, Field]) -> Any:
+    for name, declared in outputs.items():
+        # A single value came whole from some attempt, but a merged list may be too short.
+        if declared.annotation is not ... and isinstance(fields.get(name), list | set | dict):
+            declared.adapter.validate_python(fields[name], by_name=True)
+    pred = with_details(base)
+    for name in _without_reasoning(vars(base)).keys() - fields.keys():
+        del vars(pred)[name]
+    vars(pred).update(fields)
+    history = details(pred).history
+    if history:  # The next turn must see the answer that was returned.
+        turn = with_turn(Inputs({}, [], History()), vars(pred)) or history
+        pred = with_details(pred, history=History([*history[:-1], turn[-1]]))
+    return pred
+
+
+def _as_reply(fields: dict[str, Any], voters: Sequence[Ballot]) -> Prediction:
+    # We do not know the reply's schema, so an object must have the same keys as some real one.
+    same_keys = [b for b in voters if likeness.paths(b.fields) == likeness.paths(fields)]
+    if not same_keys:
+        raise ValueError("No reply has these keys.")
+    if likeness.paths(fields) == {("answer",)}:
+        for ballot in same_keys:
+            if repr(ballot.fields) == repr(fields):
+                return ballot.pred
+    base = same_keys[0].pred
+    written = read_json(base.answer) if isinstance(base.answer, str) else base.answer
+    if isinstance(written, dict):
+        value: Any = {**written, **fields}  # Its reasoning stays in its place.
+    else:
+        value = fields["answer"]
+    pred = with_details(base)
+    pred.text = show(value)
+    pred.answer = pred.text if isinstance(base.answer, str) else value
+    return pred

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from .._checks import accepts, number
@@ -26,10 +26,12 @@ class Score:
     Attributes:
         value: The reward.
         feedback: What to do better. `Refine` and `TreeSearch` show it to the next attempt.
+        checks: Whether each of a `Judge`'s checks was met, by its sentence.
     """
 
     value: float
     feedback: str | None = None
+    checks: Mapping[str, bool] = field(default_factory=dict, repr=False, compare=False)
 
 
 RewardFn: TypeAlias = Callable[[dict[str, Any], Out], float | Score | Awaitable[float | Score]]
@@ -110,25 +112,33 @@ def declared_inputs(args: Mapping[str, Any], module: Module | None = None) -> di
     return {name: args[column] for name, column in columns.items() if column}
 
 
+def own_score(result: Any) -> Any:
+    """A `Score` in place of any other object with a `score`, such as DSPy's metrics return."""
+    if isinstance(result, Mapping) and "score" in result:
+        return Score(result["score"], result.get("feedback"))
+    if hasattr(result, "score"):
+        return Score(result.score, getattr(result, "feedback", None))
+    return result
+
+
 async def score(
     reward_fn: RewardFn, inputs: Mapping[str, Any], pred: Prediction, name: str = "reward_fn"
 ) -> Score:
     with judging(inputs) as args:
-        result = await invoke(reward_fn, args, pred)
-    if isinstance(result, Prediction) and "score" in result:
-        result = Score(result.score, vars(result).get("feedback"))
+        result = own_score(await invoke(reward_fn, args, pred))
     if isinstance(result, Prediction):
         raise ConfigurationError(
             f"{name} returned a judge's whole prediction. Write `verdict = await judge(...)`, "
             "or `judge.sync(...)` in a plain function, and return a number made from its fields."
         )
-    value, feedback = (
-        (result.value, result.feedback) if isinstance(result, Score) else (result, None)
-    )
+    if not isinstance(result, Score):
+        result = Score(result)
+    value = result.value
     if not hasattr(value, "__float__") or math.isnan(value):
         error = Error(
             f"{name} returned {shorten(repr(value), 60)}. Return a number, a bool or mw.Score."
         )
         note_source(error, "reward")
         raise error
-    return Score(float(value), None if feedback is None else str(feedback))
+    feedback = None if result.feedback is None else str(result.feedback)
+    return Score(float(value), feedback, result.checks)

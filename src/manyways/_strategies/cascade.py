@@ -1,17 +1,16 @@
 """Cascade: cheap stages first, and a dearer one only if their answer is in doubt."""
 
 import logging
+import warnings
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
-from .._details import details
-from .._engine.reward import Score
+from .._details import details, with_details
+from .._engine.reward import Score, own_score
 from .._engine.strategy import Strategy
-from .._errors import (
-    BudgetExceeded,
-    ConfigurationError,
-)
+from .._errors import BudgetExceeded, ConfigurationError
 from .._prediction import Prediction
 from ..lowlevel import (
     ModuleDescription,
@@ -31,17 +30,21 @@ _log = logging.getLogger("manyways")
 class Cascade(Strategy[Out]):
     """Return the first stage's result that is accepted. The last stage always answers.
 
+    The result's `details.stage` is the index of the stage that gave it, counting from 0.
+
     Args:
         stages: Modules with the same inputs, from cheap to dear. One that fails is passed over,
             unless the fault is in its reward or key. One that has had a side effect is final.
-        accept: `accept(args, pred)` says whether to take a result. By default it must have passed
-            its threshold, or have won a vote with confidence 1. A `Score` must be 1.
+        accept: A number that a result's `details.confidence` must be above, or a function
+            `accept(args, pred)` that says whether to take it. A `Score` must be 1. By default a
+            result must have passed its threshold, or have a confidence of 1.
     """
 
     def __init__(
         self,
         stages: Sequence[ModuleLike[Out]],
-        accept: Callable[[dict[str, Any], Out], bool | Score | Awaitable[bool | Score]]
+        accept: float
+        | Callable[[dict[str, Any], Out], bool | Score | Awaitable[bool | Score]]
         | None = None,
     ) -> None:
         if not isinstance(stages, list | tuple) or not stages:
@@ -49,7 +52,11 @@ class Cascade(Strategy[Out]):
         self._stages = [as_module(stage, "A stage") for stage in stages]
         self._accept = accept
         super().__init__(self._stages[-1])
-        if accept is not None:
+        if isinstance(accept, Real) and not isinstance(accept, bool):
+            if not 0 <= float(accept) <= 1:
+                raise ConfigurationError(f"accept must be a confidence from 0 to 1; got {accept}.")
+            self._accept = float(accept)
+        elif accept is not None:
             check_function("accept", accept)
         if sum(_has_side_effects(describe(stage)) for stage in self._stages) > 1:
             raise ConfigurationError(
@@ -60,28 +67,31 @@ class Cascade(Strategy[Out]):
             if accept is None and not _may_be_sure(describe(stage)):
                 raise ConfigurationError(
                     f"Stage {number}, {stage!r}, could never be taken. Make it a Vote, give it a "
-                    "threshold, or pass accept=."
+                    "threshold, or pass accept=, such as accept=0.9 for a model with logprobs."
                 )
 
     async def forward(self, /, **inputs: Any) -> Prediction:
         doubted = None
         try:
-            for number, stage in enumerate(self._stages[:-1], 1):
+            for index, stage in enumerate(self._stages[:-1]):
                 try:
-                    doubted = await stage.acall(**inputs)
+                    pred = await stage.acall(**inputs)
                 except Exception as error:
                     if not is_recoverable(error):
                         raise
-                    _log.warning("Stage %d of a cascade failed: %s", number, type(error).__name__)
+                    kind = type(error).__name__
+                    _log.warning("Stage %d of a cascade failed: %s", index + 1, kind)
                     continue
+                doubted = with_details(pred, stage=index)
                 # A later stage knows nothing of what this one did, and might do it again.
                 if details(doubted).side_effects or await self._takes(inputs, doubted):
                     return doubted
-            return await self.module.acall(**inputs)
+            return with_details(await self.module.acall(**inputs), stage=len(self._stages) - 1)
         except BudgetExceeded:
             if doubted is None:
                 raise
-            return Prediction(**vars(doubted))  # a new one, which is marked as out of budget
+            # With no stop reason of its own, it is marked as out of budget.
+            return with_details(doubted, stop_reason=None)
 
     def __describe__(self) -> ModuleDescription:
         about = super().__describe__()
@@ -95,11 +105,19 @@ class Cascade(Strategy[Out]):
         return f"{type(self).__name__}({self._stages!r})"
 
     async def _takes(self, inputs: dict[str, Any], pred: Prediction) -> bool:
+        found = details(pred)
         if self._accept is None:
-            passed = details(pred).passed
-            return details(pred).confidence == 1 if passed is None else passed
+            return found.confidence == 1 if found.passed is None else found.passed
+        if not callable(self._accept):
+            if found.confidence is None:
+                warnings.warn(
+                    "A stage of a cascade gave no confidence, so its answer was not taken. Make it "
+                    "a Vote, or pass logprobs=True to a model that sends them.",
+                    stacklevel=2,
+                )
+            return found.confidence is not None and found.confidence > self._accept
         with judging(inputs) as args:
-            verdict = await invoke(self._accept, args, pred)
+            verdict = own_score(await invoke(self._accept, args, pred))
         if isinstance(verdict, Prediction):
             raise ConfigurationError("accept returned a whole prediction. Return True or False.")
         return verdict.value >= 1 if isinstance(verdict, Score) else bool(verdict)

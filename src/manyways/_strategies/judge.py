@@ -46,7 +46,8 @@ class Judge:
             for index, check in enumerate(self._criteria)
             if not verdicts[index].passes
         ]
-        return Score(1 - len(unmet) / len(self._criteria), "\n".join(unmet) or None)
+        checks = {check: verdicts[index].passes for index, check in enumerate(self._criteria)}
+        return Score(1 - len(unmet) / len(self._criteria), "\n".join(unmet) or None, checks)
 
     def __describe__(self) -> ModuleDescription:
         return ModuleDescription(

@@ -5,14 +5,18 @@ import functools
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
+from .._checks import one_of
 from .._details import Attempt
+from .._engine import answers
+from .._engine.answers import Ballot
 from .._engine.attempts import Attempts
 from .._errors import ConfigurationError, Error
 from .._prediction import Prediction
+from .._prompting.messages import is_chat
 from ..lowlevel import (
     DEFAULT_TEMPERATURE,
     Models,
@@ -23,13 +27,11 @@ from ..lowlevel import (
     Run,
     StopReason,
     Temperatures,
-    answer_of,
     check_function,
+    describe,
 )
 from .base import Repeating
 from .judge import Judge
-
-_Votes: TypeAlias = dict[Hashable, list[Attempt]]
 
 
 class Vote(Repeating[Out]):
@@ -38,13 +40,17 @@ class Vote(Repeating[Out]):
     Args:
         module: What each attempt runs.
         N: The most attempts.
-        key: `key(pred)` says what counts as the same answer. None and blank text are not votes.
+        by: "answer" returns the attempt whose whole answer is the most common. "field" builds the
+            result from each field's own winner, and goes on until every field is decided.
+        key: `key(pred)` says what counts as the same answer. Blank text is not a vote. Nor is
+            None, unless the key read an output that is None. An error in it ends the call.
         confidence: It stops once the leader is the true mode with this probability, or cannot be
             caught. With None and a reward, it makes all N.
         reward_fn: Weighs each vote by its score, which must not be negative. It is called only
-            if the answers differ.
-        schedule: "frugal" starts only the attempts that could settle the vote. "fast" starts all
-            that it may, and counts them as they finish.
+            if the answers differ. The counts, not the weights, decide when to stop.
+        schedule: "frugal" starts only the attempts that could settle the vote, and counts them in
+            the order in which they started. "fast" starts all that it may, and counts them as they
+            finish, which favours short answers.
         concurrency: The most attempts at the same time.
         temperature: As for `BestOfN`.
         lm: As for `BestOfN`.
@@ -55,6 +61,7 @@ class Vote(Repeating[Out]):
         module: ModuleLike[Out],
         N: int,
         *,
+        by: Literal["answer", "field"] = "answer",
         key: Callable[[Out], Any] | None = None,
         confidence: float | None = 0.95,
         reward_fn: RewardFn[Out] | None = None,
@@ -71,6 +78,12 @@ class Vote(Repeating[Out]):
             raise ConfigurationError(f"confidence must lie between 0.5 and 1; got {confidence!r}.")
         if schedule not in ("frugal", "fast"):
             raise ConfigurationError(f"schedule must be 'frugal' or 'fast'; got {schedule!r}.")
+        one_of("by", by, ("answer", "field"))
+        if by == "field" and (key or reward_fn):
+            raise ConfigurationError(
+                "key and reward_fn apply to whole answers, so they cannot go with by='field'."
+            )
+        self._by_field = by == "field"
         self._key = key
         self._confidence = confidence
         self._reward_fn = reward_fn
@@ -88,89 +101,118 @@ class Vote(Repeating[Out]):
         super().__init__(attempts)
 
     async def forward(self, /, **inputs: Any) -> Prediction:
-        votes: _Votes = {}
-        counted = ended = 0
+        voters: dict[Ballot, Attempt] = {}
+        completed = ended = 0
         async with self._attempts.start(inputs) as run:
-            run.needed = self._votes_to_go(votes, self.N)
+            run.needed = self._votes_to_go([], self.N)
             async for attempt in run:
-                for answer in await answer_of(attempt.prediction, self._key) or ():
-                    votes.setdefault(answer, []).append(attempt)
-                counted += 1
-                ended = attempt.index + 1 if self._frugal else counted + _failures(run)
-                run.needed = self._votes_to_go(votes, self.N - ended)
+                if ballot := await answers.ballot_of(attempt.prediction, self._key):
+                    voters[ballot] = attempt
+                completed += 1
+                ended = attempt.index + 1 if self._frugal else completed + _failures(run)
+                run.needed = self._votes_to_go(list(voters), self.N - ended)
                 if not run.needed:
                     break
             else:
-                ended = counted + _failures(run)
-            if not votes:
-                best = run.best()
-                return run.result(
-                    best, "budget" if run.out_of_budget else "exhausted", confidence=0.0
-                )
+                ended = completed + _failures(run)
+            ballots = answers.counted(list(voters))
+            if not ballots:
+                stop: StopReason = "budget" if run.out_of_budget else "exhausted"
+                return run.result(run.best(), stop, confidence=0.0, field_confidence=None)
         early = not run.needed and ended < self.N
-        agreed = early or not self._votes_to_go(votes, self.N)
-        weights = await self._weigh(run, votes, inputs)
-        ranking = sorted(votes, key=lambda each: (-weights.get(each, 0), -len(votes[each])))
-        if weights and not run.out_of_budget:
-            self._require_clear_winner(votes, ranking[0])
-        self._warn_if_all_differ(votes)
-        stop: StopReason = "agreement" if agreed else "exhausted"
-        return run.result(
-            max(votes[ranking[0]], key=lambda attempt: attempt.reward or 0),
-            "budget" if run.out_of_budget else stop,
-            tally={answer: len(votes[answer]) for answer in ranking},
-            weights={each: weights[each] for each in weights if not _unscored(votes[each])},
-            confidence=len(votes[ranking[0]]) / ended,
-        )
+        stop = "agreement" if early or not self._votes_to_go(ballots, self.N) else "exhausted"
+
+        weights = await self._weigh(run, {ballot: voters[ballot] for ballot in ballots}, inputs)
+        if weights:
+            winner = self._heaviest(run, voters, weights)
+        else:
+            winner = answers.winner(ballots, self._by_field)
+        tally = answers.tally(ballots, winner)
+        found: dict[str, Any] = {
+            "tally": {label: len(side) for label, side in tally.items()},
+            "weights": {
+                label: sum(weights[ballot] for ballot in side)
+                for label, side in tally.items()
+                if weights and all(voters[ballot].reward is not None for ballot in side)
+            },
+            "confidence": sum(ballot.answer == winner.answer for ballot in ballots) / ended,
+        }
+        pred = winner.pred
+        if self._by_field:
+            pred = answers.merged(ballots, describe(self.module).outputs)
+        found["field_confidence"] = answers.field_confidence(pred, ballots, ended, self._by_field)
+        if self._by_field:
+            found["confidence"] = min(found["field_confidence"].values(), default=0.0)
+        elif self._key is None and len(tally) == len(ballots) > 2:
+            _warn_if_fields_split_it(winner)
+        if run.out_of_budget:
+            stop = "budget"
+        return run.result(voters[winner] if pred is winner.pred else pred, stop, **found)
 
     def __describe__(self) -> ModuleDescription:
         about = super().__describe__()
         own: dict[str, Any] = {"key": self._key, "confidence": self._confidence}
+        # A default is left out, so that saved work from before a setting existed still matches.
         if self._reward_fn is not None or not self._frugal:
             own.update(reward_fn=self._reward_fn, frugal=self._frugal)
+        if self._by_field:
+            own["by"] = "field"
         return dataclasses.replace(about, settings={**about.settings, **own})
 
+    def __repr__(self) -> str:
+        whole = super().__repr__()
+        return f"{whole[:-1]}, by='field')" if self._by_field else whole
+
+    def _votes_to_go(self, ballots: Sequence[Ballot], left: int) -> int:
+        weighted = self._reward_fn is not None
+        return max(
+            votes_to_go(leader, second, left, self._confidence, weighted)
+            for leader, second in answers.contests(ballots, self._by_field)
+        )
+
     async def _weigh(
-        self, run: Run, votes: _Votes, inputs: Mapping[str, Any]
-    ) -> dict[Hashable, float]:
-        if self._reward_fn is None or len(votes) == 1:
+        self, run: Run, voters: Mapping[Ballot, Attempt], inputs: Mapping[str, Any]
+    ) -> dict[Ballot, float]:
+        """Each ballot's weight, or nothing if there is no reward or no dispute."""
+        if self._reward_fn is None or len({ballot.answer for ballot in voters}) == 1:
             return {}
-        voters = [attempt for group in votes.values() for attempt in group]
-        await run.score(voters, self._reward_fn, inputs)
-        if (lowest := min(attempt.reward or 0 for attempt in voters)) < 0:
+        await run.score(list(voters.values()), self._reward_fn, inputs)
+        known = [attempt.reward for attempt in voters.values() if attempt.reward is not None]
+        if min(known, default=0) < 0:
             raise ConfigurationError(
-                f"A vote's weight cannot be negative, and reward_fn returned {lowest:g}. "
+                f"A vote's weight cannot be negative, and reward_fn returned {min(known):g}. "
                 "Pass such scores through a sigmoid."
             )
         # Where the budget left votes unscored, the best guess is that they weigh what others do.
-        known = [attempt.reward for attempt in voters if attempt.reward is not None]
         guess = sum(known) / len(known) if known and run.out_of_budget else 0.0
         return {
-            answer: sum(guess if each.reward is None else each.reward for each in group)
-            for answer, group in votes.items()
+            ballot: guess if attempt.reward is None else attempt.reward
+            for ballot, attempt in voters.items()
         }
 
-    def _require_clear_winner(self, votes: _Votes, winner: Hashable) -> None:
+    def _heaviest(
+        self, run: Run, voters: Mapping[Ballot, Attempt], weights: Mapping[Ballot, float]
+    ) -> Ballot:
+        """The best ballot for the answer that weighs the most. A tie goes to the larger count."""
+        ballots = list(weights)
+        for sides in answers.stages(ballots):
+            sides.sort(key=lambda side: sum(weights[ballot] for ballot in side), reverse=True)
+            if not run.out_of_budget:
+                self._require_clear_winner([[voters[each] for each in side] for side in sides])
+        highest = max(voters[ballot].reward or 0 for ballot in sides[0])
+        best = [ballot for ballot in sides[0] if (voters[ballot].reward or 0) == highest]
+        return answers.most_typical(best, ballots)
+
+    def _require_clear_winner(self, sides: Sequence[Sequence[Attempt]]) -> None:
         """Raise the reward's error if the scores that are missing could have changed the winner."""
         assert self._reward_fn is not None
         most = 1.0 if isinstance(inspect.unwrap(self._reward_fn), Judge) else math.inf
-        lead = sum(attempt.reward or 0.0 for attempt in votes[winner])
-        for answer, group in votes.items():
-            highest = sum(most if each.reward is None else each.reward for each in group)
-            if answer != winner and _unscored(group) and highest >= lead:
-                raise _unscored(group)[0].error or Error("A vote could not be scored.")
-
-    def _warn_if_all_differ(self, votes: _Votes) -> None:
-        has_several_outputs = all(isinstance(answer, tuple) for answer in votes)
-        if self._key is None and has_several_outputs and len(votes) > 2 and _top_two(votes)[0] == 1:
-            warnings.warn(
-                "No two attempts agreed, since the vote compares all of their outputs. "
-                "Pass key=, such as key=lambda pred: pred.answer.",
-                stacklevel=2,
-            )
-
-    def _votes_to_go(self, votes: _Votes, left: int) -> int:
-        return votes_to_go(*_top_two(votes), left, self._confidence, self._reward_fn is not None)
+        lead = sum(attempt.reward or 0.0 for attempt in sides[0])
+        for side in sides[1:]:
+            unscored = [attempt for attempt in side if attempt.reward is None]
+            highest = sum(most if each.reward is None else each.reward for each in side)
+            if unscored and highest >= lead:
+                raise unscored[0].error or Error("A vote could not be scored.")
 
 
 def votes_to_go(
@@ -199,13 +241,13 @@ def _chance_of_leading(leader: int, second: int) -> float:
     return 1 - doubt
 
 
-def _top_two(votes: _Votes) -> tuple[int, int]:
-    leader, second, *_ = *sorted(map(len, votes.values()), reverse=True), 0, 0
-    return leader, second
-
-
-def _unscored(attempts: list[Attempt]) -> list[Attempt]:
-    return [attempt for attempt in attempts if attempt.reward is None]
+def _warn_if_fields_split_it(winner: Ballot) -> None:
+    if len(winner.fields) > 1 and not is_chat(winner.pred):
+        warnings.warn(
+            "No two attempts agreed, since the vote compares all of their outputs. "
+            "Pass by='field', or key=, such as key=lambda pred: pred.answer.",
+            stacklevel=2,
+        )
 
 
 def _failures(run: Run) -> int:
