@@ -241,7 +241,7 @@ def _item_events(item: Json, split: Split) -> Iterator[tuple[str, Json]]:
         (part,) = item["content"]
         key = "refusal" if "refusal" in part else "text"
         yield "output_item.added", {"item": {**begun, "content": []}}
-        yield "content_part.added", {"content_index": 0, "part": {**part, key: ""}}
+        yield "content_part.added", {"content_index": 0, "part": {**part, key: "", "logprobs": []}}
         yield from text_events(part["type"], key, part[key], content_index=0, logprobs=[])
         yield "content_part.done", {"content_index": 0, "part": part}
     yield "output_item.done", {"item": item}

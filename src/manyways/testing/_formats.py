@@ -37,7 +37,8 @@ def _chat_events(body: Json) -> Iterator[Json | None]:
         for piece in _pieces(call["function"]["arguments"]):
             deltas.append({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})
     yield from (head | {"choices": [{"index": 0, "delta": delta}]} for delta in deltas)
-    yield head | {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]}
+    ending = {name: value for name, value in choice.items() if name != "message"}
+    yield head | {"choices": [{**ending, "delta": {}}]}
     yield head | {"choices": [], "usage": body["usage"]}
     yield None
 
@@ -100,7 +101,12 @@ FORMATS: dict[str, tuple[Callable[[Json, Tokens, bool], Json], Callable[[Json], 
     "responses": (response, partial(response_events, split=_pieces)),
     "anthropic": (_anthropic, _anthropic_events),
 }
-ROUTES = {"/chat/completions": "chat", "/responses": "responses", "/messages": "anthropic"}
+ROUTES = {
+    "/chat/completions": "chat",
+    "/responses": "responses",
+    "/messages": "anthropic",
+    "/decisions": "decisions",
+}
 
 
 def api_at(path: str) -> str | None:

@@ -10,8 +10,9 @@ from .._errors import ConfigurationError
 from .._jsonable import jsonable
 from .._models.params import output_cap
 from .._protocols import Json, Tokens
+from ._confidence import add_logprobs, decision
 from ._formats import FORMATS
-from ._script import FAULTS, Fault, Request, ToolCall
+from ._script import FAULTS, Confident, Fault, Request, ToolCall
 
 
 @dataclass
@@ -33,27 +34,37 @@ def as_json(data: Any, status: int = 200) -> Rendered:
 
 def render(reply: Any, request: Request, count: Callable[[int], Tokens] | None = None) -> Rendered:
     """`count` gives the request's tokens from its reply's, where the server has a prompt cache."""
+    scripted = reply if isinstance(reply, Confident) else Confident(reply)
+    reply = scripted.reply
     if isinstance(reply, Exception):
         raise reply
     if isinstance(reply, Fault):
         return _render_fault(reply)
+    if request.api == "decisions":
+        tokens = _tokens(request, 0, count)
+        return as_json(decision(scripted, request, tokens))
     message = _message(reply, request)
     limit = output_cap(request.body)
     cut = limit and _cut(message, limit)
     written = count_tokens(message)
-    written = min(written, limit or written)
-    tokens = (
-        count(written)
-        if count
-        else Tokens(prompt=count_tokens(request.messages), completion=written)
-    )
-    request.tokens = tokens.prompt + tokens.completion
+    tokens = _tokens(request, min(written, limit or written), count)
     whole, as_events = FORMATS[request.api]
     body = {"id": f"reply-{request.index}", "model": request.body.get("model")}
     body |= whole(cut or message, tokens, bool(cut))
+    if not cut:
+        add_logprobs(body, scripted, request)
     if not request.body.get("stream"):
         return as_json(body)
     return Rendered(200, _content("text/event-stream"), list(map(_event, as_events(body))))
+
+
+def _tokens(request: Request, written: int, count: Callable[[int], Tokens] | None) -> Tokens:
+    if count:
+        tokens = count(written)
+    else:
+        tokens = Tokens(prompt=count_tokens(request.messages), completion=written)
+    request.tokens = tokens.prompt + tokens.completion
+    return tokens
 
 
 def _event(event: Json | None) -> bytes:
