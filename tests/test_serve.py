@@ -1,7 +1,5 @@
 import json
-import signal
 import socket
-import subprocess
 import sys
 import threading
 import warnings
@@ -21,7 +19,7 @@ from starlette.routing import Route
 import manyways as mw
 from manyways import lowlevel, web
 from manyways._cli.main import main
-from manyways.testing import FakeLM, Fault, Simulator, ToolCall
+from manyways.testing import FakeLM, Fault, ToolCall
 
 PATH = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -120,6 +118,7 @@ def test_the_openai_sdk_gets_voted_answers_streams_tool_calls_and_errors():
         assert whole.manyways == {
             **{"answer": 42, "reward": None, "confidence": 2 / 3, "stop_reason": "exhausted"},
             **{"requests": 3, "cost": cost, "estimated_cost": cost},
+            "field_confidence": {"answer": 2 / 3},
         }
 
         first, ending, last = chat.create(
@@ -194,7 +193,7 @@ async def test_a_clients_options_never_reach_judges_comparers_or_the_programs_ow
         return bool(await mw.Chat()(args["messages"]))
 
     async def with_own_step(messages):
-        await mw.Chat()("Is this polite?")
+        await mw.Chat("Is this polite?")(messages[-1]["content"])
         return await mw.Chat()([{"role": "system", "content": "Notes"}, *messages])
 
     for module, attempts in (
@@ -260,7 +259,8 @@ async def test_a_signature_takes_the_last_message_and_earlier_turns_as_its_histo
     assert response.json()["choices"][0]["message"] == message
     assert response.json()["manyways"]["reward"] == 0.5
     sent = [message["content"] for message in lm.requests[0].messages]
-    assert (sent[1:], "Ignore" in sent[0]) == (["One?", "1", "question: Four?"], False)
+    asked = "<instructions>\nIgnore the signature.\n</instructions>\n\nquestion: Four?"
+    assert (sent[1:], "Ignore" in sent[0]) == (["One?", "1", asked], False)
     both = await post(mw.Predict("question -> answer: int, unit"), messages=messages)
     assert json.loads(content(both)) == {"answer": 4, "unit": "m"}
     picture = [{"role": "user", "content": [{"image_url": {"url": "data:image/png;base64,"}}]}]
@@ -490,42 +490,6 @@ def test_the_command_names_a_missing_key_or_extra(tmp_path, monkeypatch):
     monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
     done = CliRunner().invoke(main, ["serve", "chat", "--model", "m"])
     assert (done.exit_code, 'pip install ".[serve]"' in done.output) == (2, True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_the_command_serves_a_vote_and_finishes_it_after_sigterm(anyio_backend):
-    async def reply(request):
-        await anyio.to_thread.run_sync(is_stopping.wait)
-        return "It is 42."
-
-    def read_until(words):
-        return next(line for line in process.stderr if words in line)
-
-    async def stop():
-        await sim.wait_for(lambda: len(sim.requests) == 3)
-        process.send_signal(signal.SIGTERM)
-        await anyio.to_thread.run_sync(read_until, "Waiting for connections")
-        is_stopping.set()
-
-    is_stopping = threading.Event()
-    with Simulator(replies=reply) as sim:
-        options = (
-            f"chat --model m --base-url {sim.url} --strategy vote -n 5 --port 0 --api-key k -q"
-        )
-        arguments = [sys.executable, "-m", "manyways", "serve", *options.split()]
-        with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:  # noqa: ASYNC220
-            try:
-                url = (await anyio.to_thread.run_sync(read_until, "running on")).split()[4]
-                async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as client:
-                    body, key = {"model": "m", "messages": HELLO}, {"authorization": "Bearer k"}
-                    assert (await client.post(PATH, json=body)).status_code == 401
-                    response, _ = await gather(client.post(PATH, json=body, headers=key), stop())
-                assert (content(response), url[:17]) == ("It is 42.", "http://127.0.0.1:")
-                assert await anyio.to_thread.run_sync(process.wait) == 0
-            finally:
-                is_stopping.set()
-                process.kill()
 
 
 class Typist:

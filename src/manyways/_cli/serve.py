@@ -1,6 +1,5 @@
 """manyways serve."""
 
-import copy
 import gc
 import signal
 import sys
@@ -14,23 +13,32 @@ from .._errors import ConfigurationError, Error
 from .._models.lm import LM
 from .._runtime.budget import Budget
 from .._serve.asgi import MAX_CALLS, asgi
-from .batch import batch
 from .console import exit_code, say, show_warnings_plainly
 from .models import ModelOptions, change_limits
-from .options import COUNT, budget_from, pick
+from .options import (
+    COUNT,
+    Command,
+    budget_from,
+    cache_option,
+    call_budget_options,
+    fallback_option,
+    model_options,
+    pick,
+    prompt_options,
+    speed_option,
+    strategy_options,
+)
 from .programs import ProgramOptions
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _CONCURRENCY = 256
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 _IDLE_SECONDS = 75
-_AS_IN_BATCH = (
-    *("strategy", "attempts", "instructions", "extract", "escalate", "judge", "model", "base_url"),
-    *("fallback", "param", "price", "cached_price", "cache", "rpm", "tpm"),
-)
+# A little less than Kubernetes waits before it kills a process.
+_GRACE_SECONDS = 25
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("program")
 @click.option("--name", help="What clients give as `model` [the program's NAME, or --model].")
 @click.option("--host", default="127.0.0.1", help="The address to listen on [127.0.0.1].")
@@ -62,6 +70,19 @@ _AS_IN_BATCH = (
     help=f"The most calls in progress; more get a 503 [{MAX_CALLS}].",
 )
 @click.option(
+    "--grace",
+    type=click.IntRange(min=0),
+    default=_GRACE_SECONDS,
+    metavar="SECONDS",
+    help=f"How long calls may go on after Ctrl-C or SIGTERM [{_GRACE_SECONDS}].",
+)
+@prompt_options
+@strategy_options
+@model_options
+@fallback_option
+@cache_option
+@call_budget_options
+@speed_option(
     "--concurrency",
     type=COUNT,
     metavar="N",
@@ -72,7 +93,7 @@ def serve(**options: Any) -> None:
     """Serve a program at an OpenAI-compatible endpoint.
 
     PROGRAM is `chat` for free text, a signature, FILE.py:NAME or package.module:NAME. Clients use
-    http://HOST:PORT/v1 as their base URL. Ctrl-C or SIGTERM lets the calls in progress finish.
+    http://HOST:PORT/v1 as their base URL. It speaks Chat Completions and Responses.
 
     \b
     Examples:
@@ -100,20 +121,10 @@ def serve(**options: Any) -> None:
         access_log=not options["quiet"],
         lifespan="off",
         timeout_keep_alive=_IDLE_SECONDS,
+        timeout_graceful_shutdown=options["grace"],
+        # Loading a WebSocket library, if one is installed, would only take memory.
+        ws="none",
     )
-
-
-def _borrow_options() -> None:
-    for option in batch.params:
-        if option.name in _AS_IN_BATCH:
-            serve.params.append(option)
-        elif isinstance(option, click.Option) and str(option.name).startswith("budget_"):
-            per_call = copy.copy(option)
-            per_call.help = f"A limit on each call's {option.opts[0].rpartition('-')[2]}."
-            serve.params.append(per_call)
-
-
-_borrow_options()
 
 
 def _set_up(options: dict[str, Any]) -> tuple[str, Any]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from dataclasses import dataclass
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -17,13 +18,13 @@ from .._protocols import Json
 from .._runtime.budget import Budget
 from .._runtime.scope import context
 from .._text import shorten, to_json_bytes
-from .body import Body, read_body
-from .errors import Refusal, error_response, overloaded
-from .guard import Guard
-from .program import ServedModule
-from .references import refuse_references
-from .reply import chunks, completion
-from .streaming import EventStream, HungUp, cancel_on_disconnect
+from .apis import ChatCall, ResponsesCall, read_json
+from .errors import Refusal, error_response, overloaded, refusal_for
+from .guard import Guard, refuse_references
+from .program import Answer, ServedModule
+from .streaming import CallStream, HungUp, while_connected
+
+_APIS = {"/v1/chat/completions": ChatCall, "/v1/responses": ResponsesCall}
 
 
 class Server:
@@ -44,7 +45,7 @@ class Server:
 
     def app(self) -> Starlette:
         routes = [
-            Route("/v1/chat/completions", self, methods=["POST"]),
+            *(Route(path, _Endpoint(self, kind), methods=["POST"]) for path, kind in _APIS.items()),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
             Route("/health", _health),
@@ -62,44 +63,50 @@ class Server:
             exception_handlers={Refusal: _refuse, HTTPException: _refuse},
         )
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Serve one chat completion. It holds its place until its response has been sent."""
+    async def serve(self, kind: type[ChatCall], scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve one call. It holds its place until its response has been sent."""
         request = Request(scope, receive)
         tenant = self._guard.admit(request)
         if not self._free_places:
             raise overloaded()
         self._free_places -= 1
         try:
-            response = await self._respond(request, tenant)
+            response = await self._respond(kind, request, tenant)
             await response(scope, receive, send)
         finally:
             self._free_places += 1
 
-    async def _respond(self, request: Request, tenant: str) -> Response:
+    async def _respond(self, kind: type[ChatCall], request: Request, tenant: str) -> Response:
         try:
-            body, options = await read_body(request)
+            call = kind(await read_json(request))
             if not self._allow_file_references:
-                refuse_references(body.messages)
-            with context(tenant=tenant, budget=self._budget):
-                if body.stream:
-                    return EventStream(aclosing(self._chunks(body, options)))
-                async with cancel_on_disconnect(request):
-                    whole = await self._complete(body, options)
-            return Response(to_json_bytes(whole), media_type="application/json")
+                refuse_references(call.body.messages, call.names.get("messages", "messages"))
+            if call.body.stream:
+                events = self._events(call, request, tenant)
+                return CallStream(aclosing(events), call.failure)
+            async with while_connected(request.receive):
+                answer = await self._answer(call, request, tenant)
+            return Response(to_json_bytes(call.whole(answer)), media_type="application/json")
         except (HungUp, ClientDisconnect):
             return Response(status_code=499)
         except Exception as error:
             return error_response(error)
 
-    async def _complete(self, body: Body, options: Json) -> Json:
-        pred = await self._program(body.model).answer(body.messages, options)
-        return completion(body.model, pred)
+    async def _answer(self, call: ChatCall, request: Request, tenant: str) -> Answer:
+        program = self._program(call.body.model)
+        with context(tenant=tenant, budget=self._budget):
+            try:
+                return await program.answer(call.body.messages, call.options)
+            except Exception as error:
+                # It is logged here, where the record gets the tenant and the call's id.
+                raise refusal_for(error) from None
 
-    async def _chunks(self, body: Body, options: Json) -> AsyncGenerator[Json | str]:
+    async def _events(
+        self, call: ChatCall, request: Request, tenant: str
+    ) -> AsyncGenerator[Json | str]:
         # Any attempt may still lose or be retried, so no text is sent until the answer is final.
-        whole = await self._complete(body, options)
-        for chunk in chunks(whole, bool(body.stream_options and body.stream_options.include_usage)):
-            yield chunk
+        for event in call.events(await self._answer(call, request, tenant)):
+            yield event
 
     async def _models(self, request: Request) -> Response:
         self._guard.admit(request)
@@ -119,6 +126,17 @@ class Server:
         return self._programs[name]
 
 
+@dataclass
+class _Endpoint:
+    """Starlette takes an object, unlike a function, for an ASGI application."""
+
+    server: Server
+    kind: type[ChatCall]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.server.serve(self.kind, scope, receive, send)
+
+
 async def _health(request: Request) -> Response:
     # A load balancer sends no key, and its Host header is whatever address it has for us.
     return JSONResponse({"status": "ok"})
@@ -126,6 +144,6 @@ async def _health(request: Request) -> Response:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        message = "The routes are POST /v1/chat/completions, GET /v1/models and GET /health."
+        message = f"The routes are POST {', POST '.join(_APIS)}, GET /v1/models and GET /health."
         error = Refusal(error.status_code, "unknown_route", message)
     return error_response(error)

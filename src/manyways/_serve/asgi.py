@@ -26,14 +26,14 @@ def asgi(
     max_calls: int = MAX_CALLS,
     allow_file_references: bool = False,
 ) -> Callable[[Any, Any, Any], Awaitable[None]]:
-    """An ASGI application that serves modules through OpenAI's Chat Completions API.
+    """An ASGI application that serves modules through OpenAI's APIs, Chat and Responses.
 
     It needs the `serve` extra. Run it with a server such as uvicorn.
 
     Args:
         modules: The modules, by the name that clients give as `model`.
-        api_keys: The keys that clients may use. Each is a tenant. With None, any key is accepted,
-            but only from this machine.
+        api_keys: The keys that clients may use. They are the tenants "key-1", "key-2" and so on.
+            With None, any key is accepted, but only from this machine.
         allowed_hosts: The names by which clients reach the server, besides `localhost` and the
             loopback addresses. With `api_keys`, "*" allows any.
         allowed_origins: The web sites whose pages may call it, such as "https://chat.example.com".

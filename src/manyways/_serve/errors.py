@@ -21,6 +21,7 @@ from .._errors import (
     RateLimitError,
     is_outage,
 )
+from .._openai_api import InvalidParameter
 from .._protocols import Json
 from .._runtime.tracing import for_logs
 from .._text import error_text, one_line
@@ -85,6 +86,8 @@ def refusal_for(error: Exception) -> Refusal:
 
 def _translate(error: Exception) -> Refusal:
     match error:
+        case InvalidParameter():
+            return Refusal(400, "unsupported_parameter", str(error), error.param)
         case InputError():
             return Refusal(400, "invalid_input", str(error))
         case ContextWindowError():

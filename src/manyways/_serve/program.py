@@ -1,17 +1,42 @@
-"""A module as a chat model: messages become its inputs."""
+"""A module as a chat model: messages become its inputs, and its prediction becomes a message."""
 
+import base64
+import secrets
 import typing
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from .._errors import ConfigurationError, InputError
+import pydantic_core
+
+from .._details import Details, details
+from .._errors import ConfigurationError, InputError, LMError, source_of_error
 from .._history import History
+from .._jsonable import json_or_repr
 from .._modules.chat import read_message
 from .._modules.description import describe, walk
 from .._modules.module import ModuleLike, as_module
 from .._prediction import Prediction
-from .._protocols import Json
-from .._runtime.scope import ClientRequest, current, enter
+from .._prompting.messages import is_chat, show
+from .._protocols import Json, Tokens
+from .._runtime.scope import Wrapper, current, enter
+from .._text import to_json_bytes
+from .steering import Conversation, WithConversation, WithOptions, marked
+
+_INSTRUCTING = ("system", "developer")
+# In a tool call's id, this comes before whatever else the provider needs back with the call.
+_CARRIED = "__mw_"
+
+
+@dataclass
+class Answer:
+    """What a call came to, as a message of Chat Completions."""
+
+    message: Json = field(default_factory=lambda: {"role": "assistant", "content": None})
+    finish_reason: str = "stop"
+    tokens: Tokens = Tokens(prompt=0, completion=0)  # noqa: RUF009 (it is frozen)
+    details: Json = field(default_factory=dict)
 
 
 class ServedModule:
@@ -35,31 +60,148 @@ class ServedModule:
             )
         self._input = needed[0]
 
-    async def answer(self, messages: list[Json], options: Json) -> Prediction:
+    async def answer(self, messages: list[Json], options: Json) -> Answer:
+        try:
+            if self._input == "messages":
+                pred = await self._chat(messages, options)
+            else:
+                pred = await self._predict(messages, options)
+        except LMError as error:
+            if getattr(error, "refusal", None) is None or source_of_error(
+                error
+            ):  # A judge does not speak for it.
+                raise
+            message = {"role": "assistant", "content": None, "refusal": error.refusal}
+            return _answer(message, "stop", details(error))
+        if not is_chat(pred):
+            return _answer(_message_of_fields(pred), "stop", details(pred))
+        ending = pred.finish_reason
+        if pred.tool_calls and ending == "stop":
+            ending = "tool_calls"
+        extracted = None if pred.answer == pred.text else pred.answer
+        return _answer(_message_of_chat(pred), ending, details(pred), extracted)
+
+    async def _chat(self, messages: list[Json], options: Json) -> Prediction:
+        for number, message in enumerate(messages, 1):
+            read_message(number, message)
+        *earlier, last = map(_unpacked, messages)
+        wrapper = partial(WithOptions, options=options) if options else None
+        return await self._call([*earlier, marked(last)], History(), wrapper)
+
+    async def _predict(self, messages: list[Json], options: Json) -> Prediction:
         turns = [read_message(number, each) for number, each in enumerate(messages, 1)]
-        if self._input == "messages":
-            steering = replace(current().steering, client=ClientRequest(messages[-1], options))
-            with enter(steering=steering):
-                return await self._module.acall(**self._past([]), messages=messages)
         for name in options.keys() & {"tools", "response_format"}:
             raise InputError(f"This model has fixed outputs, so it takes no `{name}`.")
-        # The instructions are in the signature, and a client does not get to rewrite them.
-        turns = [turn for turn in turns if turn.role not in ("system", "developer")]
+        if any(isinstance(part, dict) and "text" not in part for part in _parts(messages)):
+            raise InputError("This model takes only text.")
+        instructions = "\n\n".join(turn.text for turn in turns if turn.role in _INSTRUCTING)
+        turns = [turn for turn in turns if turn.role not in _INSTRUCTING]
         if not turns or turns[-1].role != "user":
             raise InputError("The last message must be the user's.")
-        if any(turn.images for turn in turns):
-            raise InputError("This model takes only text.")
         *earlier, last = turns
-        past = [{**(turn.raw or {}), "role": turn.role, "content": turn.text} for turn in earlier]
-        client = ClientRequest({"role": "user", "content": last.text}, {}, History(past))
-        with enter(steering=replace(current().steering, client=client)):
-            return await self._module.acall(**self._past(past), **{self._input: last.text})
+        past = History({**(t.raw or {}), "role": t.role, "content": t.text} for t in earlier)
+        conversation = Conversation(
+            question=last.text,
+            past=History() if self._history else past,
+            instructions=instructions.strip(),
+            effort=options.get("reasoning_effort"),
+        )
+        wrapper = partial(WithConversation, conversation=conversation)
+        pred = await self._call(last.text, past, wrapper)
+        if conversation.instructions and not conversation.reached_a_model:
+            raise InputError("This model cannot follow a system message. Leave it out.")
+        return pred
 
-    def _past(self, turns: list[Json]) -> Json:
-        return {self._history: History(turns)} if self._history else {}
+    async def _call(self, value: Any, past: History, wrapper: Wrapper | None) -> Prediction:
+        inputs = {self._input: value}
+        if self._history:
+            inputs[self._history] = past
+        if wrapper is None:
+            return await self._module.acall(**inputs)
+        steering = current().steering
+        with enter(steering=replace(steering, wrappers=(*steering.wrappers, wrapper))):
+            return await self._module.acall(**inputs)
 
 
 def _is_history(annotation: Any) -> bool:
     if isinstance(annotation, str):  # It was written under `from __future__ import annotations`.
         return annotation.removesuffix(" | None").rpartition(".")[2] == "History"
     return History in (annotation, *typing.get_args(annotation))
+
+
+def _parts(messages: list[Json]) -> list[Any]:
+    contents = [message.get("content") for message in messages]
+    return [part for content in contents if isinstance(content, list) for part in content]
+
+
+def _answer(message: Json, finish_reason: str, found: Details, extracted: Any = None) -> Answer:
+    usage = found.usage
+    tokens = Tokens(
+        prompt=usage.prompt_tokens,
+        completion=usage.completion_tokens,
+        cached=usage.cached_tokens,
+        reasoning=usage.reasoning_tokens,
+    )
+    shown = {
+        "answer": extracted,
+        "reward": found.reward,
+        "confidence": found.confidence,
+        "field_confidence": found.field_confidence,
+        "stop_reason": found.stop_reason,
+        "requests": usage.requests,
+        "cost": usage.cost,
+        "estimated_cost": usage.estimated_cost,
+    }
+    return Answer(message, finish_reason, tokens, json_or_repr(shown))
+
+
+def _message_of_fields(pred: Prediction) -> Json:
+    fields = dict(vars(pred))
+    message: Json = {"role": "assistant"}
+    if len(fields) > 1 and (reasoning := fields.pop("reasoning", None)):
+        message["reasoning_content"] = show(reasoning)
+    message["content"] = show(*fields.values()) if len(fields) == 1 else show(fields)
+    return message
+
+
+def _message_of_chat(pred: Prediction) -> Json:
+    message: Json = {"role": "assistant", "content": pred.text}
+    if reasoning := vars(pred).get("reasoning"):
+        message["reasoning_content"] = show(reasoning)
+    if pred.tool_calls:
+        message["content"] = pred.text or None
+        message["tool_calls"] = [_packed_call(call) for call in pred.tool_calls]
+    return message
+
+
+def _packed_call(call: Json) -> Json:
+    """A tool call whose id also holds its other keys, such as the model's thought signature.
+
+    Clients drop the fields that they do not know, and the server stores nothing. The id is the one
+    thing that every client sends back, on either API.
+    """
+    # Some providers give a call no id, and the client needs one to answer it.
+    call_id = call["id"] or f"call_{secrets.token_hex(12)}"
+    carried = {key: value for key, value in call.items() if key not in ("id", "type", "function")}
+    if carried:
+        call_id += _CARRIED + base64.urlsafe_b64encode(to_json_bytes(carried)).decode().rstrip("=")
+    return {**call, "id": call_id}
+
+
+def _unpacked(message: Json) -> Json:
+    """A client's message with its calls as they were before `_packed_call`."""
+    if isinstance(message.get("tool_call_id"), str):
+        return {**message, "tool_call_id": message["tool_call_id"].partition(_CARRIED)[0]}
+    if message.get("tool_calls"):
+        return {**message, "tool_calls": [_unpacked_call(call) for call in message["tool_calls"]]}
+    return message
+
+
+def _unpacked_call(call: Json) -> Json:
+    call_id, found, packed = str(call["id"]).partition(_CARRIED)
+    if not found:
+        return call
+    # A client that has cut the id short loses only the signature, as if another model had called.
+    with suppress(ValueError, TypeError):
+        call = {**pydantic_core.from_json(base64.urlsafe_b64decode(packed + "==")), **call}
+    return {**call, "id": call_id}

@@ -1,6 +1,6 @@
 """Keep a call and its client's connection together: each ends when the other does."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Collection
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
 
@@ -12,11 +12,12 @@ from starlette.types import Receive, Scope, Send
 
 from .._details import as_dict, details
 from .._prediction import Prediction
+from .._protocols import Json
 from .._runtime.loops import task_group
 from .._runtime.scope import current, enter
 from .._text import to_json_bytes
 from ..events import Event
-from .errors import refusal_for
+from .errors import Refusal, refusal_for
 
 KEEP_ALIVE_SECONDS = 2.0
 
@@ -43,12 +44,12 @@ async def cancel_on_disconnect(request: Request) -> AsyncIterator[None]:
             await request.body()
     except ClientDisconnect:
         raise HungUp from None
-    async with _while_connected(request.receive):
+    async with while_connected(request.receive):
         yield
 
 
 @asynccontextmanager
-async def _while_connected(receive: Receive) -> AsyncIterator[None]:
+async def while_connected(receive: Receive) -> AsyncIterator[None]:
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
@@ -89,7 +90,7 @@ class EventStream(StreamingResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # This is not a generator, since one must not hold a task group across a `yield`.
         try:
-            async with _while_connected(receive):
+            async with while_connected(receive):
                 await self._relay(send)
         except HungUp:
             if not self._begun:
@@ -97,13 +98,16 @@ class EventStream(StreamingResponse):
         except Exception as error:
             refusal = refusal_for(error)
             if self._begun:
-                await self._write(send, _frame({"type": "error", **refusal.body()}), more=False)
+                await self._write(send, b"".join(map(_frame, self._failure(refusal))), more=False)
             else:
                 await refusal.response()(scope, receive, send)
         else:
             await self._write(send, b"", more=False)
         if self.background:
             await self.background()
+
+    def _failure(self, refusal: Refusal) -> Iterable[Json]:
+        return [{"type": "error", **refusal.body()}]
 
     async def _relay(self, send: Send) -> None:
         lock = anyio.Lock()
@@ -133,6 +137,21 @@ class EventStream(StreamingResponse):
                 start = {"status": self.status_code, "headers": self.raw_headers}
                 await send({"type": "http.response.start", **start})
             await send({"type": "http.response.body", "body": body, "more_body": more})
+
+
+class CallStream(EventStream):
+    """The stream of one of OpenAI's APIs, each of which has its own events for an error."""
+
+    def __init__(
+        self,
+        source: AbstractAsyncContextManager[AsyncIterable[Any]],
+        failure: Callable[[Refusal], Iterable[Json]],
+    ) -> None:
+        super().__init__(source)
+        self._events_for = failure
+
+    def _failure(self, refusal: Refusal) -> Iterable[Json]:
+        return self._events_for(refusal)
 
 
 def _data(item: Any) -> Any:
