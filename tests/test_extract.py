@@ -46,6 +46,7 @@ def extracted(extract, cases):
                     "Use version 1.2.3",
                     r"The side is $3\sqrt{2}$.",
                     "The side is √2.",
+                    "The side is 3√2.",
                     "The area is 4π.",
                     r"It is $\frac{\pi}{4}$.",
                     r"The answer is $2\frac{1}{3}$.",

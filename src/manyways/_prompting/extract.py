@@ -21,7 +21,7 @@ _NEGATIVE = re.compile(r"(?:\bnegative |负)(?=\d)", re.I)
 _WRITTEN = re.compile(
     r"""
     (?:
-        √|sqrt[{(]|frac\{|\}\{|[π)]/  # It may be the inside of something larger.
+        (?:√|sqrt)[{(]?|frac\{|\}\{|[π)]/  # It may be the inside of something larger.
         # It is not the end of a name or a unit. Only some scripts put a space before a number.
       | (?<![\dA-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u052f_^])
         (?<!\d[.,]|[\^_][{-])(?<!\^\{-)
@@ -36,8 +36,8 @@ _WRITTEN = re.compile(
     )*+
     (?:  # What follows may change its value.
         \^(?!\{?\\circ)|[²³¹⁰⁴-⁻万亿億百만억]|千(?![克米])|[kKM]\b
-      | [ ]?(?:[π√]|\\(?:pi\b|sqrt|[dt]?frac))
-      | [ ](?i:hundred|thousand|[mb]illion|trillion|dozen|and[ ]a[ ](?:half|third|quarter))
+      | [ ]?(?:π|√[{(]?[\d.]*|\\(?=pi\b|sqrt|[dt]?frac))
+      | [ ](?i:hundred|thousand|[mb]illion|trillion|and[ ]a[ ](?:half|third|quarter))
     )?
     """,
     re.VERBOSE,
@@ -49,7 +49,7 @@ _DECIMAL_POINT = re.compile(
 # 3,4 may be two numbers, so a comma is a decimal mark only where it could be little else.
 _DECIMAL_COMMA = re.compile(r"-?(?:\d{1,3}(?:\.\d{3})+(?:,\d+)?|0,\d+)")
 _PRICE = re.compile(r"(?<![\d.,])(\d+),(\d\d?)(?=\s?(?:[€%]|eur|kr\b|zł))", re.I)
-_LONGEST_NUMBER = 100
+_LONGEST_NUMBER = 1000
 # What may stand beside the number in a box: a variable's name, a unit, a sign of money.
 _BESIDE = re.compile(r"^\w+\s*=|\\(?:text|mathrm)\{[^{}\d]*\}|\^\{?\\circ\}?|\\?[$%]|\\[ ,!;]|\.$")
 _NUMBER_ANNOUNCED = re.compile(r"####(?= *[-$\d])|" + _ANNOUNCED.format("answer"), re.I)
