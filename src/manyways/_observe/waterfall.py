@@ -1,9 +1,10 @@
-"""A finished call as a waterfall: its rows, and how they look in a terminal."""
+"""A finished call as a waterfall: its rows, for a terminal or as a page with no script."""
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from html import escape
 
 from .._details import Attempt, Call, Span, details
 from .._errors import InputError
@@ -12,10 +13,50 @@ from .._prediction import Prediction
 from .._prompting.messages import show, show_sent
 from .._text import printable, shorten
 from .._usage import dollars
-from . import page
-from .page import Line
+from .markup import in_frame, whole_page
 
 _BAR = 32
+_STYLE = """
+:root { color-scheme: light dark; --soft: color-mix(in srgb, currentColor 8%, transparent) }
+body { font: 14px/1.4 system-ui, sans-serif; margin: 16px; background: Canvas }
+h1 { font-size: 16px; margin: 0 0 4px }
+p { margin: 0 0 10px; opacity: .8 }
+p i { position: static; display: inline-block; width: 18px; margin: 0 4px -1px 12px }
+.row { display: grid; grid-template-columns: 26% 1fr 56px 24%; gap: 10px; padding: 2px 4px }
+.row > * { overflow: hidden; white-space: nowrap; text-overflow: ellipsis }
+.time { text-align: right; font-variant-numeric: tabular-nums }
+summary { cursor: pointer } summary:hover, [open] > summary { background: var(--soft) }
+summary > :first-child { text-decoration: underline dotted }
+.track { position: relative }
+i { position: absolute; top: 4px; height: 12px; min-width: 2px; background: #8a94a6 }
+i.request { background: #2f7ed8 } i.queued { background: #e9b949; min-width: 0 }
+i.passed { background: #2e9e5b } i.failed { background: #d64545 }
+i.cancelled { opacity: .4; border-right: 3px solid CanvasText; box-sizing: border-box }
+dl { margin: 4px 0 10px 24px } dt { font-weight: 600; margin-top: 6px } dd { margin: 0 }
+pre { margin: 0; padding: 6px; background: var(--soft) }
+pre { white-space: pre-wrap; overflow-wrap: anywhere }
+"""
+_KEY = {
+    "queued": "queued",
+    "in flight": "request",
+    "passed": "passed",
+    "failed": "failed",
+    "cancelled": "request cancelled",
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    depth: int
+    label: str
+    kind: str
+    status: str
+    # As shares of the whole call: when it began, left the queue, and ended.
+    edges: tuple[float, float, float]
+    seconds: float
+    note: str
+    # Titled texts: the exact prompt and reply.
+    texts: list[tuple[str, str]]
 
 
 class Waterfall:
@@ -51,10 +92,10 @@ class Waterfall:
         Args:
             path: The file to write.
         """
-        write_report(path, page.document(self._title, self._lines))
+        write_report(path, _document(self._title, self._lines))
 
     def _repr_html_(self) -> str:
-        return page.frame(self._title, self._lines)
+        return _frame(self._title, self._lines)
 
 
 def waterfall(result: Prediction | BaseException) -> Waterfall:
@@ -152,3 +193,31 @@ def _exchange(call: Call, span: Span) -> Iterator[tuple[str, str]]:
         yield "reply", call.reply
     for tool_call in getattr(span.notes.get("reply"), "tool_calls", ()):
         yield f"calls {tool_call.name}", tool_call.arguments
+
+
+def _document(title: str, lines: Sequence[Line]) -> str:
+    key = "".join(f'<i class="{classes}"></i>{name}' for name, classes in _KEY.items())
+    rows = "\n".join(map(_row, lines))
+    return whole_page(title, _STYLE, f"<p>Click an underlined row for its text.{key}</p>{rows}")
+
+
+def _frame(title: str, lines: Sequence[Line]) -> str:
+    return in_frame("Waterfall", _document(title, lines), min(600, 130 + 24 * len(lines)))
+
+
+def _row(line: Line) -> str:
+    start, sent, end = line.edges
+    outcome = "passed" if line.note.endswith("passed") else line.status
+    cells = (
+        f'<span style="padding-left: {14 * line.depth}px">{escape(line.label)}</span>'
+        '<span class="track">'
+        f'<i class="queued" style="left: {start:.2%}; width: {sent - start:.2%}"></i>'
+        f'<i class="{line.kind} {outcome}" style="left: {min(sent, 0.995):.2%}; '
+        f'width: {end - sent:.2%}"></i></span>'
+        f'<span class="time">{line.seconds:.2f} s</span><span>{escape(line.note)}</span>'
+    )
+    if not line.texts:
+        return f'<div class="row">{cells}</div>'
+    # A browser drops the first line break in <pre>, so it gets one to drop.
+    texts = (f"<dt>{escape(t)}</dt><dd><pre>\n{escape(text)}</pre></dd>" for t, text in line.texts)
+    return f'<details><summary class="row">{cells}</summary><dl>{"".join(texts)}</dl></details>'
