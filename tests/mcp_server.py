@@ -1,13 +1,14 @@
+import base64
 import socket
 import sys
 
 import uvicorn
+from mcp import types
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
 
 server = MCPServer("shop", log_level="CRITICAL")
-READS = ToolAnnotations(read_only_hint=True)
+READS = types.ToolAnnotations(read_only_hint=True)
 
 
 @server.tool(name="stock.count", annotations=READS)
@@ -26,6 +27,38 @@ def catalogue() -> str:
 @server.tool()
 def order(item: str) -> str:
     return "ordered"
+
+
+def encoded(data):
+    return base64.b64encode(data).decode()
+
+
+def resource(**content):
+    return {"type": "resource", "resource": {"uri": "file:///x", **content}}
+
+
+PNG = encoded(b"\x89PNG\r\n\x1a\n")
+CONTENTS = {
+    "no parts": [],
+    "blank": [{"type": "text", "text": " \n"}],
+    "empty file": [resource(text="")],
+    "image": [{"type": "image", "data": PNG, "mimeType": "image/png"}],
+    "captioned": [{"type": "text", "text": "a cat"}, resource(blob=PNG, mimeType="image/png")],
+    "pdf": [resource(blob=encoded(b"%PDF-1.7"), mimeType="application/pdf")],
+    "drawing": [{"type": "image", "data": encoded(b"<svg/>"), "mimeType": "image/svg+xml"}],
+    "sound": [{"type": "audio", "data": encoded(b"RIFF"), "mimeType": "audio/wav"}],
+    "link": [{"type": "resource_link", "uri": "file:///x", "name": "x"}],
+}
+
+
+@server.tool(annotations=READS)
+def look(at: str) -> types.CallToolResult:
+    return types.CallToolResult.model_validate({"content": CONTENTS[at]})
+
+
+@server.tool(annotations=READS)
+def find() -> str:
+    return ""
 
 
 if sys.argv[1:] == ["http"]:

@@ -42,6 +42,27 @@ async def test_an_agent_uses_a_real_servers_tools(over, url, anyio_backend):
         mw.BestOfN(agent, 2, as_number)
 
 
+def test_every_kind_of_content_reaches_the_model(url):
+    expected = {
+        "no parts": "Nothing found.",
+        "blank": "Nothing found.",
+        "empty file": "Nothing found.",
+        "image": '["[image 1]"]',
+        "captioned": '["a cat", "[image 1]"]',
+        "pdf": '["[file 1]"]',
+        "drawing": "[image/svg+xml content, which cannot be shown]",
+        "sound": "[audio/wav content, which cannot be shown]",
+        "link": "file:///x",
+    }
+    lm = use([[ToolCall("find"), *(ToolCall("look", {"at": at}) for at in expected)], "done"])
+    with blocking.mcp_tools(url) as tools:
+        steps = mw.details(blocking.ReAct("q -> a", tools=tools)("q")).trajectory
+    assert [step.observation for step in steps[:-1]] == ["Nothing found.", *expected.values()]
+    shown = [message["content"][0] for message in lm.requests[1].messages[-3:]]
+    assert [part["type"] for part in shown] == ["image_url", "image_url", "file"]
+    assert shown[0]["image_url"]["url"] == "data:image/png;base64,iVBORw0KGgo="
+
+
 async def test_the_blocks_own_error_comes_out_as_itself(url):
     with pytest.raises(KeyError):
         async with mw.mcp_tools(url):
@@ -60,9 +81,9 @@ def test_the_blocking_face(url):
 @pytest.mark.parametrize(
     ("approval", "expected"),
     [
-        (True, [True, True, True]),
-        (["order"], [False, False, True]),
-        ({"stock.count", "shop_order"}, [True, False, True]),
+        (True, [True] * 5),
+        (["order"], [False, False, True, False, False]),
+        ({"stock.count", "shop_order"}, [True, False, True, False, False]),
     ],
 )
 def test_which_tools_need_approval(url, approval, expected):

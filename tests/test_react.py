@@ -7,7 +7,7 @@ import socket
 import anyio
 import pydantic
 import pytest
-from helpers import as_number, qa, use
+from helpers import CHAT, URL, as_number, completion, qa, use
 
 import manyways as mw
 import manyways.blocking as blocking
@@ -189,6 +189,7 @@ def fails():
         (lambda: None, {}, "Done; the result was None."),
         (lambda: Event(day="2026-01-02"), {}, '{"day": "2026-01-02", "then": null}'),
         (lambda: "\ud83d", {}, "\ufffd"),
+        (lambda: " ", {}, "Nothing found."),
         (fails, {}, "Error: KeyError: 'no such row'"),
         (
             lambda: "x" * 2_000_000,
@@ -380,10 +381,148 @@ async def test_generate_signature_shapes_text_steps():
     assert plans == ["5 left", "4 left"]
 
 
-@pytest.mark.parametrize("text", ["Write </think> to end.", 'Send {"name":"Bob","args":[1]} now.'])
-async def test_prose_that_only_mentions_markup_is_the_answer(text):
-    use(text)
-    assert (await mw.ReAct(SIGNATURE, tools=[weather])("q")).answer == text
+PROSE = [
+    "Write </think> to end.",
+    'Send {"name":"Bob","args":[1]} now.',
+    "The weather in that city is wet for 3 days.",
+    "Today: weather (as of noon) is fine, so we can finish.",
+    "I asked the `weather` tool, and it says rain.",
+    "**weather**: rain",
+    "weather",
+]
+CALLS_AS_TEXT = [
+    'weather(city="Oslo")',
+    "[weather(city='Oslo', days=2)]",
+    'Let me look.\n```python\nprint(default_api.weather("Oslo"))\n```',
+    "Thought: I need the forecast.\nAction: weather\nAction Input: Oslo",
+    "Action: weather[Oslo]",
+    "<weather><city>Oslo</city></weather>",
+    "<weather/>",
+    "<tool>weather</tool><args>Oslo</args>",
+    '<use name="weather"><arg name="city">Oslo</arg></use>',
+    'functions.weather:0{"city": "Oslo"}',
+    "call:weather{city:<escape>Oslo<escape>}",
+    '>>>weather\n{"city": "Oslo"}',
+    '✿FUNCTION✿: weather\n✿ARGS✿: {"city": "Oslo"}',
+    "- use: weather\n  with:\n    city: Oslo",
+    "weather --city Oslo",
+    "I will run {'name': 'weather', 'arguments': {}}",
+    '我来查一下weather(city="Oslo")',
+    'finish(answer="rain")',
+]
+
+
+def test_prose_that_only_mentions_markup_or_a_tool_is_the_answer():
+    agent = blocking.ReAct(SIGNATURE, tools=[weather])
+    use(PROSE)
+    assert [agent("q").answer for _ in PROSE] == PROSE
+
+
+def test_a_call_written_as_text_is_never_the_answer():
+    agent = blocking.ReAct(SIGNATURE, tools=[weather])
+    for text in CALLS_AS_TEXT:
+        use([text, FINISH])
+        assert agent("q").answer == "done"
+
+
+def test_a_written_calls_arguments_are_not_taken_for_outputs_of_the_same_names():
+    agent = blocking.ReAct("question -> city", tools=[weather])
+    use(['weather({"city": "Oslo"})', '{"city": "see weather(city)"}'])
+    assert agent("q").city == "see weather(city)"
+
+
+def calls(*written):
+    return [
+        {"id": name, "function": {"name": name, "arguments": json.dumps(arguments)}}
+        for name, arguments in written
+    ]
+
+
+def run_after(respx_mock, first, **options):
+    """The files that an agent writes, its answer and its second request, after this first reply."""
+    files = {}
+
+    def write(path: str, content: str = ""):
+        files[path] = content
+
+    last = completion('{"thought": "", "tool": "finish", "args": {"answer": "done"}}')
+    route = respx_mock.post(CHAT).mock(side_effect=[first, last])
+    agent = mw.ReAct(SIGNATURE, tools=[write], lm=mw.LM("m", base_url=URL, **options))
+    return files, agent.sync("q").answer, json.loads(route.calls.last.request.content)
+
+
+WRITE = ("write", {"path": "a.txt"})
+
+
+@pytest.mark.parametrize(
+    ("first", "options"),
+    [
+        (completion(None, "length", tool_calls=calls(WRITE)), {}),
+        (completion(None, "MAX_TOKENS", tool_calls=calls(WRITE)), {}),
+        (completion("Both.", "length", tool_calls=calls(WRITE, ("write", {"path": "b"}))), {}),
+        (completion(None, "length", tool_calls=calls(("finish", {"answer": "It is"}))), {}),
+        (completion('{"name": "write", "arguments": {"path": "a.txt"}}', "length"), {}),
+        (
+            completion('{"thought": "", "tool": "write", "args": {"path": "a.txt"}}', "length"),
+            {"tool_calling": "text"},
+        ),
+    ],
+)
+def test_no_call_of_a_reply_that_was_cut_off_runs(respx_mock, first, options):
+    files, answer, body = run_after(respx_mock, first, **options)
+    assert (files, answer) == ({}, "done")
+    assert "cut off" in body["messages"][-1]["content"]
+    assert not any(message.get("tool_calls") for message in body["messages"])
+
+
+def test_only_a_known_normal_ending_makes_prose_the_answer(respx_mock):
+    def answer(ending):
+        return run_after(respx_mock, completion("It is", ending))[1]
+
+    normal = [None, "stop", "STOP", "end_turn", "eos", "eos_token", "stop_sequence", "COMPLETE"]
+    unknown = ["pause_turn", "RECITATION", "OTHER", "sensitive", "interrupted", "tool_calls"]
+    assert {answer(ending) for ending in normal} == {"It is"}
+    assert {answer(ending) for ending in unknown} == {"done"}
+
+
+def photo(number: int):
+    return mw.Image(b"\x89PNG\r\n\x1a\n" + bytes([number]))
+
+
+def images_in(request):
+    parts = [m["content"] for m in request.messages if isinstance(m["content"], list)]
+    return [part["image_url"]["url"] for each in parts for part in each if "image_url" in part]
+
+
+@pytest.mark.parametrize("tool_calling", ["native", "text"])
+def test_the_newest_images_that_tools_return_are_shown(tool_calling):
+    steps = [{"thought": "", "tool": "photo", "args": {"number": n}} for n in range(9)]
+    lm = use([*steps, {"answer": "done"}], tool_calling=tool_calling)
+    blocking.ReAct(SIGNATURE, 9, tools=[photo])("q")
+    assert images_in(lm.requests[1]) == [photo(0).url]
+    assert images_in(lm.requests[9]) == [photo(n).url for n in range(1, 9)]
+    assert lm.requests[9].prompt.count("1 of its images or files cannot be shown") == 1
+
+
+def test_a_model_that_takes_no_images_goes_on_without_them(caplog):
+    def reply(request):
+        if images_in(request):
+            return Fault("bad_request", "Not multimodal.")
+        return FINISH if request.index else ToolCall("photo", {"number": 1})
+
+    lm = use(reply)
+    assert blocking.ReAct(SIGNATURE, tools=[photo])("q").answer == "done"
+    assert lm.requests[-1].messages[-1]["content"].endswith("cannot be shown]")
+    assert "goes on without them" in caplog.text
+
+
+def test_a_tools_image_survives_a_pause():
+    agent = blocking.ReAct(SIGNATURE, tools=[photo, mw.Tool(weather, approval=True)])
+    lm = use([ToolCall("photo", {"number": 1}), OSLO, FINISH])
+    with pytest.raises(mw.Paused) as paused:
+        agent("q")
+    agent.resume(json.loads(json.dumps(paused.value.state)), {paused.value.calls[0].id: True})
+    assert images_in(lm.requests[2]) == [photo(1).url]
 
 
 async def test_finish_with_none_of_the_outputs_is_not_an_answer_of_none():

@@ -39,6 +39,8 @@ class Action:
     acted: bool = False
     # While it is true, the approval has been used, and a saved copy must not have it.
     running: bool = False
+    # The URLs of the images and PDFs in its result.
+    images: list[str] = field(default_factory=list)
     # The runs of the agents that the tool has itself called, kept until the tool is done.
     inner: list["AgentRun"] = field(default_factory=list)
 
@@ -129,6 +131,8 @@ class AgentRun:
 
 
 current_action: ContextVar[Action | None] = ContextVar("manyways.action", default=None)
+# True where tools work on a private copy, which is thrown away with whatever they did to it.
+is_isolated: ContextVar[bool] = ContextVar("manyways.isolated", default=False)
 
 
 def saved_or(fresh: AgentRun) -> AgentRun:

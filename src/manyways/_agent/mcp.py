@@ -1,5 +1,6 @@
 """Tools from an MCP server, through the official client."""
 
+import base64
 import contextlib
 import re
 from collections.abc import AsyncIterator, Collection
@@ -8,7 +9,8 @@ from typing import Any
 import anyio.to_thread
 
 from .._checks import import_extra, one_of, positive
-from .._errors import ConfigurationError
+from .._errors import ConfigurationError, InputError
+from .._image import File, Image
 from .._jsonable import jsonable
 from .._prompting.messages import show
 from .._protocols import Json, ToolSpec
@@ -23,14 +25,13 @@ class _RemoteTool(Tool):
     """The server checks the arguments, against a schema that need not map to Python's types."""
 
     def __init__(self, client: Any, listed: Any, name: str, timeout: float, **options: Any):
-        async def call(**arguments: Any) -> str:
+        async def call(**arguments: Any) -> Any:
             result = await client.call_tool(listed.name, arguments, read_timeout_seconds=timeout)
-            text = "\n".join(map(_text, result.content))
-            if not text and result.structured_content is not None:
-                text = show(result.structured_content)
+            parts = _parts(result)
+            texts = [part for part in parts if isinstance(part, str)]
             if result.is_error:
-                raise ToolError(text)
-            return text
+                raise ToolError("\n".join(texts))
+            return "\n".join(texts) if texts == parts else parts
 
         super().__init__(call, name, listed.description or "", **options)
         schema = {"type": "object", "properties": {}, **listed.input_schema}
@@ -40,9 +41,26 @@ class _RemoteTool(Tool):
         return dict(jsonable(arguments))
 
 
-def _text(part: Any) -> str:
-    text = getattr(getattr(part, "resource", part), "text", None) or getattr(part, "uri", None)
-    return f"[{part.type} content, which cannot be shown]" if text is None else str(text)
+def _parts(result: Any) -> list[str | Image | File]:
+    parts = [part for part in map(_part, result.content) if str(part).strip()]
+    # Servers also wrap a plain result in an object, where an empty one would look like data.
+    data = result.structured_content
+    if not parts and data is not None and data != {"result": ""}:
+        return [show(data)]
+    return parts
+
+
+def _part(part: Any) -> str | Image | File:
+    content = getattr(part, "resource", part)
+    if hasattr(content, "text"):
+        return str(content.text)
+    if part.type == "resource_link":
+        return str(part.uri)
+    encoded = getattr(content, "blob", None) or getattr(content, "data", "")
+    for kind in Image, File:
+        with contextlib.suppress(InputError, ValueError):
+            return kind(base64.b64decode(encoded))
+    return f"[{getattr(content, 'mime_type', None) or part.type} content, which cannot be shown]"
 
 
 @contextlib.asynccontextmanager

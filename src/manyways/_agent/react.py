@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import anyio.lowlevel
 
 from .. import events
 from .._checks import instance_of, whole_number
 from .._details import StopReason, add_details, with_details
-from .._errors import ConfigurationError, Error, NotSent, Paused, PausedCall
+from .._errors import ConfigurationError, Error, LMError, NotSent, Paused, PausedCall
 from .._models.ask import ask
 from .._models.drafts import Drafted
 from .._modules.description import ModuleDescription, refuse_side_effects, walk
@@ -34,7 +34,7 @@ from .._runtime.scope import current, nearest_lm
 from .._runtime.tracing import emit, span
 from .._signature.classes import SignatureLike
 from .._signature.fields import Field
-from .agent_run import Action, AgentRun, Turn, current_action, replace_saved, saved_or
+from .agent_run import Action, AgentRun, Turn, current_action, is_isolated, replace_saved, saved_or
 from .records import Record, current_records, current_row, save_records, saving_to
 from .state import Decisions, State, check_agent, check_decisions, from_state, to_state
 from .tool import Tool
@@ -42,7 +42,11 @@ from .toolbox import FINISH, FINISHED, OBSERVATION_CHARACTERS, Toolbox, Toolboxe
 from .transcript import Transcript
 from .turns import Unusable, read_turn
 
+T = TypeVar("T")
+
 _log = logging.getLogger("manyways")
+# How servers refuse content that their model cannot take. llama.cpp and Ollama answer 500.
+_REFUSALS = (400, 404, 415, 422, 500)
 
 
 class ReAct(Predictor[Out]):
@@ -191,7 +195,7 @@ class ReAct(Predictor[Out]):
             await record.close()
 
     async def _run(self, run: AgentRun) -> Prediction:
-        if current().repeated:
+        if current().repeated and not is_isolated.get():
             refuse_side_effects(self)
         self._toolboxes.warn_if_no_retriever()
         task = describe_task(self.signature)
@@ -227,15 +231,27 @@ class ReAct(Predictor[Out]):
             if requests_left(current().accounts) <= 1:  # keep the last request for the answer
                 stop_reason = "budget"
                 break
-            turn = await self._fitting(partial(self._think, transcript, hop), transcript.shrink)
+            turn = await self._within_limits(partial(self._think, transcript, hop), transcript)
             transcript.turns.append(turn)
             if turn.thought and turn.actions:
                 emit(events.Thought, hop=hop, text=turn.thought)
             outputs = turn.answer or await self._take_actions(turn, hop)
             if outputs is not None:
                 return outputs, "finished"
-        outputs = await self._fitting(partial(self._conclude, transcript), transcript.shrink)
+        outputs = await self._within_limits(partial(self._conclude, transcript), transcript)
         return outputs, stop_reason
+
+    async def _within_limits(self, send: Callable[[], Awaitable[T]], transcript: Transcript) -> T:
+        """Ask, with less of the transcript if it is too long, or if the model takes no images."""
+        try:
+            return await self._fitting(send, transcript.shrink)
+        except (LMError, ConfigurationError) as error:
+            # Our own check of what a provider takes raises the second kind.
+            refused = not isinstance(error, LMError) or error.status in _REFUSALS
+            if not (refused and transcript.drop_images()):
+                raise
+            _log.warning("A request with a tool's images failed, so the agent goes on without them")
+        return await self._fitting(send, transcript.shrink)
 
     async def _think(self, transcript: Transcript, hop: int) -> Turn:
         lm = nearest_lm(self.lm)
@@ -302,9 +318,10 @@ class ReAct(Predictor[Out]):
 
     async def _recorded_act(self, action: Action, hop: int) -> Any:
         """Make one call, and keep its status true whether it returns, raises or is cancelled."""
-        tool = self._toolboxes.current().tools.get(action.name)
+        toolbox = self._toolboxes.current()
         # A tool that is itself an agent keeps this record of its own calls.
-        if tool and tool.side_effects and not isinstance(tool.func, ReAct):
+        changes = toolbox.has_side_effects(action.name)
+        if changes and not isinstance(toolbox.tools[action.name].func, ReAct):
             await _begin(action)
         token = current_action.set(action)
         try:
@@ -410,7 +427,7 @@ def _location(store: object) -> str | None:
 def _batches(calls: list[Action], toolbox: Toolbox) -> Iterator[list[Action]]:
     """The calls in order. Neighbours run concurrently, but one with side effects runs alone."""
     for alone, actions in groupby(calls, lambda action: toolbox.has_side_effects(action.name)):
-        if alone:
+        if alone or is_isolated.get():
             yield from ([action] for action in actions)
         else:
             yield list(actions)

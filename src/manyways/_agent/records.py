@@ -10,10 +10,10 @@ Nothing is written until there is a decision to keep or a side effect to come.
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 import anyio.to_thread
@@ -22,7 +22,7 @@ from .._errors import ConfigurationError, InProgress, InputError
 from .._protocols import Json
 from .._runtime.loops import now, to_the_end
 from .._text import error_text
-from .agent_run import AgentRun
+from .agent_run import AgentRun, current_action, is_isolated
 from .state import Decisions, State, from_record, from_state, to_record
 
 if TYPE_CHECKING:
@@ -247,3 +247,23 @@ class RowRuns:
 
 
 current_row: ContextVar[RowRuns | None] = ContextVar("manyways.row_runs", default=None)
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """For agents whose tools change only a private copy, such as a workspace.
+
+    Their tools run one at a time, and may be cancelled or repeated. Nothing is saved for resuming,
+    since the copy will be gone by then.
+    """
+    tokens: list[Token[Any]] = [
+        is_isolated.set(True),
+        current_row.set(None),
+        current_action.set(None),
+        current_records.set(()),
+    ]
+    try:
+        yield
+    finally:
+        for token in tokens:
+            token.var.reset(token)

@@ -39,6 +39,7 @@ class _SavedAction(TypedDict):
     approvals: int
     acted: bool
     observation: str | None
+    images: NotRequired[list[str]]
     failed: bool
     fields: Json
     inner: list["_SavedRun"]
@@ -230,7 +231,7 @@ def _save_action(action: Action) -> _SavedAction:
     output = action.output
     done = action.status == "done"
     fields = {} if done else {key: output[key] for key in output if key not in _OUR_KEYS}
-    return {
+    saved: _SavedAction = {
         "id": action.id,
         "provider_id": action.provider_id,
         "tool": action.name,
@@ -244,6 +245,9 @@ def _save_action(action: Action) -> _SavedAction:
         "fields": json_or_repr(fields),
         "inner": [] if done else [_save_run(run) for run in action.inner],
     }
+    if action.images:
+        saved["images"] = action.images
+    return saved
 
 
 def _load_action(saved: _SavedAction, thought: str) -> Action:
@@ -261,6 +265,7 @@ def _load_action(saved: _SavedAction, thought: str) -> Action:
         approved=saved["approved"],
         approvals=saved["approvals"],
         acted=saved["acted"],
+        images=saved.get("images", []),
         inner=[_load_run(run) for run in saved["inner"]],
     )
 

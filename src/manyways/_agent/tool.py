@@ -26,7 +26,7 @@ from .._runtime.invoke import arguments_for, invoke
 from .._runtime.loops import now, to_the_end
 from .._runtime.scope import current, enter, threads_for
 from .._signature.fields import Field, check_type
-from .agent_run import current_action
+from .agent_run import current_action, is_isolated
 
 _log = logging.getLogger("manyways")
 
@@ -163,7 +163,7 @@ class Tool:
         Args:
             values: The arguments as `load` returned them.
         """
-        if not self.side_effects:
+        if not self.side_effects or is_isolated.get():
             with within_deadline(current().accounts), anyio.move_on_after(self.timeout):
                 return await self._invoke(values)
             raise TimeoutError(f"{self.name} timed out after {self.timeout:g} s")

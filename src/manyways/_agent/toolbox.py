@@ -20,7 +20,7 @@ from .._runtime.loops import to_the_end
 from .._runtime.scope import current, nearest_retriever
 from .._signature.fields import Field
 from .._text import error_text, shorten, trim
-from .agent_run import Action, current_action
+from .agent_run import Action, current_action, is_isolated
 from .tool import Tool
 
 FINISH = "finish"
@@ -65,7 +65,7 @@ class Toolbox:
         return {"json_schema_extra": {"anyOf": forms}}
 
     def has_side_effects(self, name: str) -> bool:
-        return name in self.tools and self.tools[name].side_effects
+        return name in self.tools and self.tools[name].side_effects and not is_isolated.get()
 
     def needs_approval(self, action: Action) -> bool:
         """A call with invalid arguments cannot run, so nobody is asked about it."""
@@ -154,11 +154,15 @@ class Toolbox:
         with contextlib.suppress(TypeError, ValueError):
             images: list[str] = []
             result = jsonable(result, images)
-            if images:
-                raise _Failed(
-                    f"{tool.name} returned an image or a file, which a tool cannot show you."
-                )
-        return "Done; the result was None." if result is None else show(result) or "(empty text)"
+            if action:
+                action.images = images
+        if result is None:
+            return "Done; the result was None."
+        text = show(result)
+        if text.strip():
+            return text
+        # Told that it had found nothing, a model might make a change a second time.
+        return "Done; the result was empty." if tool.side_effects else "Nothing found."
 
 
 class _Failed(Exception):

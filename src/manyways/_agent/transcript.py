@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 from .._details import Step
 from .._prompting.conversation import Past
@@ -15,6 +16,8 @@ from .toolbox import FINISH, FINISHED
 # The limit for all observations together. Some servers cut a long prompt without reporting it.
 TRAJECTORY_CHARACTERS = 200_000
 _LEAST = 200
+# Every step pays again for each image that it is shown, so only the newest are.
+_MOST_IMAGES = 8
 
 _GUIDE = f"Work in steps. Call a tool when you need it, and call {FINISH} when you have the answer."
 
@@ -26,16 +29,23 @@ class Transcript:
         self._past = past
         self._question = question
         self._allowance = TRAJECTORY_CHARACTERS
+        self._most_images = _MOST_IMAGES
 
     def provider_ids(self) -> set[str]:
         earlier = {message.tool_call_id for message in self._past.with_tools()} - {""}
-        return earlier | {action.provider_id for turn in self.turns for action in turn.actions}
+        return earlier | {action.provider_id for action in self._actions()}
 
     def with_native_tools(self) -> list[Message]:
         system = reused(Message("system", f"{self._task}\n\n{_GUIDE}"))
         messages = [system, *self._past.with_tools(), reused(self._question)]
         for turn, observations in self._observed():
             messages += _native(turn, list(zip(turn.actions, observations, strict=True)))
+            # Most servers take only text in a tool's message.
+            for action in turn.actions:
+                images = self._images_of(action)
+                if images:
+                    about = f"What {action.name} returned in call {action.provider_id}:"
+                    messages.append(Message("user", about, images=images))
             if turn.reminder:
                 messages.append(Message("user", turn.reminder))
             messages[-1] = reused(messages[-1])  # the next step starts with all of this
@@ -61,7 +71,8 @@ class Transcript:
             for action, observation in zip(turn.actions, observations, strict=True):
                 step = {"thought": turn.thought, "tool": action.name, "args": _safe_args(action)}
                 messages.append(Message("assistant", to_json(step)))
-                messages.append(Message("user", f"Observation: {observation}"))
+                images = self._images_of(action)
+                messages.append(Message("user", f"Observation: {observation}", images=images))
             if turn.reminder:
                 messages.append(Message("assistant", shorten(turn.thought, 2000) or "(no reply)"))
                 messages.append(Message("user", turn.reminder))
@@ -82,29 +93,59 @@ class Transcript:
             text = "\n".join(
                 [text, "", *lines, "", "No steps are left. Give your best answer now."]
             )
+        returned = [url for action in self._actions() for url in self._images_of(action)]
+        images = [*self._question.images, *returned]
         return [
             Message("system", f"{self._task}\n\n{form}"),
             *self._past.as_text(),
-            replace(self._question, text=text, cache_at=None),
+            replace(self._question, text=text, images=images, cache_at=None),
         ]
 
     def shrink(self) -> bool:
-        """Halve the earlier conversation, or else the observations. False if nothing is left."""
+        """Halve the history, or else the images, or the observations. False if none is left."""
         if self._past.shrink():
             return True
-        shown = sum(len(_observation(a)) for turn in self.turns for a in turn.actions)
+        images = self._images_shown()
+        if images:
+            self._most_images = images // 2
+            return True
+        shown = sum(len(_observation(action)) for action in self._actions())
         self._allowance = min(self._allowance, shown) // 2
         return self._allowance >= _LEAST // 2
 
+    def drop_images(self) -> bool:
+        """Show no more of the images that tools return. False if none was being shown."""
+        if not self._images_shown():
+            return False
+        self._most_images = 0
+        return True
+
     def trajectory(self) -> list[Step]:
         return [step for hop, turn in enumerate(self.turns) for step in _steps(hop, turn)]
+
+    def _actions(self) -> list[Action]:
+        return [action for turn in self.turns for action in turn.actions]
+
+    def _images_shown(self) -> int:
+        return min(self._most_images, sum(len(action.images) for action in self._actions()))
+
+    def _images_of(self, action: Action) -> list[str]:
+        """Those of its images for which later calls have left room."""
+        if not action.images:
+            return []
+        later = takewhile(lambda other: other is not action, reversed(self._actions()))
+        room = self._most_images - sum(len(other.images) for other in later)
+        return action.images[: max(0, room)]
 
     def _observed(self) -> Iterator[tuple[Turn, list[str]]]:
         """Each turn with its observations, of which the newest are kept whole."""
         room = self._allowance
         kept = []
-        for action in reversed([action for turn in self.turns for action in turn.actions]):
+        for action in reversed(self._actions()):
             text = _observation(action)
+            hidden = len(action.images) - len(self._images_of(action))
+            if hidden:
+                text += f"\n[{hidden} of its images or files cannot be shown]"
             fits = len(text) <= max(room, _LEAST // 2)
             kept.append(text if fits else trim(text, room if room >= _LEAST // 2 else 0))
             room = max(0, room - len(text))

@@ -6,8 +6,9 @@ from itertools import count
 from typing import Any
 
 from .._prompting.json_text import find_json, read_json, without_thinking
+from .._prompting.messages import show
 from .._prompting.shape import Shape, Unreadable
-from .._protocols import Reply
+from .._protocols import Reply, ToolSpec
 from .._text import whole_characters
 from .agent_run import Action, Turn
 from .toolbox import FINISH, Toolbox, read_arguments
@@ -16,7 +17,26 @@ _ARGUMENTS = ("args", "arguments", "parameters", "input")
 _CALL_KEYS = {"tool", "name", "thought", "id", "type", *_ARGUMENTS}
 # A special token, or a tag that speaks of a call.
 _CALL_MARKUP = r"<[|\uff5c]\w|(?i:<[^<>\s]{0,20}(?:tool.?(?:call|use)|invoke))|```tool_"
+_CALL_MARKUP += r"|<function|\[TOOL_"
+# How many characters on each side of a tool's name can show that it is being called.
+_NEARBY = 120
+# A label such as "Action:" or "<tool>", the start of a tag or a command, or a namespace.
+_BEFORE_A_CALL = re.compile(
+    r"(?:(?:action|tool|function|call|command|name|recipient)\w{0,6}\W{0,3}[:=>\]]\W{0,6}"
+    r"|\bto=|[<@>]|(?:^|\s)/|\w\.)\Z",
+    re.I,
+)
+# Arguments in brackets, or the end of a tag.
+_AFTER_A_CALL = re.compile(r"[(\[]|\W{0,12}\{|\s*\(\s*[\"')]|[\"']?\s*/?>")
+# A word that is given a value, as in city=, "city":, <city>, name="city" or --city.
+_KEY = re.compile(r"""\b(\w+)["']?\s*[:=>]|--(\w+)""")
 _NOT_PROSE = re.compile(r"(?:```(?:json)?\s*|<tool_call>\s*)?\[?\s*\{")
+# What servers call a reply that the model itself ended. Any other word may mean that it was cut.
+_NORMAL_ENDINGS = re.compile(
+    "|stop|stop_sequence|end|end_turn|end_of_turn|eos|eos_token|complete|completed|finished|normal",
+    re.I,
+)
+_CUT_OFF = "That reply was cut off, so no call in it was run. Write less, or work in smaller steps."
 
 
 class Unusable(Exception):
@@ -29,6 +49,9 @@ class Unusable(Exception):
 def read_turn(reply: Reply, taken: set[str], toolbox: Toolbox, step: Shape | None = None) -> Turn:
     """`taken` holds the provider ids in use. `step` is given where steps are written as JSON."""
     text = whole_characters(without_thinking(reply.text))
+    if reply.cut_off and (reply.tool_calls or step):
+        # Some servers close the JSON of a call that was cut off, so a whole one proves nothing.
+        raise Unusable(Turn(text, reminder=_CUT_OFF))
     calls: list[tuple[str, dict[str, Any]]]
     if reply.tool_calls:
         turn = Turn(text, echo=reply.echo)
@@ -97,29 +120,54 @@ def _as_call(data: Any, toolbox: Toolbox, alone: bool) -> dict[str, Any] | None:
 
 
 def _read_answer(turn: Turn, reply: Reply, toolbox: Toolbox) -> None:
+    try:
+        turn.answer = _answer(turn.thought, reply, toolbox)
+    except ValueError as error:
+        turn.reminder = (
+            f"That reply could not be used: {error}. Call a tool, or call {FINISH} with "
+            f"{', '.join(toolbox.outputs.fields)}."
+        )
+
+
+def _answer(text: str, reply: Reply, toolbox: Toolbox) -> dict[str, Any]:
+    """The outputs in a reply that made no call. Raises ValueError."""
     outputs = toolbox.outputs
     (name, declared), *others = outputs.fields.items()
     try:
-        turn.answer = outputs.parse(reply)
-        return
+        answer = outputs.parse(reply)
     except Unreadable as bad:
-        reason = bad.reason
-    takes_prose = not others and declared.annotation in (..., str)
-    if takes_prose and not reply.cut_off and _is_prose(turn.thought, name, toolbox):
-        try:
-            turn.answer = outputs.load({name: turn.thought})
-            return
-        except ValueError as error:
-            reason = str(error)
-    turn.reminder = (
-        f"That reply could not be used: {reason}. Call a tool, or call {FINISH} with "
-        f"{', '.join(outputs.fields)}."
-    )
+        takes_prose = not others and declared.annotation in (..., str)
+        ended = not reply.cut_off and _NORMAL_ENDINGS.fullmatch(reply.finish_reason)
+        if takes_prose and ended and _is_prose(text, name, toolbox):
+            return outputs.load({name: text})
+        raise ValueError(bad.reason if ended else "it was cut off") from None
+    # A tool's arguments may have the names of the outputs, and so pass for the answer.
+    for tool in toolbox.tools.values():
+        in_answer = any(_is_called(tool.spec, show(value)) for value in answer.values())
+        if _is_called(tool.spec, text) and not in_answer:
+            raise ValueError(f"it writes a call of {tool.name} as text")
+    return answer
 
 
 def _is_prose(text: str, output: str, toolbox: Toolbox) -> bool:
     """False for a broken tool call or JSON answer, which must not be returned as the answer."""
-    tools = "|".join(spec.name for spec in toolbox.specs)
-    broken = rf'"(?:name|tool)"\s*:\s*"(?:{tools})"|"{output}"\s*:|<function|\[TOOL_CALLS'
-    broken += rf"""|<[^<>]{{0,40}}\bname=["']?(?:{tools})\b|\bto=functions\.|{_CALL_MARKUP}"""
-    return bool(text) and not _NOT_PROSE.match(text) and not re.search(broken, text)
+    if not text or _NOT_PROSE.match(text) or re.search(rf'"{output}"\s*:|{_CALL_MARKUP}', text):
+        return False
+    return not any(_is_called(spec, text) for spec in toolbox.specs)
+
+
+def _is_called(tool: ToolSpec, text: str) -> bool:
+    """Whether the tool's name is used as code, in any notation, and not as a word in a sentence.
+
+    It leans to yes. That costs one more step, where a wrong no would return a call as the answer.
+    """
+    name = re.escape(tool.name)
+    for found in re.finditer(rf"(?<![\w-]){name}(?![\w-])", text, re.ASCII):
+        before = text[max(0, found.start() - _NEARBY) : found.start()]
+        after = text[found.end() : found.end() + _NEARBY]
+        if _BEFORE_A_CALL.search(before) or _AFTER_A_CALL.match(after):
+            return True
+        keys = {"".join(groups) for groups in _KEY.findall(after)}
+        if not keys.isdisjoint(tool.parameters.get("properties", ())):
+            return True
+    return False
