@@ -29,6 +29,8 @@ def refuse_to_overwrite(path: Path, source: Path | None = None) -> None:
         kind = "a pool file"
     elif first.startswith(OPENING) and b'"format": ' in first:
         kind = "a results file"
+    elif (b"row_key" in first and b"checked" in first) or Path(f"{path}.audit").exists():
+        kind = "a review sheet"
     else:
         return
     raise ConfigurationError(f"{path} is {kind}, which this would overwrite. Name another file.")

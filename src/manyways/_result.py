@@ -1,15 +1,31 @@
 """What became of one row."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
 
 from ._prediction import Prediction
 from ._usage import Usage
 
 
+class _Deferred:
+    """A dataclass whose unset fields are built when one of them is first read."""
+
+    __slots__ = ("_build",)
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name):
+            if name not in self.__dataclass_fields__:
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            built = self._build()
+            for each in fields(built):
+                object.__setattr__(self, each.name, getattr(built, each.name))
+            return getattr(built, name)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Result:
+class Result(_Deferred):
     """What became of one row.
 
     Attributes:
@@ -39,3 +55,14 @@ class Result:
     program: str | None = field(default=None, repr=False, compare=False)
     throttled: int = field(default=0, repr=False, compare=False)
     columns_read: Collection[str] = field(default=(), repr=False, compare=False)
+
+
+def restored_result(index: int, build: Callable[[], Result]) -> Result:
+    """The result of a saved row that is done. Most are never read, so it is built only if it is."""
+    result = object.__new__(Result)
+    set_field = object.__setattr__
+    set_field(result, "_build", build)
+    set_field(result, "index", index)
+    set_field(result, "error", None)
+    set_field(result, "restored", True)
+    return result

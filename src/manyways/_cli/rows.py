@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from .._datasets.journal import Journal
-from .._datasets.readers import read_rows, with_errors
+from .._datasets.readers import FileRows, read_rows, with_errors
 from .._datasets.rows import Source, required_inputs
 from .._datasets.runner import RowsJob, supervisor
 from .._errors import ConfigurationError, InputError
@@ -66,7 +66,7 @@ class InputFile:
 
     @functools.cached_property
     def _count(self) -> int:
-        return sum(1 for _ in self.rows())
+        return sum(1 for _ in self._as_written())
 
     def check(self) -> None:
         """Counting reads the file through once, so that a broken one costs nothing."""
@@ -82,11 +82,19 @@ class InputFile:
                 raise InputError(f"{error} To rename one, use --map INPUT=COLUMN.") from None
 
     def rows(self) -> Generator[Row | InputError, None, None]:
+        return self._mapped() if self._columns else self._as_written()
+
+    def _mapped(self) -> Generator[Row | InputError, None, None]:
         with contextlib.closing(self._as_written()) as rows:
             for row in rows:
                 yield _renamed(row, self._columns) if isinstance(row, Row) else row
 
     def _as_written(self) -> Generator[Row | InputError, None, None]:
+        with contextlib.closing(with_errors(self._file, self._wanted)) as rows:
+            yield from islice(rows, self.limit)
+
+    @functools.cached_property
+    def _file(self) -> FileRows:
         file = read_rows(
             self.source,
             separator=self.separator,
@@ -95,8 +103,7 @@ class InputFile:
             sheet=self.sheet,
         )
         self.headers = file.options.headers
-        with contextlib.closing(with_errors(file, self._wanted)) as rows:
-            yield from islice(rows, self.limit)
+        return file
 
 
 def _renamed(row: Row, columns: Mapping[str, str]) -> Row:

@@ -29,12 +29,12 @@ from .._errors import Error
 from .._modules.description import describe
 from .._modules.module import Module
 from .._protocols import Json
-from .._result import Result
+from .._result import Result, restored_result
 from .._runtime.row import EVERY_COLUMN, Row
 from .._values import Rebuilder
 from .fingerprint import Fingerprint, OnChange, changed_program
 from .journal import Journal, check_format, encode_line, lines_in, parse_line
-from .lines import FORMAT_VERSION, REQUIRED, from_line, is_done, to_line
+from .lines import FORMAT_VERSION, REQUIRED, from_line, from_text, is_done, to_line
 from .program import may_read_any_column
 from .saved_rows import RowId, SavedRows, record
 
@@ -47,6 +47,9 @@ class _Saved(NamedTuple):
     program: str | None
     # Whether its agent has had a side effect or is paused, so that the row must not start over.
     has_run: bool
+    passed: bool | None
+    # A hash of its cells, if a row with the same hash can be restored without a look at the line.
+    cells: int | None
 
 
 @dataclass(slots=True)
@@ -108,6 +111,22 @@ class Checkpoint:
 
     def __exit__(self, *exc_info: object) -> None:
         self._journal.__exit__()
+
+    def restore_in_place(self, index: int, row: Row) -> tuple[Result, bool | None] | None:
+        """A short cut past `claim`, for a row that is done and has neither moved nor changed.
+
+        It gives the result and whether it passed, without parsing the line again.
+        """
+        row_id = self._rows.unclaimed_at(index)
+        if row_id is None:
+            return None
+        offset, program, _, passed, cells = self._saved[row_id]
+        if cells is None or program != self.fingerprint.name or cells != _hash_of(row):
+            return None
+        self._rows.take(row_id)
+        self._offsets.append(offset)
+        build = functools.partial(from_text, self._journal.get(offset), index, row, self._rebuilder)
+        return restored_result(index, build), passed
 
     def claim(self, index: int, row: Row | None) -> Entry:
         """Find a row's saved line. Call it for each row in order, with None if it is unreadable."""
@@ -229,16 +248,20 @@ class Checkpoint:
         for offset, text in lines_in(self._journal.path):
             self._count += 1
             line = parse_line(text)
-            if line:
+            if line and line["format"] != FORMAT_VERSION:
                 check_format(self._journal.path, line["format"], FORMAT_VERSION)
             if not (line and line.keys() >= REQUIRED):
                 self._damaged.append(offset)
                 continue
             row_id: RowId = line["id" if "id" in line else "index"]
             program = names.setdefault(line["program"], line["program"]) if is_done(line) else None
-            self._saved[row_id] = _Saved(offset, program, _has_run(line))
+            # Outputs with types are rebuilt at once, while their classes are the program's own.
+            is_plain = "digests" not in line and "types" not in line
+            cells = _hash_of(line["inputs"]) if is_plain else None
+            self._saved[row_id] = _Saved(offset, program, _has_run(line), line["passed"], cells)
             self._positions[row_id] = line["index"]
-            self._entries.update(line.get("programs", ()))
+            if "programs" in line:
+                self._entries.update(line["programs"])
             self._note_columns(line)
 
     def _note_columns(self, line: Json) -> None:
@@ -344,6 +367,11 @@ class Checkpoint:
                 "again.",
                 stacklevel=2,
             )
+
+
+def _hash_of(cells: Json) -> int:
+    """By their repr, since Python holds 1, 1.0 and True to be equal."""
+    return hash(repr(cells))
 
 
 def _has_run(line: Json) -> bool:

@@ -22,7 +22,7 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 _Column = tuple[str, str]  # the part of a line, and the name in it
 _Cells = dict[_Column, Any]
 _PARTS = ("inputs", "outputs", "result")
-_WHERE_THEY_APPLY = ("failed_attempts", "fallback_replies", "program")
+_WHERE_THEY_APPLY = ("votes", "stage", "failed_attempts", "fallback_replies", "program")
 
 
 def check_export(path: Path) -> None:
@@ -95,21 +95,29 @@ def _result_columns(line: Json) -> Json:
     cost = line["usage"]["cost"]
     columns["cost"] = None if cost is None or line["usage"].get("unpriced") else round(cost, 12)
     if "confidence" in line:
-        columns |= {"confidence": round(line["confidence"], 3), "votes": line["votes"]}
+        columns["confidence"] = _rounded(line["confidence"])
+    for name, confidence in line.get("field_confidence", {}).items():
+        columns[f"{name}_confidence"] = _rounded(confidence)
     return columns | {name: line[name] for name in _WHERE_THEY_APPLY if name in line}
 
 
-def _write_csv(rows: Iterator[_Cells], names: dict[_Column, str], path: Path) -> None:
-    def cell(value: Any) -> Any:
-        text = to_json(value) if isinstance(value, list | dict) else value
-        # The apostrophe keeps a spreadsheet from running text as a formula.
-        is_risky = isinstance(text, str) and text.lstrip(" ").startswith(_FORMULA)
-        return f"'{text}" if is_risky and read_number(text) is None else text
+def _rounded(confidence: float) -> float:
+    """Probabilities crowd just below 1, and need more digits there to keep their order."""
+    return round(confidence, 3 if confidence < 0.99 else 9)
 
+
+def as_csv_cell(value: Any) -> Any:
+    text = to_json(value) if isinstance(value, list | dict) else value
+    # The apostrophe keeps a spreadsheet from running text as a formula.
+    is_risky = isinstance(text, str) and text.lstrip(" ").startswith(_FORMULA)
+    return f"'{text}" if is_risky and read_number(text) is None else text
+
+
+def _write_csv(rows: Iterator[_Cells], names: dict[_Column, str], path: Path) -> None:
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(map(cell, names.values()))
-        writer.writerows([cell(cells.get(column)) for column in names] for cells in rows)
+        writer.writerow(map(as_csv_cell, names.values()))
+        writer.writerows([as_csv_cell(cells.get(column)) for column in names] for cells in rows)
 
 
 def _write_parquet(

@@ -17,7 +17,6 @@ from .._files import OPENING
 from .._protocols import Json
 from .._text import to_json
 
-_USUAL_LINE = 4096
 _MAX_INDEX = 10**9
 
 
@@ -43,6 +42,7 @@ class Journal:
                 self._file = stack.enter_context(self.path.open("a+b", buffering=0))
                 self._check_kind()
                 self._mend_last_line()
+                self._reader = stack.enter_context(self.path.open("rb"))
             except filelock.Timeout:
                 raise ConfigurationError(f"Another run is writing to {self.path}.") from None
             except OSError as error:
@@ -56,11 +56,8 @@ class Journal:
         self._stack.close()
 
     def get(self, offset: int) -> bytes:
-        self._file.seek(offset)  # Appends still go to the end.
-        text = self._file.read(_USUAL_LINE)
-        while b"\n" not in text and (more := self._file.read(len(text))):
-            text += more
-        return text.partition(b"\n")[0]
+        self._reader.seek(offset)
+        return self._reader.readline().removesuffix(b"\n")
 
     def append(self, line: Json) -> int:
         """Write a line without waiting for the disk, and return its offset."""
@@ -105,8 +102,10 @@ class Journal:
                     os.fsync(file.fileno())
             temporary.chmod(self.path.stat().st_mode)
             self._file.close()
+            self._reader.close()
             temporary.replace(self.path)
             self._file = self._stack.enter_context(self.path.open("a+b", buffering=0))
+            self._reader = self._stack.enter_context(self.path.open("rb"))
         except OSError as error:
             temporary.unlink(missing_ok=True)
             raise self._cannot_write(error) from None
@@ -123,7 +122,8 @@ class Journal:
             raise self._cannot_write(error) from None
 
     def _check_kind(self) -> None:
-        first = self.get(0)
+        with self.path.open("rb") as file:
+            first = file.readline().removesuffix(b"\n")
         line = parse_line(first)
         self._size = self._file.seek(0, os.SEEK_END)
         is_torn = len(first) == self._size and OPENING.startswith(

@@ -15,9 +15,14 @@ from .._result import Result
 from .._text import error_text, to_json_bytes
 from .._usage import Usage
 from .._values import Rebuilder, readable, stored_outputs
+from .journal import parse_line
 
 FORMAT_VERSION = 1
 REQUIRED = {"inputs", "outputs", "reward", "passed", "stop_reason", "error", "usage", "program"}
+
+_USAGE = [field.name for field in fields(Usage)]
+_ERROR_CHARACTERS = 500
+_FILLED_AT_ONCE = {"reward", "passed", "stop_reason", "confidence", "field_confidence", "stage"}
 
 
 def as_record(result: Result, recorded: Json) -> Json:
@@ -52,10 +57,19 @@ def is_done(line: Json) -> bool:
     return line["error"] is None and line["outputs"] is not None and line["stop_reason"] != "budget"
 
 
-def from_line(line: Json, index: int, row: dict[str, Any], rebuilder: Rebuilder) -> Result:
+def from_text(text: bytes, index: int, row: dict[str, Any], rebuilder: Rebuilder) -> Result:
+    line = parse_line(text)
+    assert line is not None
+    return from_line(line, index, row, rebuilder, text)
+
+
+def from_line(
+    line: Json, index: int, row: dict[str, Any], rebuilder: Rebuilder, text: bytes | None = None
+) -> Result:
+    """`text` is the line as JSON, if the caller has it."""
     pred = rebuilder.prediction(line)
     if pred is not None:
-        setattr(pred, DETAILS, SavedDetails.of(line, rebuilder))
+        setattr(pred, DETAILS, SavedDetails.of(line, text or to_json_bytes(line), rebuilder))
     return Result(
         index=index,
         inputs=row,
@@ -77,10 +91,6 @@ def _paused(line: Json) -> Paused:
     return paused
 
 
-_USAGE = [field.name for field in fields(Usage)]
-_ERROR_CHARACTERS = 500
-
-
 def usage_to(usage: Usage) -> Json:
     return {name: getattr(usage, name) for name in _USAGE}
 
@@ -91,17 +101,19 @@ def usage_from(stored: Json) -> Usage:
 
 def details_to(found: Details) -> Json:
     """The parts of a line that say how its answer came about. Those with nothing are left out."""
-    parts: Json = {}
-    if found.confidence is not None:
-        parts["confidence"] = found.confidence
-        parts["votes"] = [[readable(answer), votes] for answer, votes in found.tally.items()]
-    parts["weights"] = [[readable(answer), readable(w)] for answer, w in found.weights.items()]
-    parts["failed_attempts"] = _failures(found.span) if found.span else 0
-    parts["fallback_replies"] = sum(c.fallback and c.status == "completed" for c in found.calls)
+    parts: Json = {
+        "field_confidence": readable(found.field_confidence),
+        "votes": [[readable(answer), votes] for answer, votes in found.tally.items()],
+        "weights": [[readable(answer), readable(w)] for answer, w in found.weights.items()],
+        "fallback_replies": sum(c.fallback and c.status == "completed" for c in found.calls),
+    }
     if found.span:
+        parts["failed_attempts"] = _failures(found.span)
         parts |= _Writer(found, found.span).parts()
-    parts = {name: part for name, part in parts.items() if part or name in ("confidence", "votes")}
-    return parts if found.history is None else {**parts, "history": found.history}
+    # For these, zero or an empty list says something.
+    exact = {"confidence": found.confidence, "stage": found.stage, "history": found.history}
+    kept = {name: part for name, part in exact.items() if part is not None}
+    return kept | {name: part for name, part in parts.items() if part}
 
 
 def _failures(span: Span) -> int:
@@ -173,16 +185,18 @@ class SavedDetails(Details):
     __slots__ = ("_line", "_rebuilder")
 
     @classmethod
-    def of(cls, line: Json, rebuilder: Rebuilder) -> Details:
+    def of(cls, line: Json, text: bytes, rebuilder: Rebuilder) -> Details:
         found = object.__new__(cls)
         found._fill(
             # As text, since the garbage collector would go over every row's many small lists.
-            _line=to_json_bytes(line),
+            _line=text,
             _rebuilder=rebuilder,
             reward=_number(line["reward"]),
             passed=line["passed"],
             stop_reason=line["stop_reason"],
             confidence=line.get("confidence"),
+            field_confidence=line.get("field_confidence"),
+            stage=line.get("stage"),
         )
         return found
 
@@ -191,7 +205,7 @@ class SavedDetails(Details):
             raise AttributeError(name)
         line = json.loads(self._line)
         rest = Details(**_Reader(line, self._rebuilder).parts())
-        for slot in set(Details.__slots__) - {"reward", "passed", "stop_reason", "confidence"}:
+        for slot in set(Details.__slots__) - _FILLED_AT_ONCE:
             self._fill(**{slot: getattr(rest, slot)})
         return getattr(self, name)
 

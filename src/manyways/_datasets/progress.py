@@ -28,26 +28,37 @@ class Progress:
         self.total = total
         self._unit = unit
         self._waiting = waiting
-        self._counts: Counter[str] = Counter()
+        # The rows that are done, by whether they passed.
+        self._done = Counter[bool | None]()
+        self._earlier = Counter[bool | None]()
+        self._failed = 0
+        self._paused = 0
+        self._run_now = 0
+        self._throttled = 0
         self._usage = Usage()
         # Requests that tested whether an outage was over, and belong to no row.
         self.probes: list[Call] = []
         self._started = time.monotonic()
         self._bar: Any = None
 
+    def add_earlier(self, passed: bool | None) -> None:
+        """Count a row that an earlier run finished."""
+        self._earlier[passed] += 1
+
     def add(self, result: Result) -> None:
-        found = details_of(result)
-        counts = self._counts
-        counts["rows"] += 1
-        counts["paused" if isinstance(result.error, Paused) else "failed"] += (
-            result.error is not None
-        )
-        counts["restored"] += result.restored
-        counts["earlier"] += result.restored and result.error is None
-        counts["judged"] += found.passed is not None
-        counts["passed"] += bool(found.passed)
+        passed = details_of(result).passed
+        if result.restored and result.error is None:
+            self.add_earlier(passed)
+            return
+        if isinstance(result.error, Paused):
+            self._paused += 1
+        elif result.error is not None:
+            self._failed += 1
+        else:
+            self._done[passed] += 1
         if not result.restored:
-            self._counts.update(refused=result.throttled)
+            self._run_now += 1
+            self._throttled += result.throttled
             self.spent([result.usage])
 
     def spent(self, usages: Iterable[Usage]) -> None:
@@ -80,33 +91,35 @@ class Progress:
             left = f"{self._rows()}{self._left()}"
             queue = "".join(f", {reason}" for reason in self._waiting())
             if self._bar:
-                rows = self._counts["rows"]
+                rows = self._count()
                 figures = f"{self._outcomes()}{queue}\n{self._spend()}"
                 self._bar.update(0, completed=rows, left=left, description=figures, refresh=True)
             else:
                 line = f"{left}: {self._outcomes()}, {self._spend()}{queue}"
                 print(line, file=sys.stderr, flush=True)
 
+    def _count(self) -> int:
+        return self._done.total() + self._earlier.total() + self._failed + self._paused
+
     def _rows(self) -> str:
         total = "" if self.total is None else f" of {self.total:,}"
-        return f"{self._counts['rows']:,}{total} {self._unit}"
+        return f"{self._count():,}{total} {self._unit}"
 
     def _left(self) -> str:
-        fresh = self._counts["rows"] - self._counts["restored"]
-        if self.total is None or not fresh:
+        if self.total is None or not self._run_now:
             return ""
-        pace = (time.monotonic() - self._started) / fresh
-        return f", {_clock(pace * (self.total - self._counts['rows']))} left"
+        pace = (time.monotonic() - self._started) / self._run_now
+        return f", {_clock(pace * (self.total - self._count()))} left"
 
     def _outcomes(self) -> str:
-        n = self._counts
-        parts = [f"{n['rows'] - n['failed'] - n['paused']:,} done", f"{n['failed']:,} failed"]
-        if n["earlier"]:
-            parts[0] += f" ({n['earlier']:,} earlier)"
-        if n["paused"]:
-            parts.append(f"{n['paused']:,} paused")
-        if n["judged"]:
-            parts.append(f"{n['passed'] / n['judged']:.0%} passed")
+        done = self._done + self._earlier
+        parts = [f"{done.total():,} done", f"{self._failed:,} failed"]
+        if self._earlier:
+            parts[0] += f" ({self._earlier.total():,} earlier)"
+        if self._paused:
+            parts.append(f"{self._paused:,} paused")
+        if judged := done[True] + done[False]:
+            parts.append(f"{done[True] / judged:.0%} passed")
         return ", ".join(parts)
 
     def _spend(self) -> str:
@@ -117,8 +130,8 @@ class Progress:
         ]
         if usage.requests or usage.cost is not None:
             parts.append(dollars(usage))
-        if self._counts["refused"]:
-            parts.append(f"{self._counts['refused']:,} throttled")
+        if self._throttled:
+            parts.append(f"{self._throttled:,} throttled")
         return ", ".join(parts)
 
 

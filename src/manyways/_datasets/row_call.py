@@ -71,6 +71,8 @@ def fails_every_row(error: Exception) -> bool:
 
 def was_cut_short(result: Result) -> bool:
     """Whether a budget stopped the row, so that the next run takes it up again."""
+    if result.restored:
+        return False
     if result.prediction is not None and details(result.prediction).stop_reason == "budget":
         return True
     return isinstance(result.error, BudgetExceeded)

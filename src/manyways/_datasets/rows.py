@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import unicodedata
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
@@ -18,6 +19,7 @@ from collections.abc import (
     Sequence,
     Sized,
 )
+from decimal import Decimal
 from functools import partial
 from typing import Any, cast
 
@@ -53,6 +55,7 @@ class Source:
         self._rows: Iterator[Any] | AsyncIterator[Any] = (
             aiter(rows) if isinstance(rows, AsyncIterable) else _iterate(rows, required)
         )
+        self._is_async = isinstance(rows, AsyncIterable)
         self._opened_here = not isinstance(rows, Iterator)
         # Gives all the rows once more, where reading them does not use them up.
         self.again: Callable[[], Iterator[Row]] | None = None
@@ -80,8 +83,8 @@ class Source:
         return self._ahead.pop(0) if self._ahead else await self._read()
 
     async def _read(self) -> Row | InputError | None:
-        rows = self._rows
-        row = next(rows, ...) if isinstance(rows, Iterator) else await anext(rows, ...)
+        rows: Any = self._rows
+        row = await anext(rows, ...) if self._is_async else next(rows, ...)
         return None if row is ... else _as_row(row)
 
     async def aclose(self) -> None:
@@ -98,6 +101,8 @@ def missing_column(name: str, columns: list[str]) -> InputError:
 
 
 def _as_row(row: Any) -> Row | InputError:
+    if isinstance(row, dict) and not any(map(_is_blank, row.values())):
+        return Row(row)
     if isinstance(row, Prediction) or (hasattr(row, "keys") and hasattr(row, "__getitem__")):
         cells = row if isinstance(row, Prediction) else dict(row).items()
         return Row({name: None if _is_blank(cell) else cell for name, cell in cells})
@@ -123,7 +128,9 @@ def _iterate(rows: Any, required: list[str]) -> Iterator[Any]:
 
 
 def _is_blank(cell: object) -> bool:
-    return (isinstance(cell, float) and math.isnan(cell)) or type(cell).__name__ in _PANDAS_BLANKS
+    if isinstance(cell, str):
+        return False
+    return math.isnan(cell) if isinstance(cell, float) else type(cell).__name__ in _PANDAS_BLANKS
 
 
 def required_inputs(*modules: Module) -> list[str]:
@@ -185,9 +192,19 @@ def converted(cell: Any, field: Field) -> Any:
             text = plain if isinstance(plain, str) else json.dumps(plain)
             return field.adapter.validate_python(text)
     with contextlib.suppress(Exception):  # as pandas writes a list, or a person a number
-        plain = read_number(cell)
+        plain = _read_amount(cell)
         return field.adapter.validate_python(ast.literal_eval(cell) if plain is None else plain)
     return cell
+
+
+def _read_amount(text: str) -> Decimal | None:
+    """A number as a sheet shows it, such as 3.5%, $1,200.00, or (40.00) for a negative one."""
+    text = text.strip()
+    if text.startswith("(") and text.endswith(")"):
+        text = f"-{text[1:-1]}"
+    bare = "".join(each for each in text if unicodedata.category(each) != "Sc")
+    number = read_number(re.sub(r"^-\s+", "-", bare.strip()).removesuffix("%"))
+    return number / 100 if number and text.endswith("%") else number
 
 
 def _as_written(cell: Any) -> Any:

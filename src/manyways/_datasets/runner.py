@@ -1,8 +1,8 @@
 """batch and as_completed: run a module over rows, holding only those in flight."""
 
 import contextlib
-import math
 import os
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
@@ -56,7 +56,7 @@ _ENOUGH_ROWS = 20
 _NOTES_SHOWN = 3
 GRACE_SECONDS = 5.0
 _GRACE_TICK = 0.05
-_RESTORED_IN_A_ROW = 64
+_ROWS_WITHOUT_A_PAUSE = 256
 ROWS_AT_ONCE = 64
 BATCH_API_ROWS = 50_000
 
@@ -79,6 +79,8 @@ class RowsJob:
     then: Callable[[Result], Awaitable[Result]] | None = None
     # In place of `call_row`, for rows that run somewhere else.
     call: Callable[[int, Row, RowRuns | None], Awaitable[Result]] | None = None
+    # Called in place of running a row, with its index, the row, and a function that runs it.
+    around: Callable[[int, Row, Callable[[], Awaitable[Result]]], Awaitable[Result]] | None = None
     # Whether a row has succeeded in another part of the same job.
     proven: Callable[[], bool] = lambda: False
     # Closing it starts no more rows. Stopping it ends the run after a short grace.
@@ -92,13 +94,61 @@ Supervisor: TypeAlias = Callable[[RowsJob], AbstractAsyncContextManager[None]]
 supervisor: ContextVar[Supervisor | None] = ContextVar("manyways.supervisor", default=None)
 
 
+class _Outbox:
+    """Results on their way to the reader. A row keeps its slot until its result has been taken.
+
+    So a slow reader holds the run back. A semaphore and a stream would double a resume's time.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self._free = slots
+        self._results = deque[Result]()
+        self._ending: BaseException | None = None
+        self._change: anyio.Event | None = None
+
+    async def reserve(self) -> None:
+        while not self._free:
+            await self._changed()
+        self._free -= 1
+
+    def put(self, result: Result) -> None:
+        self._results.append(result)
+        self._notify()
+
+    async def take(self) -> Result:
+        """Results as they finish, and then the error that stopped the run, if one did."""
+        while not self._results:
+            if self._ending:
+                raise self._ending
+            await self._changed()
+        self._free += 1
+        self._notify()
+        return self._results.popleft()
+
+    def end(self, error: Exception | None) -> None:
+        self._ending = error or StopAsyncIteration()
+        self._notify()
+
+    def close(self) -> None:
+        self._results.clear()
+        self.end(Error("Read the results of as_completed inside its `with` block."))
+
+    async def _changed(self) -> None:
+        self._change = self._change or anyio.Event()
+        await self._change.wait()
+
+    def _notify(self) -> None:
+        if self._change:
+            self._change.set()
+            self._change = None
+
+
 class _Runner:
     def __init__(self, job: RowsJob) -> None:
         self._job = job
         self._module = as_module(job.module)
         self._call_here = partial(call_row, self._module, describe(self._module).inputs)
         self._width = rows_at_once(job.concurrency, self._module)
-        self._slots = anyio.Semaphore(self._width, fast_acquire=True)
         self._batched = _uses_batch_api(self._module)
         # The requests of each row in flight.
         self._calls: dict[int, list[Call]] = {}
@@ -112,7 +162,7 @@ class _Runner:
         if self._decisions and job.checkpoint is None:
             raise ConfigurationError("decisions needs the checkpoint that holds the paused rows.")
         self._source = Source(job.rows, required_inputs(self._module))
-        self._send, self._receive = anyio.create_memory_object_stream[Result](math.inf)
+        self._outbox = _Outbox(self._width)
         self._backlog = job.backlog
         self._rank = Rank(current().rank, on_unpark=lambda: None)
         self._rank.promote()
@@ -128,27 +178,12 @@ class _Runner:
         # The rows that have timed out since the last success.
         self._timeouts = 0
 
-    async def _next(self) -> Result:
-        """Results as they finish, and then the error that stopped the run, if one did."""
-        try:
-            try:
-                result = self._receive.receive_nowait()
-            except anyio.WouldBlock:
-                result = await self._receive.receive()
-        except anyio.EndOfStream:
-            if self._stopped_by is None:
-                raise StopAsyncIteration from None
-            raise self._stopped_by from self._stopped_by.__cause__
-        self._slots.release()  # only now, so that a slow reader holds the run back
-        return result
-
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[Items[Result]]:
         job = self._job
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(call_in_progress())
-            stack.enter_context(self._receive)
-            stack.enter_context(self._send)
+            stack.callback(self._outbox.close)
             stack.push_async_callback(self._source.aclose)
             await self._source.check_columns()
             if supervise := supervisor.get():
@@ -162,7 +197,7 @@ class _Runner:
             await stack.enter_async_context(self._progress.shown(job.progress))
             async with task_group() as group:
                 group.start_soon(self._feed)
-                yield Items(self._next)
+                yield Items(self._outbox.take)
                 group.cancel_scope.cancel()
 
     async def _tidy(self, checkpoint: Checkpoint) -> None:
@@ -182,10 +217,7 @@ class _Runner:
         on_finish = own if current().on_finish is None else current().on_finish
         changes = {"on_finish": on_finish, "threads": threads_for(self._width > 1)}
         self._backlog.ledgers = (*current().ledgers, self._progress.probes)
-        with (
-            self._send,
-            enter(rank=self._rank, backlog=self._backlog, judged=self._module, **changes),
-        ):
+        with enter(rank=self._rank, backlog=self._backlog, judged=self._module, **changes):
             async with task_group() as watching:
                 async with task_group() as rows:
                     watching.start_soon(self._cancel_after_grace, rows)
@@ -197,6 +229,7 @@ class _Runner:
                 watching.cancel_scope.cancel()
             if self._stopped_by is None and not self._backlog.stopping:
                 finish(own)
+        self._outbox.end(self._stopped_by)
 
     async def _cancel_after_grace(self, rows: Group) -> None:
         """Once the run is stopping, replies that are on their way get a short time to arrive."""
@@ -215,19 +248,32 @@ class _Runner:
     async def _start_rows(self, group: Group) -> None:
         index = 0
         while (row := await self._source.next()) is not None:
-            await self._slots.acquire()
+            await self._outbox.reserve()
             if not self._backlog.waiting:
                 return
-            entry, restored = self._look_up(index, row)
-            # A task for each would make a resume slow.
-            if restored and not restored.error and not self._job.then:
-                self._deliver(restored)
-                if index % _RESTORED_IN_A_ROW == 0:
-                    await anyio.lowlevel.checkpoint()
-            else:
-                group.start_soon(self._serve, index, row, entry, restored)
+            self._start_row(group, index, row)
             index += 1
+            if index % _ROWS_WITHOUT_A_PAUSE == 0:
+                await anyio.lowlevel.checkpoint()
         self._has_read_all = True
+
+    def _start_row(self, group: Group, index: int, row: Row | InputError) -> None:
+        # A task for each saved row would make a resume slow.
+        checkpoint = None if self._job.then else self._checkpoint
+        if (
+            checkpoint
+            and isinstance(row, Row)
+            and (done := checkpoint.restore_in_place(index, row))
+        ):
+            result, passed = done
+            self._progress.add_earlier(passed)
+            self._outbox.put(result)
+            return
+        entry, restored = self._look_up(index, row)
+        if checkpoint and restored and not restored.error:
+            self._deliver(restored)
+        else:
+            group.start_soon(self._serve, index, row, entry, restored)
 
     def _look_up(self, index: int, row: Row | InputError) -> tuple[Entry | None, Result | None]:
         if self._checkpoint is None:
@@ -276,7 +322,8 @@ class _Runner:
         if isinstance(row, InputError):
             result = Result(index=index, inputs={}, error=row)
         else:
-            result = await (self._job.call or self._call_here)(index, row, runs)
+            call = partial(self._job.call or self._call_here, index, row, runs)
+            result = await (self._job.around(index, row, call) if self._job.around else call())
         if result.error and fails_every_row(result.error):
             raise result.error
         if checkpoint and entry:
@@ -285,7 +332,7 @@ class _Runner:
 
     def _deliver(self, result: Result) -> None:
         self._progress.add(result)
-        self._send.send_nowait(result)
+        self._outbox.put(result)
 
     def _count(self, result: Result) -> None:
         error = result.error

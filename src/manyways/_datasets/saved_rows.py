@@ -29,6 +29,11 @@ RowId: TypeAlias = int | str
 
 # Among saved rows with equal inputs, this many are compared cell by cell.
 _MOST_COMPARED = 100
+# Their JSON says all that there is to them.
+_PLAIN = (
+    *(str, int, float, bytes, type(None), decimal.Decimal, uuid.UUID, enum.Enum, pathlib.PurePath),
+    *(datetime.date, datetime.time, datetime.timedelta, Image, File),
+)
 
 
 class SavedRows:
@@ -69,23 +74,28 @@ class SavedRows:
         """The id and the line of this row, if it was saved. Call it for the rows in order."""
         if not self.unclaimed:
             return None
-        here = self._at.get(position)
-        if here in self.unclaimed:
+        here = self.unclaimed_at(position)
+        if here is not None:
             line = self._load(here)
             if not changed_columns(line, recorded, self._inputs):
-                return self._take(here), line
+                return self.take(here), line
         self._index()
         whole, key = self._hash(recorded)
         found = next(iter(self._equal.get(whole, ())), None)
         if found is None and self._alike.get(key):
             self._look_ahead(position)
             found = self._closest(here, key, recorded)
-        return None if found is None else (self._take(found), self._load(found))
+        return None if found is None else (self.take(found), self._load(found))
+
+    def unclaimed_at(self, position: int) -> RowId | None:
+        """The saved row that stood here, unless another row has claimed it."""
+        here = self._at.get(position)
+        return here if here in self.unclaimed else None
 
     def edited_columns(self, position: int, recorded: Json) -> list[str]:
         """For a row that has no saved one: how it differs from one that it has replaced."""
-        here = self._at.get(position)
-        if here not in self.unclaimed or self._every_row is None:
+        here = self.unclaimed_at(position)
+        if here is None or self._every_row is None:
             return []
         self._look_ahead(position)
         if self._hashes[here][1] in self._wanted:
@@ -134,7 +144,7 @@ class SavedRows:
         first = [here] if here is not None and here in alike else []
         return min([*first, *islice(alike, _MOST_COMPARED)], key=distance, default=None)
 
-    def _take(self, row_id: RowId) -> RowId:
+    def take(self, row_id: RowId) -> RowId:
         del self.unclaimed[row_id]
         if row_id in self._hashes:
             whole, key = self._hashes[row_id]
@@ -143,21 +153,15 @@ class SavedRows:
         return row_id
 
 
-# Their JSON says all that there is to them.
-_PLAIN = (
-    *(str, int, float, bytes, type(None), decimal.Decimal, uuid.UUID, enum.Enum, pathlib.PurePath),
-    *(datetime.date, datetime.time, datetime.timedelta, Image, File),
-)
-
-
 def record(row: Mapping[str, Any]) -> Json:
     """The row's part of a line. A digest is None where a cell cannot be compared at all."""
-    if _is_all_text(row):  # as a CSV's rows are; the short cut halves the time of a resume
+    if _is_all_text(row):  # A CSV's rows are, and this is much faster.
         return {"inputs": {whole_characters(k): whole_characters(v) for k, v in row.items()}}
     digests = {str(name): _try_digest(cell) for name, cell in row.items() if not is_plain(cell)}
-    return {"inputs": readable(dict(row), sort_sets=True)} | (
-        {"digests": digests} if digests else {}
-    )
+    recorded = {"inputs": readable(dict(row), sort_sets=True)}
+    if digests:
+        recorded["digests"] = digests
+    return recorded
 
 
 def changed_columns(line: Json, recorded: Json, inputs: Collection[str] | None) -> list[str]:

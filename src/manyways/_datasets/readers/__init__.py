@@ -6,14 +6,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..._checks import whole_number
+from ..._checks import import_extra, whole_number
 from ..._errors import InputError
 from ..._runtime.row import Row
-from .binary import read_parquet, read_workbook
-from .delimited import read_delimited
-from .json_rows import read_json_rows
-from .options import Options
-from .text import detect_encoding
+from .tables import read_delimited
+from .text import Options, detect_encoding, read_json_rows
+from .workbook import read_workbook
+
+
+def read_parquet(options: Options) -> Iterator[Row | InputError]:
+    parquet = import_extra("pyarrow.parquet", "parquet")
+    try:
+        with parquet.ParquetFile(options.path) as file:
+            for part in file.iter_batches(batch_size=256):
+                yield from map(Row, part.to_pylist())
+    except ValueError as error:
+        raise InputError(f"Cannot read {options.path} as Parquet: {error}") from None
+
 
 _READERS: dict[str, Callable[[Options], Iterator[Row | InputError]]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json_rows),
