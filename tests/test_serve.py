@@ -483,7 +483,7 @@ def test_a_mistake_in_the_set_up_is_named(modules, options, words):
 
 def test_the_command_names_a_missing_key_or_extra(tmp_path, monkeypatch):
     monkeypatch.delenv("MANYWAYS_API_KEYS", raising=False)
-    monkeypatch.setattr(uvicorn, "run", lambda *args, **kwargs: pytest.fail("It started."))
+    monkeypatch.setattr(uvicorn.Server, "run", lambda *args, **kwargs: pytest.fail("It started."))
     code, output = command(tmp_path, "serve", "chat", "--model", "m", "--host", "0.0.0.0")
     assert (code, "Pass --api-key" in output) == (2, True)
     monkeypatch.setitem(sys.modules, "uvicorn", None)

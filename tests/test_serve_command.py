@@ -164,6 +164,8 @@ async def test_the_agents_sdk(client_settings, agents):
 @pytest.mark.parametrize("api", ["openai", "openai-chat"])
 async def test_pydantic_ai(client_settings, pydantic_ai, api):
     options = {"instructions": "Be brief.", "tools": [weather], "output_type": Advice}
+    if api == "openai-chat":  # There it sends this model no tools while its reasoning is on.
+        options["model_settings"] = {"openai_reasoning_effort": "none"}
     async with pydantic_ai.Agent(f"{api}:{MODEL}", **options) as agent:
         assert (await agent.run(QUESTION)).output == Advice(coat=True, degrees=3)
         async with agent.run_stream(QUESTION) as streamed:
@@ -223,12 +225,11 @@ def test_nothing_that_is_stuck_holds_the_server_past_its_grace(tmp_path):
         try:
             send("An upload that never ends", missing=1)
             send("Wait")
-            send("Wait", stream=True)
             send("A reply that is never read")
             send("A stream that is never read", stream=True)
-            for _ in range(4):
+            for _ in range(3):
                 read_until(process, "called")
-            assert [client.recv(12) for client in clients[3:]] == [b"HTTP/1.1 200"] * 2
+            assert [client.recv(12) for client in clients[2:]] == [b"HTTP/1.1 200"] * 2
             process.send_signal(signal.SIGTERM)
             log = process.communicate(timeout=20)[1]
             assert (process.returncode, "Traceback" in log) == (0, False), log

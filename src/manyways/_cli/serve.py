@@ -1,8 +1,12 @@
 """manyways serve."""
 
+import asyncio
 import gc
+import os
 import signal
 import sys
+import threading
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -34,8 +38,9 @@ _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _CONCURRENCY = 256
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 _IDLE_SECONDS = 75
-# A little less than Kubernetes waits before it kills a process.
+# Together these are less than the 30 seconds after which Kubernetes kills a process.
 _GRACE_SECONDS = 25
+_EXIT_SECONDS = 3
 
 
 @click.command(cls=Command)
@@ -108,14 +113,30 @@ def serve(**options: Any) -> None:
         say(f"Error: {error}")
         sys.exit(exit_code(error))
     say(f"Serving the model {name!r}. Clients add /v1 to the address below.")
-    # With Python's default threshold, a third of a busy server's CPU goes to the collector, which
-    # keeps looking through the calls in progress.
-    gc.freeze()
-    gc.set_threshold(50_000)
-    # After a clean stop, uvicorn raises the signal again, which would end us with an error code.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    uvicorn.run(
-        app,
+    _run(uvicorn, app, options)
+
+
+def _run(uvicorn: Any, app: Any, options: dict[str, Any]) -> None:
+    from .._serve.errors import Refusal
+
+    async def stoppable(scope: Any, receive: Any, send: Any) -> None:
+        try:
+            await app(scope, receive, send)
+        except asyncio.CancelledError:  # The grace is over.
+            refusal = Refusal(503, "shutting_down", "The server stopped before the call finished.")
+            refusal.headers["x-should-retry"] = "false"  # It may have had side effects.
+            with suppress(RuntimeError):  # A stream has sent its status already.
+                await refusal.response()(scope, receive, send)
+
+    def on_signal(number: int, frame: Any) -> None:
+        # Cancelling cannot end a thread that is stuck, or a write to a client that does not read.
+        timer = threading.Timer(options["grace"] + _EXIT_SECONDS, os._exit, [0])
+        timer.daemon = True
+        timer.start()
+        begin_to_stop(number, frame)
+
+    config = uvicorn.Config(
+        stoppable,
         host=options["host"],
         port=options["port"],
         access_log=not options["quiet"],
@@ -125,6 +146,17 @@ def serve(**options: Any) -> None:
         # Loading a WebSocket library, if one is installed, would only take memory.
         ws="none",
     )
+    server = uvicorn.Server(config)
+    begin_to_stop = server.handle_exit
+    server.handle_exit = on_signal
+    # After a clean stop, uvicorn raises the signal again, which would end us with an error code.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    # With Python's default threshold, a third of a busy server's CPU goes to the collector, which
+    # keeps looking through the calls in progress.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    server.run()
 
 
 def _set_up(options: dict[str, Any]) -> tuple[str, Any]:

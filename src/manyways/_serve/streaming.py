@@ -20,6 +20,8 @@ from ..events import Event
 from .errors import Refusal, refusal_for
 
 KEEP_ALIVE_SECONDS = 2.0
+# A client that takes nothing for this long counts as gone, or it would keep its place for ever.
+WRITE_SECONDS = 60
 
 
 class HungUp(HTTPException):
@@ -88,6 +90,12 @@ class EventStream(StreamingResponse):
         self._begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(HungUp):
+            await self._respond(scope, receive, send)
+        if self.background:
+            await self.background()
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         # This is not a generator, since one must not hold a task group across a `yield`.
         try:
             async with while_connected(receive):
@@ -103,8 +111,6 @@ class EventStream(StreamingResponse):
                 await refusal.response()(scope, receive, send)
         else:
             await self._write(send, b"", more=False)
-        if self.background:
-            await self.background()
 
     def _failure(self, refusal: Refusal) -> Iterable[Json]:
         return [{"type": "error", **refusal.body()}]
@@ -131,12 +137,15 @@ class EventStream(StreamingResponse):
 
     async def _write(self, send: Send, body: bytes, more: bool = True) -> None:
         # The status waits for the first bytes, so that an early error can still have its own.
-        with suppress(OSError):  # Some servers raise this once the client has gone.
+        # Some servers raise OSError once the client has gone.
+        with anyio.move_on_after(WRITE_SECONDS) as waiting, suppress(OSError):
             if not self._begun:
                 self._begun = True
                 start = {"status": self.status_code, "headers": self.raw_headers}
                 await send({"type": "http.response.start", **start})
             await send({"type": "http.response.body", "body": body, "more_body": more})
+        if waiting.cancelled_caught:
+            raise HungUp
 
 
 class CallStream(EventStream):
