@@ -3,6 +3,7 @@ import csv
 import json
 import os
 import random
+import re
 import resource
 import signal
 import subprocess
@@ -15,7 +16,7 @@ import pyarrow.parquet
 import pytest
 from helpers import command
 
-from manyways.testing import Fault, Simulator
+from manyways.testing import Confident, Fault, Simulator
 
 SIGNATURE = "question -> answer"
 PROGRAM = """
@@ -276,6 +277,9 @@ def test_a_column_mapping_and_exports(shell):
         (SIGNATURE, ["-o", "in.csv"], "JSON lines"),
         (SIGNATURE, ["--export", "in.csv"], "is the input"),
         (SIGNATURE, ["--budget-cost", "1"], "price"),
+        (SIGNATURE, ["--by", "field"], "--strategy vote"),
+        (SIGNATURE, ["--escalate", "large"], "Add --logprobs"),
+        (SIGNATURE, ["--accept", "0.5"], "goes with --escalate"),
         ("question ->", [], "no output"),
         ("job.py:solv", [], "Did you mean 'solve'"),
         ("job.py", [], "FILE.py:NAME"),
@@ -431,3 +435,132 @@ def test_no_output_overwrites_paid_work_or_the_input(shell):
         assert command(shell.folder, *tune, *options)[0] == 2
     assert shell.run("--cache", "new.csv", "--export", "new.csv")[0] == 2
     assert ({path: path.read_bytes() for path in before}, len(shell.sim.requests)) == (before, 1)
+
+
+def run_on(shell, table, replies, program, *options):
+    """Run the command on this table, with a model that gives these replies. Gives its output."""
+    (shell.folder / "in.csv").write_text(table, "utf-8")
+    with Simulator(replies=replies) as shell.sim:
+        code, output = shell.run(*options, "--export", "out.csv", program=program)
+    assert code == 0, output
+    return output
+
+
+@pytest.mark.parametrize(
+    ("outputs", "column", "cell", "reply", "reward"),
+    [
+        ("order_id: str | None", "order_id", "", {"order_id": None}, 1),
+        ("order_id: str | None", "order_id", "", {"order_id": "A1"}, 0),
+        ("order_id: str | None", "order_id", "A1", {"order_id": None}, 0),
+        ("count: int | None", "truth", " ", {"count": None}, 1),
+        ("count: int | None", "truth", "", {"count": 0}, 0),
+        ("count: int | None", "truth", "0", {"count": None}, 0),
+        ("paid: bool | None", "truth", "", {"paid": False}, 0),
+        ("note", "truth", "", {"note": ""}, 1),
+        ("tags: list[str]", "truth", "", {"tags": []}, 1),
+        ("rate: float", "truth", "3.5%", {"rate": 0.035}, 1),
+        ("total: float", "truth", '"($1,200.00)"', {"total": -1200}, 1),
+        ("answer", "truth", "3/8", {"answer": r"\dfrac{3}{8}"}, 1),
+        ("category, urgency", "category", "bug", {"category": "Bug", "urgency": "low"}, 1),
+        ("category, urgency", "category", "low", {"category": "bug", "urgency": "low"}, 0),
+        ("category, urgency", "True Category", "bug", {"category": "bug", "urgency": "low"}, 1),
+        ("category, urgency", "category_gold", "bug", {"category": "bug", "urgency": "low"}, 1),
+        ("category, urgency", "expectedCategory", "bug", {"category": "bug", "urgency": "low"}, 1),
+        ("order_id, id", "Order-ID", "A1", {"order_id": "A1", "id": "B2"}, 1),
+        ("size: int, name", "size", "3.0", {"size": 3, "name": "x"}, 1),
+        ("id, verdict", "valid", "yes", {"id": "7", "verdict": "yes"}, 1),
+    ],
+)
+def test_match_compares_the_output_that_its_column_names(
+    outputs, column, cell, reply, reward, shell
+):
+    options = "--strategy", "best-of-n", "-n", "1", "--match", column, "-q"
+    table = f"ticket,{column}\nHelp,{cell}\n"
+    said = run_on(shell, table, [{"reasoning": "r", **reply}], f"ticket -> {outputs}", *options)
+    assert (shell.lines()[0]["reward"], said) == (reward, "")
+
+
+def test_a_vote_by_field_exports_each_fields_confidence(shell):
+    pairs = [("bug", "low"), ("bug", "high"), ("idea", "mid"), ("bug", "top"), ("other", "mid")]
+    replies = [{"reasoning": "r", "kind": kind, "urgency": urgency} for kind, urgency in pairs]
+    options = "--strategy", "vote", "-n", "5", "--by", "field"
+    run_on(shell, "ticket\nHelp\n", replies, "ticket -> kind, urgency", *options)
+    (row,) = exported(shell)
+    assert (row["kind"], row["kind_confidence"]) == ("bug", "0.6")
+    assert (row["urgency"], row["urgency_confidence"], row["confidence"]) == ("mid", "0.4", "0.4")
+
+
+def test_logprobs_give_a_confidence_from_one_call_and_say_what_to_escalate(shell):
+    def reply(request):
+        if request.body["model"] == "large":
+            return {"reasoning": "r", "answer": "large"}
+        return Confident({"answer": "small"}, float(request.prompt.split()[-1]))
+
+    table = "question\n0.99995\n0.8\n"
+    said = run_on(shell, table, reply, SIGNATURE, "--logprobs", "-q")
+    found = [(float(row["confidence"]), float(row["answer_confidence"])) for row in exported(shell)]
+    assert found == [(0.99995, 0.99995), (0.8, 0.8)]
+    assert (said, len(shell.sim.requests), "votes" in exported(shell)[0]) == ("", 2, False)
+
+    cascade = "--logprobs", "--escalate", "large", "--restart"
+    assert "Warning" not in run_on(shell, table, reply, SIGNATURE, *cascade)
+    assert [(r["answer"], r["stage"]) for r in exported(shell)] == [("small", "0"), ("large", "1")]
+    run_on(shell, table, reply, SIGNATURE, *cascade, "--accept", "0.7")
+    assert shell.answers() == ["small", "small"]
+
+
+def test_a_file_alone_means_its_program(shell):
+    (shell.folder / "best.py").write_text(f"{PROGRAM.format(url=shell.sim.url)}program = solve")
+    assert (shell.run(program="best.py")[0], shell.answers()) == (0, ["a", "b", "c"])
+
+
+IN_A_FUNCTION = """
+import manyways as mw
+
+async def solve(question):
+    lm = mw.LM("vllm/inner", base_url="{url}")
+    pred = await mw.Predict("question -> answer", lm=lm)(question)
+    return mw.Prediction(answer=pred.answer, quota=[id(lm.limits), lm.limits.requests_per_minute])
+"""
+
+
+def test_options_reach_a_model_that_is_built_inside_a_function(shell):
+    (shell.folder / "job.py").write_text(IN_A_FUNCTION.format(url=shell.sim.url))
+    for _ in range(2):
+        options = "--rpm", "60000", "--cache", "c.db", "--restart"
+        assert shell.run(*options, program="job.py:solve")[0] == 0
+    (quota,) = {tuple(line["outputs"]["quota"]) for line in shell.lines()}
+    assert (quota[1], len(shell.sim.requests)) == (60000, 3)
+
+    said = shell.run("--restart", "--model", "vllm/m", program="job.py:solve")[1]
+    assert "no request went to m. The program's own code asks inner." in said
+    code, said = shell.run("--restart", "--batch-api", program="job.py:solve")
+    assert (code, "Build it once" in said) == (2, True)
+
+
+def test_a_dry_run_expects_the_cost_from_the_saved_rows(shell):
+    def reply(request):
+        return {"answer": "word " * random.Random(request.prompt).randrange(1, 40)}
+
+    # The later rows are longer, so the first ones' mean would be far too low.
+    shell.rows(*(f"{n} {'word ' * 4 * n}" for n in range(100)))
+    price = "--price", "100", "100"
+    with Simulator(replies=reply) as shell.sim:
+        assert "Try --limit 50 first" in shell.run(*price, "--dry-run")[1]
+        shell.run(*price, "--limit", "50")
+        said = shell.run(*price, "--dry-run")[1]
+        assert len(shell.sim.requests) == 50
+        shell.run(*price)
+    found = re.search(r"about \$(\S+) \(95% interval \$(\S+) to \$(\S+)\)", said)
+    expected, low, high = map(float, found.groups())
+    bill = sum(line["usage"]["cost"] for line in shell.lines()[50:])
+    assert 0.8 * bill < low < min(bill, expected) <= max(bill, expected) < high < 1.2 * bill
+    assert "--limit 50" not in said
+
+
+def test_a_dry_run_with_no_price_expects_tokens(shell):
+    shell.rows(*"abcdefghij")
+    shell.run("--limit", "5")
+    usage = shell.lines()[0]["usage"]
+    tokens = 5 * (usage["prompt_tokens"] + usage["completion_tokens"])
+    assert f"Expected: about {tokens} tokens" in shell.run("--dry-run")[1]

@@ -224,3 +224,86 @@ def test_a_code_page_is_found_and_named(text, encoding, tmp_path, caplog):
     (tmp_path / "a.csv").write_bytes(f"a,b\n1,{text}\n".encode(encoding))
     assert list(mw.read_rows(tmp_path / "a.csv")) == [{"a": "1", "b": text}]
     assert caplog.text.count("name its encoding") == 1
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("big5", "這個產品很好用，送貨也很快。"),  # noqa: RUF001
+        ("koi8-r", "Товар пришёл вовремя, спасибо."),
+        ("koi8-u", "Відмінна якість і ціна, дякую."),  # noqa: RUF001
+        ("cp1255", "המוצר הגיע בזמן, תודה רבה."),
+        ("cp1256", "وصل المنتج في الوقت المحدد."),
+        ("cp1257", "Prekė atkeliavo laiku, ačiū. Puiki kokybė ir žema kaina."),
+        ("cp874", "สินค้ามาถึงตรงเวลา ขอบคุณ"),
+        ("euc_jp", "商品は予定どおり届きました。"),
+        ("iso2022_jp", "商品は予定どおり届きました。"),
+        ("iso8859-2", "Przestał działać po dwóch dniach. Świetna jakość i cena."),
+        ("cp1252", "I paid £120 at the café – never again."),  # noqa: RUF001
+    ],
+)
+def test_the_code_pages_that_people_use(encoding, text, tmp_path):
+    content = table([["id", "text"], *([n, text] for n in range(180))]).encode(encoding)
+    assert {row["text"] for row in read(tmp_path, content)} == {text}
+
+
+ACCOUNTING = r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)'
+SHOWN = [
+    (0.035, "0.0%", "3.5%"),
+    (0.5, "0%", "50%"),
+    (-0.07, "0.00%", "-7.00%"),
+    (1234.5, '"$"#,##0.00', "$1,234.50"),
+    (-1234.5, '"$"#,##0.00', "-$1,234.50"),
+    (19.9, r"#,##0.00\ [$€-407]", "19.90 €"),
+    (-40, ACCOUNTING, "$(40.00)"),
+    (0, ACCOUNTING, "$0.00"),
+    (-3, "0;[Red]0", "-3"),
+    (1234567, "#,##0", "1,234,567"),
+    (2500000, '0.0,,"M"', "2.5M"),
+    (2.675, "0.00", "2.68"),
+    (1.1, "0.00", "1.10"),
+    (1.5, "0.0##", "1.5"),
+    (12, '0" kg"', "12 kg"),
+    (12.5, 'General" m"', "12.5 m"),
+    (1234, "00000", "01234"),
+    (12345678, r"000\-00\-0000", "012-34-5678"),
+    (2025550143, r"[<=9999999]###\-####;\(###\)\ ###\-####", "(202) 555-0143"),
+    (0.000012, "0.00E+00", "1.20E-05"),
+    (3.75, "# ?/?", "3 3/4"),
+    (0.5, "# ?/8", "4/8"),
+    (1, '"Yes";;"No"', "Yes"),
+    (0, '"Yes";;"No"', "No"),
+    (7, ";;;", "7"),
+    (datetime.time(9, 30), "hh:mm", "09:30"),
+    (datetime.timedelta(hours=26), "[h]:mm", "26:00"),
+    (datetime.date(2026, 2, 1), "dd/mm/yyyy", "2026-02-01"),
+]
+
+
+def workbook_of(path, cells):
+    book = openpyxl.Workbook()
+    book.active.append(["value"])
+    for row, (value, pattern) in enumerate(cells, 2):
+        book.active.cell(row, 1, value).number_format = pattern
+    book.save(path)
+    return mw.read_rows(path)
+
+
+def test_a_cell_is_read_as_the_sheet_shows_it(tmp_path):
+    rows = workbook_of(tmp_path / "rows.xlsx", [each[:2] for each in SHOWN])
+    assert [row["value"] for row in rows] == [each[2] for each in SHOWN]
+
+
+def test_a_number_input_gets_the_number_behind_a_percentage_or_an_amount(tmp_path):
+    async def echo(value: float):
+        return mw.Prediction(value=value)
+
+    cells = [each[:2] for each in SHOWN[:10]]
+    results = blocking.batch(echo, workbook_of(tmp_path / "rows.xlsx", cells))
+    assert [result.prediction.value for result in results] == [value for value, _ in cells]
+
+
+@given(st.floats(-1e20, 1e20), st.text('0#?,./%E+-;"\\_*[]$ <=9', min_size=1, max_size=10))
+def test_no_number_format_stops_a_workbook_from_being_read(tmp_path, value, pattern):
+    (row,) = workbook_of(tmp_path / "rows.xlsx", [(value, pattern)])
+    assert row["value"]

@@ -12,14 +12,15 @@ import click
 from .._datasets import export
 from .._datasets.checkpoint import Checkpoint, Entry
 from .._datasets.fingerprint import OnChange
-from .._datasets.forecast import from_cache, uses_cache
+from .._datasets.forecast import SavedSpend, from_cache, uses_cache
 from .._datasets.journal import Journal
 from .._datasets.lines import FORMAT_VERSION
-from .._datasets.row_call import was_cut_short
+from .._datasets.row_call import details_of, was_cut_short
 from .._datasets.rows import Source
 from .._datasets.runner import ROWS_AT_ONCE, as_completed
 from .._errors import ConfigurationError, Error, InputError, Paused
 from .._protocols import Json
+from .._result import Result
 from .._runtime.row import Row
 from .._text import error_text, to_json
 from . import dry_run
@@ -47,6 +48,7 @@ from .programs import ProgramOptions
 from .rows import InputFile, RunOptions, start_over
 
 _ERRORS_SHOWN = 3
+_NO_LOGPROBS = "If its model sends no log-probabilities, use --strategy vote instead."
 
 
 @click.command(cls=Command)
@@ -70,8 +72,8 @@ _ERRORS_SHOWN = 3
 def batch(**options: Any) -> None:
     """Run a program over the rows of a file. Run it again to resume.
 
-    PROGRAM is FILE.py:NAME, package.module:NAME, a signature, or `chat` for free text. INPUT is
-    JSONL, JSON, CSV, TSV, XLSX or Parquet.
+    PROGRAM is a signature, `chat` for free text, FILE.py:NAME, package.module:NAME, or a FILE.py
+    that `tune` wrote. INPUT is JSONL, JSON, CSV, TSV, XLSX or Parquet.
 
     \b
     Examples:
@@ -149,11 +151,20 @@ class _BatchCommand:
         for path in self.exports:
             export.export(lines, path, self._file.headers)
 
-    def _unsaved(self, checkpoint: Checkpoint) -> Iterator[tuple[Entry, Row]]:
+    def _unsaved(
+        self, checkpoint: Checkpoint, saved: SavedSpend | None = None
+    ) -> Iterator[tuple[Entry, Row]]:
+        """The rows that are still to run. What this program's other rows spent goes to `saved`."""
         for index, row in enumerate(self._file.rows()):
-            entry = checkpoint.claim(index, None if isinstance(row, InputError) else row)
-            if isinstance(row, Row) and not checkpoint.restore(entry, row):
+            if isinstance(row, InputError):
+                checkpoint.claim(index, None)
+                continue
+            entry = checkpoint.claim(index, row)
+            result = checkpoint.restore(entry, row)
+            if result is None:
                 yield entry, row
+            elif saved is not None and result.program == checkpoint.fingerprint.name:
+                saved.add(row, result.usage)
 
     def _save_cached_rows(self, output: Path) -> None:
         async def save(checkpoint: Checkpoint) -> None:
@@ -168,13 +179,14 @@ class _BatchCommand:
                 checkpoint.tidy(rest_is_gone=False)
 
     def _rehearse(self) -> None:
+        saved = SavedSpend(self._module)
         with contextlib.ExitStack() as stack:
             rows: Iterable[Row] = (row for row in self._file.rows() if isinstance(row, Row))
             if self.output and self.output.exists() and not self.restart:
                 checkpoint = stack.enter_context(self._checkpoint(self.output, self.on_change))
-                rows = (row for _, row in self._unsaved(checkpoint))
+                rows = (row for _, row in self._unsaved(checkpoint, saved))
             judges = bool(self.options["judge"])
-            asyncio.run(dry_run.report(self._module, rows, self._run.budget, judges))
+            asyncio.run(dry_run.report(self._module, rows, self._run.budget, judges, saved=saved))
 
     def _check_files(self) -> None:
         if self.output is None and not self.dry_run:
@@ -197,6 +209,7 @@ class _BatchCommand:
         failed = 0
         paused = 0
         out_of_budget = False
+        wants_confidence = self.options["logprobs"]
         running = as_completed(
             self._module,
             self._file,
@@ -219,6 +232,9 @@ class _BatchCommand:
                     failed += 1
                     if failed <= _ERRORS_SHOWN:
                         say(f"Row {result.index} failed: {error_text(result.error, 300)}")
+                elif wants_confidence and _lacks_confidence(result):
+                    wants_confidence = False
+                    say(f"Warning: row {result.index} has no confidence. {_NO_LOGPROBS}")
         if paused:
             say(
                 f"The paused rows' calls are in {self.output}. Run the same command with "
@@ -230,3 +246,10 @@ class _BatchCommand:
         if failed:
             say(f"The errors are in {self.output}. Run the same command to retry those rows.")
         return ROWS_FAILED if failed or paused else 0
+
+
+def _lacks_confidence(result: Result) -> bool:
+    if result.restored:
+        return False
+    found = details_of(result)
+    return found.confidence is None and not found.stage  # The last stage needs none.

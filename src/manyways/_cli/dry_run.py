@@ -1,29 +1,20 @@
-"""What a job would send, and the most that it could cost, with nothing sent."""
+"""What a job would send and what it would cost, with nothing sent."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import click
 
-from .._datasets.forecast import (
-    ASSUMED_CAP,
-    first_request,
-    from_cache,
-    most_spent,
-    size_of,
-    uses_cache,
-    wording,
-)
-from .._datasets.rows import inputs_from
-from .._errors import InputError
-from .._models.params import output_cap
-from .._modules.description import describe
+from .._datasets.forecast import Forecast, SavedSpend, forecast
 from .._modules.module import Module
 from .._prompting.messages import show_sent
 from .._runtime.budget import Budget
 from .._runtime.records import messages_in
 from .._runtime.row import Row
-from .._text import printable
+from .._text import error_text, printable
+
+_TRIAL_ROWS = 50
+# Fewer saved rows may all happen to cost the same, which would give an interval of nothing.
+_LEAST_SAVED = 5
 
 
 async def report(
@@ -32,47 +23,57 @@ async def report(
     budget: Budget,
     judges: int,
     title: str = "Rows to run",
+    saved: SavedSpend | None = None,
 ) -> None:
-    count = size = cached = 0
-    fields = describe(module).inputs
-    has_cache = uses_cache(module)
-    first: Mapping[str, Any] | None = None
-    for row in rows:
-        try:
-            inputs = inputs_from(row, fields)
-        except InputError:
-            continue
-        if has_cache and await from_cache(module, 0, row):
-            cached += 1
-            continue
-        first = inputs if first is None else first
-        count += 1
-        size = size + size_of(inputs)
-    if cached:
-        click.echo(f"Rows that the cache answers: {cached:,}")
-    click.echo(f"{title}: {count:,}")
-    if first is None:
+    """`saved` is read once `rows` have been, so whatever yields them may fill it."""
+    found = await forecast(module, rows, judges=judges)
+    if found.cached:
+        click.echo(f"Rows that the cache answers: {found.cached:,}")
+    click.echo(f"{title}: {found.rows:,}")
+    if found.request is None:
+        if found.rows:
+            click.echo(found.words())
+        if found.error:
+            click.echo(printable(f"The program raised {error_text(found.error, 300)}"))
         return
-    if (request := await first_request(module, first)) is None:
-        click.echo("The first row makes no request.")
-        return
-    body = request.body
-    click.echo(f"\nFirst prompt, for {body['model']}:")
-    for message in messages_in(body):
+    click.echo(f"\nFirst prompt, for {found.request.body['model']}:")
+    for message in messages_in(found.request.body):
         click.echo(f"--- {message['role']}\n{printable(show_sent(message))}")
-    most = most_spent(module, body, first, count, size, judges)
-    cost = "an unknown cost (give --price)" if most.cost is None else f"${most.cost:,.2f}"
-    tokens = most.prompt_tokens + most.completion_tokens
-    length = output_cap(body)
+    click.echo("---\n")
+    has_trial = saved is not None and len(saved) >= _LEAST_SAVED
+    if saved and has_trial:
+        _show_expected(saved, found)
+    most, *notes = found.words().splitlines()
     caps = [f"--budget-{name} {cap:.12g}" for name, cap in vars(budget).items() if cap is not None]
-    opening, left_out = wording(module)
-    click.echo(f"---\n\n{opening} {most.requests:,} requests, {tokens:,} tokens and {cost}.")
-    for note in (
-        "That is if every attempt is made, every reply must be asked for twice, and each is "
-        f"{length or ASSUMED_CAP:,} tokens long"
-        + ("." if length else " (assumed; bound it with --param max_tokens=N)."),
-        left_out,
-        f"It stops at {' or '.join(caps)}." if caps else "For a hard cap, set --budget-cost.",
-    ):
-        click.echo(click.wrap_text(note, initial_indent="- ", subsequent_indent="  "))
-    click.echo("\nNothing was sent.")
+    if caps:
+        notes.append(f"It stops at {' or '.join(caps)}.")
+    else:
+        notes.append("For a hard cap, set --budget-cost.")
+    _show(most, notes)
+    if not has_trial and found.rows > _TRIAL_ROWS:
+        advice = (
+            f"A job usually costs far less. Try --limit {_TRIAL_ROWS} first, without --dry-run. "
+            "The next dry run then gives the expected cost, and those rows are not paid for again."
+        )
+        _show(advice, [])
+    click.echo("Nothing was sent.")
+
+
+def _show_expected(saved: SavedSpend, rest: Forecast) -> None:
+    if cost := saved.cost(rest):
+        digits = 2 if cost.value >= 1 else 4
+        value, low, high = (f"${each:,.{digits}f}" for each in cost)
+    else:
+        value, low, high = (f"{each:,.0f}" for each in saved.tokens(rest))
+        value += " tokens"
+    notes = [f"That goes by the {len(saved):,} saved rows, at the prices that they were run at."]
+    if not saved.are_like(rest):
+        notes.append("The other rows are of quite another length, so it may be well off.")
+    _show(f"Expected: about {value} (95% interval {low} to {high}).", notes)
+
+
+def _show(heading: str, notes: list[str]) -> None:
+    click.echo(click.wrap_text(heading, width=88))
+    for note in notes:
+        click.echo(click.wrap_text(note, width=88, initial_indent="- ", subsequent_indent="  "))
+    click.echo()

@@ -1,24 +1,30 @@
 """The model that a command line names."""
 
 import json
+import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .._datasets.program import Inventory, all_models
+import click
+
+from .._datasets.program import Inventory, reachable_models
 from .._errors import ConfigurationError
 from .._limits.limits import Limits
 from .._models.lm import LM
 from .._models.param_checks import CLIENT_OPTIONS
 from .._models.params import merge
 from .._models.providers import ALIASES, PROVIDERS
-from .._modules.description import ModuleDescription, describe, walk
+from .._modules.description import ModuleDescription, describe, walk, with_inner
 from .._modules.module import Module
 from .._prediction import Prediction
 from .._protocols import Model
-from .._runtime.scope import configure, context, nearest_lm
+from .._runtime.scope import Wrapper, configure, context, current, enter, nearest_lm
 from .options import pairs, pick
+
+_ENOUGH_REQUESTS = 100
 
 
 @dataclass(kw_only=True)
@@ -38,7 +44,7 @@ class ModelOptions:
     def apply(
         self, modules: Sequence[Module], concurrency: int, judges: Sequence[Any] = ()
     ) -> None:
-        """--model sets the default; limits and the cache go to all of the program's models."""
+        """--model sets the default. Limits and the cache go to every model that is asked."""
         if self.model:
             self._set_default(self.model, concurrency)
             self._check_reach([*modules, *filter(None, judges)])
@@ -46,14 +52,18 @@ class ModelOptions:
             raise ConfigurationError(
                 "--base-url, --fallback, --logprobs, --param and --price need --model."
             )
-        found = all_models(*modules)
+        found = reachable_models(*modules)
         # A module with no signature is the user's own, whose code may name a model.
         if not found and any(describe(module).outputs for module in modules):
             raise ConfigurationError("No model is configured. Pass --model, such as gpt-6-luna.")
-        models = [lm for lm in found if isinstance(lm, LM)]
-        change_limits(models, requests_per_minute=self.rpm, tokens_per_minute=self.tpm)
-        for lm in models:
-            lm.update(cache=self.cache, batch_api=self.batch_api or None)
+        if self.rpm or self.tpm or self.cache or self.batch_api:
+            quotas = _Quotas(requests_per_minute=self.rpm, tokens_per_minute=self.tpm)
+            settings = _ForEveryModel(quotas, self.cache, self.batch_api)
+            # Forecasts and Ray need the known ones to be set up before any request.
+            for lm in found:
+                if isinstance(lm, LM):
+                    settings.apply(lm)
+            _wrap_until_the_command_ends(settings)
 
     def _set_default(self, name: str, concurrency: int) -> None:
         options = model_params(self.param)
@@ -68,12 +78,17 @@ class ModelOptions:
 
     def _check_reach(self, programs: Sequence[Any]) -> None:
         """An option that changes nothing would pass off one model's results as another's."""
-        overrides = [own for each in programs for own in Inventory(each).on_default_model]
+        inventories = [Inventory(each) for each in programs]
+        overrides = [own for each in inventories for own in each.on_default_model]
         if not overrides:
             raise ConfigurationError(
                 f"--model {self.model} would change nothing, since the program names its own "
                 "models. Leave --model out, or take lm= out of the program."
             )
+        if not any(each.surely_uses_default for each in inventories):
+            watch = _WatchDefault(nearest_lm())
+            _wrap_until_the_command_ends(watch)
+            click.get_current_context().call_on_close(watch.warn_if_unused)
         for name, value in model_params(self.param).items():
             if name in CLIENT_OPTIONS or name == "extra_body":
                 continue
@@ -99,15 +114,105 @@ def other_model(name: str, base_url: str | None, **options: Any) -> LM:
     return LM(name, base_url=None if is_elsewhere else base_url, **options)
 
 
-def change_limits(models: Sequence[LM], **given: Any) -> None:
-    """Each model gets its own, unless it already shares them or is the same model as another."""
-    changes = {name: value for name, value in given.items() if value}
-    quotas: dict[object, Limits] = {}
-    for lm in models if changes else ():
+def _wrap_until_the_command_ends(wrapper: Wrapper) -> None:
+    click.get_current_context().with_resource(enter(wrappers=(*current().wrappers, wrapper)))
+
+
+class _Quotas:
+    """Changed limits. Each model gets its own, unless it shares them or is the same as another."""
+
+    def __init__(self, **given: Any) -> None:
+        self._changes = {name: value for name, value in given.items() if value}
+        self._by_address: dict[tuple[str, str], Limits] = {}
+        self._by_old = weakref.WeakKeyDictionary[Limits, Limits]()
+        # Ray's actors can share only limits that were sent to them, so there new models get these.
+        self._spare: Limits | None = None
+
+    def apply(self, lm: LM) -> None:
+        if not self._changes:
+            return
         address = lm.model, lm.base_url
-        limits = quotas.get(lm.limits) or quotas.get(address) or replace(lm.limits, **changes)
-        quotas[lm.limits] = quotas[address] = limits
+        known = self._by_old.get(lm.limits) or self._by_address.get(address) or self._spare
+        limits = known or replace(lm.limits, **self._changes)
+        self._by_old[lm.limits] = limits
+        self._by_address[address] = limits
         lm.update(limits=limits)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_by_old": {}, "_spare": Limits(**self._changes)}
+
+
+class _ForEveryModel:
+    """Gives a command's options to each model that is asked, even one that a function builds."""
+
+    goes_to_workers = True
+
+    def __init__(self, quotas: _Quotas, cache: Path | None, batch_api: bool) -> None:
+        self._quotas = quotas
+        self._cache = cache
+        self._batch_api = batch_api
+        self._done = weakref.WeakSet[LM]()
+        self._found_late = set[tuple[str, str]]()
+
+    def __call__(self, model: Model) -> Model:
+        if isinstance(model, LM) and model in self._done:
+            return model
+        for lm in with_inner([model]):
+            if isinstance(lm, LM) and lm not in self._done:
+                self._check_is_built_once(lm)
+                self.apply(lm)
+        return model
+
+    def apply(self, lm: LM) -> None:
+        self._done.add(lm)
+        self._quotas.apply(lm)
+        lm.update(cache=self._cache, batch_api=self._batch_api or None)
+
+    def _check_is_built_once(self, lm: LM) -> None:
+        if not self._batch_api or lm.description.batched:
+            return
+        if (lm.model, lm.base_url) in self._found_late:
+            raise ConfigurationError(
+                f"The program builds {lm!r} anew for each call, so --batch-api would make a job of "
+                "each. Build it once, outside the function."
+            )
+        self._found_late.add((lm.model, lm.base_url))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ForEveryModel, (self._quotas, self._cache, self._batch_api)
+
+
+class _WatchDefault:
+    """Only the requests can tell whether code that builds its own modules uses --model."""
+
+    def __init__(self, default: Model) -> None:
+        self._default = default
+        self._others: list[str] = []
+        self._is_settled = False
+
+    def __call__(self, model: Model) -> Model:
+        self._is_settled = self._is_settled or self._default in with_inner([model])
+        if not self._is_settled:
+            self._others.append(model.description.name)
+            if len(self._others) == _ENOUGH_REQUESTS:
+                self.warn_if_unused()
+        return model
+
+    def warn_if_unused(self) -> None:
+        if self._others and not self._is_settled:
+            self._is_settled = True
+            warnings.warn(
+                f"--model and --param have changed nothing so far: no request went to "
+                f"{self._default.description.name}. The program's own code asks "
+                f"{', '.join(dict.fromkeys(self._others))}.",
+                stacklevel=1,
+            )
+
+
+def change_limits(models: Sequence[LM], **given: Any) -> None:
+    quotas = _Quotas(**given)
+    for lm in models:
+        quotas.apply(lm)
 
 
 def model_params(given: Sequence[str]) -> dict[str, Any]:

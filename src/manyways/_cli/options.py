@@ -111,14 +111,20 @@ by_option = program_option(
     type=click.Choice(["answer", "field"]),
     help="Vote on the whole answer (the default), or on each field.",
 )
-escalate_option = program_option(
-    "--escalate", metavar="NAME", help="The model for rows that are still in doubt."
+escalate_option = together(
+    program_option("--escalate", metavar="NAME", help="The model for rows that are in doubt."),
+    program_option(
+        "--accept",
+        type=click.FloatRange(0, 1),
+        metavar="P",
+        help="Escalate unless the confidence is above this (0.9 with --logprobs).",
+    ),
 )
 judge_option = program_option(
     "--judge", metavar="TEXT", help="Reward: a model finds this requirement met."
 )
 match_option = program_option(
-    "--match", metavar="COLUMN", help="Reward: the output of this name, or the last, equals it."
+    "--match", metavar="COLUMN", help="Reward: it equals the output that it names, or the last."
 )
 strategy_options = together(
     program_option(

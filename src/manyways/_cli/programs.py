@@ -1,13 +1,14 @@
 """The program that a command line names."""
 
+import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from .._datasets.rows import converted
 from .._details import as_dict
-from .._engine.answers import answer_of
+from .._engine.likeness import is_missing, same
 from .._engine.reward import RewardFn
 from .._errors import ConfigurationError
 from .._models.lm import LM
@@ -17,7 +18,6 @@ from .._modules.module import Module
 from .._modules.predict import ChainOfThought, Predict
 from .._modules.predictor import Predictor
 from .._prediction import Prediction
-from .._prompting.messages import show
 from .._signature.classes import resolve
 from .._strategies.aggregate import Aggregate
 from .._strategies.best_of_n import BestOfN
@@ -33,6 +33,8 @@ from .options import REWARDED, SINGLE
 from .options import STRATEGIES as STRATEGIES
 
 CHAT = "chat"
+_ACCEPT = 0.9
+_WORD = r"[^\W_]+"
 
 
 @dataclass(kw_only=True)
@@ -46,17 +48,20 @@ class ProgramOptions:
     judge: str | None = None
     extract: str | None = None
     escalate: str | None = None
+    accept: float | None = None
+    logprobs: bool = False
     param: Sequence[str] = ()
     base_url: str | None = None
 
     def load(self) -> Module:
         if self._is_built():
             return self._build()
-        given = self.strategy, self.attempts, self.instructions, self.match, self.judge
-        if any(given) or self.extract or self.escalate:
+        strategy = self.strategy, self.attempts, self.by, self.match, self.judge, self.escalate
+        if any(strategy) or self.instructions or self.extract or self.accept is not None:
             raise ConfigurationError(
-                "--strategy, -n, --instructions, --match, --judge, --extract and --escalate go "
-                "with a signature, such as 'question -> answer', and not with a Python program."
+                "--strategy, -n, --by, --instructions, --match, --judge, --extract, --escalate and "
+                "--accept go with a signature, such as 'question -> answer', and not with a Python "
+                "program."
             )
         return load_named(self.program)
 
@@ -76,12 +81,24 @@ class ProgramOptions:
             )
         if strategy in SINGLE and self.attempts:
             raise ConfigurationError("-n needs a --strategy that makes several attempts.")
+        if self.by and strategy != "vote":
+            raise ConfigurationError("--by goes with --strategy vote.")
+        if self.accept is not None and not self.escalate:
+            raise ConfigurationError("--accept goes with --escalate.")
         module = self._predictor(reasons=strategy != "predict")
         program = module if strategy in SINGLE else self._around(module, strategy)
         if not self.escalate:
             return program
         strong = other_model(self.escalate, self.base_url, **model_params(self.param))
-        return Cascade([program, self._predictor(reasons=True, lm=strong)])
+        accept = self.accept
+        if accept is None and strategy in SINGLE:
+            if not self.logprobs:
+                raise ConfigurationError(
+                    "--escalate needs a way to tell which rows are in doubt. Add --logprobs, or a "
+                    "--strategy such as vote."
+                )
+            accept = _ACCEPT
+        return Cascade([program, self._predictor(reasons=True, lm=strong)], accept)
 
     def _predictor(self, reasons: bool, lm: LM | None = None) -> Predictor:
         if self.program == CHAT:
@@ -104,7 +121,7 @@ class ProgramOptions:
             inner = module if chat else None
             return MultiChainComparison(spec, inner, n, comparison_template=template, **own)
         if strategy == "vote":
-            return Vote(module, n, **own)
+            return Vote(module, n, by=self.by or "answer", **own)
         if strategy == "aggregate":
             return Aggregate(module, n, min(3, n), **own)
         if strategy == "tournament":
@@ -121,8 +138,9 @@ class ProgramOptions:
 def reward_for(module: Module, match: str | None, requirement: str | None) -> RewardFn:
     """What --match or --judge asks for, of a module that has a signature."""
     inputs = list(describe(module).inputs or ())
-    output = list(describe(module).outputs)[-1]
+    # Fingerprints hash the texts and modules that these two functions refer to.
     column = match or ""
+    output = output_for(column, module)
     field = describe(module).outputs[output]
     judge: Module = ChainOfThought(
         "inputs, outputs -> passes: bool",
@@ -130,8 +148,10 @@ def reward_for(module: Module, match: str | None, requirement: str | None) -> Re
     )
 
     async def matches(args: dict[str, Any], pred: Prediction) -> bool:
-        cell = args[column]
+        cell = args.get(column)
         answer = pred[output]
+        if is_missing(cell):
+            return is_missing(answer) or (isinstance(answer, Collection) and not answer)
         if field.annotation not in (..., str, Any):
             cell = converted(cell, field)
             if isinstance(cell, str) and not isinstance(answer, str | None):
@@ -140,11 +160,24 @@ def reward_for(module: Module, match: str | None, requirement: str | None) -> Re
                     "never match.",
                     stacklevel=1,
                 )
-        both = [await answer_of(Prediction(answer=show(each))) for each in (cell, answer)]
-        return both[0] == both[1]
+        return same(cell, answer)
 
     async def is_approved(args: dict[str, Any], pred: Prediction) -> bool:
         verdict = await judge({name: args[name] for name in inputs}, as_dict(pred))
         return bool(verdict.passes)
 
     return matches if match else is_approved
+
+
+def output_for(column: str, module: Module) -> str:
+    """The output that a column names, as `True Category` names `category`, or else the last."""
+
+    def words(name: str) -> str:
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+        return f" {' '.join(re.findall(_WORD, spaced.casefold()))} "
+
+    outputs = describe(module).outputs
+    # Those of `chat` have no type, and are not the user's names.
+    declared = [name for name, field in outputs.items() if field.annotation is not Any]
+    named = [name for name in reversed(declared) if words(name) in words(column)]
+    return max(named, key=lambda name: len(words(name).split()), default=list(outputs)[-1])

@@ -21,7 +21,7 @@ from typing import Any, Self, TypeVar
 from .._datasets.journal import Journal
 from .._datasets.readers import FileRows, read_rows, with_errors
 from .._datasets.rows import Source, required_inputs
-from .._datasets.runner import RowsJob, supervisor
+from .._datasets.runner import BATCH_API_ROWS, RowsJob, supervisor
 from .._errors import ConfigurationError, InputError
 from .._modules.description import describe
 from .._modules.module import Module
@@ -125,6 +125,7 @@ class RunOptions:
     ray: bool
     actors: int | None
     budget: Budget
+    batch_api: bool = False
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
@@ -141,8 +142,10 @@ class RunOptions:
 
     def arguments(self) -> dict[str, Any]:
         """For `batch`, and the other functions that take its options."""
+        # The runner cannot tell that a model which is built inside a function will be batched.
+        default = BATCH_API_ROWS if self.batch_api else None
         return {
-            "concurrency": self.concurrency,
+            "concurrency": self.concurrency or default,
             "progress": not self.quiet,
             "max_errors": self.max_errors,
             "patience": self.patience,

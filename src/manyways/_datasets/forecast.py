@@ -1,10 +1,14 @@
-"""The most that a module could spend on some rows, found with nothing sent."""
+"""What a job would spend, found with nothing sent: at the most, and going by its saved rows."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from .._errors import NotSent
+import anyio.to_thread
+
+from .._errors import InputError, NotSent
 from .._models.params import output_cap
 from .._models.wire.marks import has_marks
 from .._modules.description import describe, workload
@@ -15,13 +19,157 @@ from .._result import Result
 from .._runtime.rank import Backlog
 from .._runtime.row import Row
 from .._runtime.scope import current, enter
-from .._usage import Usage
-from .program import all_models
-from .row_call import call_row
+from .._usage import Usage, add_up
+from .program import reachable_models
+from .row_call import call_row, fails_every_row
+from .rows import inputs_from
+from .summary import t_interval
 
 ASSUMED_CAP = 4096
 # Fewer characters to a token than is usual in English, to err on the dear side.
 _BYTES_A_TOKEN = 3
+# So many rows are tried, until one of them makes a request.
+_ROWS_TRIED = 5
+# With fewer saved rows, how the cost grows with a row's length is mostly noise.
+_LEAST_FOR_A_SLOPE = 10
+
+
+@dataclass(kw_only=True)
+class Forecast:
+    """What running a module on some rows would send.
+
+    Attributes:
+        module: The module.
+        rows: How many calls would be made.
+        cached: How many rows the models' caches answer. They are not among `rows`.
+        size: The bytes of all the calls' inputs.
+        request: The first request, or None if the first rows make none.
+        most: The most that the calls could spend, if there is a request to go by.
+        error: What the first rows raised before any request.
+    """
+
+    module: Module
+    rows: int = 0
+    cached: int = 0
+    size: int = 0
+    request: NotSent | None = None
+    most: Usage | None = None
+    error: Exception | None = None
+
+    def words(self, *others: "Forecast") -> str:
+        """The most that this and the other jobs could spend, and then a line for each caveat."""
+        known = [each for each in (self, *others) if each.most]
+        if not known:
+            return "The first rows make no request, so the cost cannot be told."
+        spends = [each.most for each in known if each.most]
+        most = add_up(spends)
+        cost = "an unknown cost (give the model's price)"
+        if all(spend.cost is not None for spend in spends):
+            cost = f"${most.cost:,.2f}"
+        length = f"{ASSUMED_CAP:,} tokens long (assumed; bound it with max_tokens)"
+        if all(each.request and output_cap(each.request.body) for each in known):
+            length = "as long as allowed"
+        opening, left_out = wording(*(each.module for each in known))
+        tokens = most.prompt_tokens + most.completion_tokens
+        return (
+            f"{opening} {most.requests:,} requests, {tokens:,} tokens and {cost}.\n"
+            f"That is if every attempt is made, and every reply is asked for twice and is {length}."
+            f"\n{left_out}"
+        )
+
+
+async def forecast(
+    module: Module, rows: Iterable[Row], repeats: int = 1, judges: int = 0
+) -> Forecast:
+    """For `repeats` calls on each row, with so many judges reading each attempt."""
+    found = Forecast(module=module)
+    fields = describe(module).inputs
+    has_cache = uses_cache(module)
+    first: list[Mapping[str, Any]] = []
+    for row in rows:
+        try:
+            inputs = inputs_from(row, fields)
+        except InputError:
+            continue
+        if has_cache and await from_cache(module, 0, row):
+            found.cached += 1
+            continue
+        found.rows += repeats
+        found.size += repeats * size_of(inputs)
+        if len(first) < _ROWS_TRIED:
+            first.append(inputs)
+    for each in first:
+        try:
+            found.request = await first_request(module, each)
+        except Exception as error:
+            if fails_every_row(error):
+                raise
+            found.error = error
+        if found.request:
+            # It reads the program's source, and may load the price list.
+            found.most = await anyio.to_thread.run_sync(
+                most_spent, module, found.request.body, each, found.rows, found.size, judges
+            )
+            break
+    return found
+
+
+class Estimate(NamedTuple):
+    """An expected total, and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class SavedSpend:
+    """What a job's saved rows spent, from which to tell what its other rows will."""
+
+    def __init__(self, module: Module) -> None:
+        self._fields = describe(module).inputs
+        self._sizes: list[int] = []
+        self._usages: list[Usage] = []
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def add(self, row: Row, usage: Usage) -> None:
+        if usage.prompt_tokens or usage.estimated_cost:  # A cache's answer says nothing of costs.
+            self._sizes.append(size_of(inputs_from(row, self._fields)))
+            self._usages.append(usage)
+
+    def cost(self, rest: Forecast) -> Estimate | None:
+        """None if some of the saved rows' requests have no price."""
+        if any(usage.unpriced or usage.estimated_cost is None for usage in self._usages):
+            return None
+        return self._total([usage.estimated_cost or 0.0 for usage in self._usages], rest)
+
+    def tokens(self, rest: Forecast) -> Estimate:
+        tokens = [usage.prompt_tokens + usage.completion_tokens for usage in self._usages]
+        return self._total(tokens, rest)
+
+    def are_like(self, rest: Forecast) -> bool:
+        """Whether the other rows are about as long as some of the saved ones."""
+        return min(self._sizes) / 2 <= rest.size / rest.rows <= 2 * max(self._sizes)
+
+    def _total(self, values: Sequence[float], rest: Forecast) -> Estimate:
+        """A regression on the rows' length, since a file's first rows are no random sample."""
+        count = len(values)
+        mean = statistics.fmean(values)
+        usual_size = statistics.fmean(self._sizes)
+        offsets = [size - usual_size for size in self._sizes]
+        spread = sum(offset**2 for offset in offsets)
+        shift = rest.size / rest.rows - usual_size
+        slope = 0.0
+        # The variance of the other rows' mean, in units of one row's.
+        variance = 1 / count + 1 / rest.rows
+        if spread and count >= _LEAST_FOR_A_SLOPE:
+            slope = max(0.0, statistics.linear_regression(offsets, values).slope)
+            variance += shift**2 / spread
+        low, high = t_interval([v - slope * x for v, x in zip(values, offsets, strict=True)])
+        half = (high - low) / 2 * math.sqrt(count * variance) * rest.rows
+        total = max(0.0, mean + slope * shift) * rest.rows
+        return Estimate(total, max(0.0, total - half), total + half)
 
 
 async def first_request(module: Module, inputs: Mapping[str, Any]) -> NotSent | None:
@@ -35,7 +183,7 @@ async def first_request(module: Module, inputs: Mapping[str, Any]) -> NotSent | 
 
 
 def uses_cache(module: Module) -> bool:
-    return current().cache and any(lm.description.cached for lm in all_models(module))
+    return current().cache and any(lm.description.cached for lm in reachable_models(module))
 
 
 async def from_cache(module: Module, index: int, row: Row) -> Result | None:
@@ -71,7 +219,7 @@ def most_spent(
     marked = has_marks(body)
     tier = str(body.get("service_tier") or "")
     mean = Tokens(prompt=length, completion=cap, cache_writes=length * marked, tier=tier)
-    models = [lm.description for lm in all_models(module)]
+    models = [lm.description for lm in reachable_models(module)]
     costs = [model.cost(mean) for model in models]
     if body["model"] not in (model.name for model in models):  # one that its own code names
         costs.append(None)

@@ -67,9 +67,12 @@ class Inventory:
     Attributes:
         entries: A short value or a hash for each thing that matters, by what it is in words.
         models: The names of the models that answer.
+        named_models: Those models themselves.
         parts: The modules, tools and judges, including those that only code names.
         on_default_model: For each predictor that uses the default model, the parameters that
             override that model's.
+        surely_uses_default: Whether one of them is a predictor that can be seen, and not a guess
+            about code that builds its own.
     """
 
     def __init__(self, root: Any) -> None:
@@ -80,8 +83,10 @@ class Inventory:
         for _ in range(2):
             self.entries: dict[str, str] = {}
             self.models: dict[str, None] = {}
+            self.named_models: list[Model] = []
             self.parts: list[Part] = []
             self.on_default_model: list[Mapping[str, Any]] = []
+            self.surely_uses_default = False
             self._seen: dict[Hashable, Any] = {}
             self._names: dict[str, int] = {}
             self._setting("the program", root, _Steered())
@@ -115,6 +120,7 @@ class Inventory:
         steered = _Steered(own or steered.models, _params(steered.params, settings))
         if "fields" in settings:
             self._answered_by(name, steered)
+            self.surely_uses_default |= not steered.models
         elif not own:
             for model in about.models:
                 self._model(name, model)
@@ -154,6 +160,7 @@ class Inventory:
     def _model(self, name: str, model: Model) -> None:
         about = model.description
         self.models[about.name] = None
+        self.named_models.append(model)
         self._note(f"the model of {name}", about.name, shown=True)
         for key, value in sorted(about.params.items()):
             self._note(f"the {key} of {name}'s model", value, shown=True)
@@ -399,6 +406,12 @@ def all_models(*modules: Module) -> list[Model]:
     """The default model, and any that a part of these programs holds or wraps."""
     held = [lm for module in modules for found in walk(module) for lm in found.description.models]
     return with_inner([ambient_lm(), *held])
+
+
+def reachable_models(*modules: Module) -> list[Model]:
+    """Those of `all_models`, and the ones that the user's functions name. It is slower."""
+    named = [lm for module in modules for lm in Inventory(module).named_models]
+    return with_inner([*all_models(*modules), *named])
 
 
 def models_of(code: Any) -> list[Model]:

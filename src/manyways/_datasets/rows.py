@@ -199,12 +199,11 @@ def converted(cell: Any, field: Field) -> Any:
 
 def _read_amount(text: str) -> Decimal | None:
     """A number as a sheet shows it, such as 3.5%, $1,200.00, or (40.00) for a negative one."""
-    text = text.strip()
-    if text.startswith("(") and text.endswith(")"):
-        text = f"-{text[1:-1]}"
-    bare = "".join(each for each in text if unicodedata.category(each) != "Sc")
-    number = read_number(re.sub(r"^-\s+", "-", bare.strip()).removesuffix("%"))
-    return number / 100 if number and text.endswith("%") else number
+    bare = "".join(each for each in text if unicodedata.category(each) != "Sc").strip()
+    if bare.startswith("(") and bare.endswith(")"):
+        bare = f"-{bare[1:-1].strip()}"
+    number = read_number(bare.removesuffix("%"))
+    return number / 100 if number and bare.endswith("%") else number
 
 
 def _as_written(cell: Any) -> Any:

@@ -8,6 +8,7 @@ import pyarrow  # type: ignore[import-untyped]
 
 from .._datasets.export import column_names
 from .._datasets.lines import as_record
+from .._datasets.row_call import details_of
 from .._modules.description import describe
 from .._modules.module import Module
 from .._protocols import Json
@@ -18,7 +19,7 @@ _TEXT = pyarrow.string()
 _WHOLE = pyarrow.int64()
 _REAL = pyarrow.float64()
 _SCALARS = {"string": _TEXT, "integer": _WHOLE, "number": _REAL, "boolean": pyarrow.bool_()}
-_RESULT = {"reward": _REAL, "stop_reason": _TEXT, "error": _TEXT}
+_RESULT = {"reward": _REAL, "confidence": _REAL, "stop_reason": _TEXT, "error": _TEXT}
 _USAGE = {"requests": _WHOLE, "prompt_tokens": _WHOLE, "completion_tokens": _WHOLE, "cost": _REAL}
 
 
@@ -33,6 +34,8 @@ class Columns:
 
     def added_to(self, table: pyarrow.Table, results: Sequence[Result]) -> pyarrow.Table:
         records = [as_record(result, {}) for result in results]
+        for record, result in zip(records, results, strict=True):
+            record["confidence"] = details_of(result).confidence
         outputs = [record["outputs"] or {} for record in records]
         self._seen = self._seen | {name: None for found in outputs for name in found}
         new = {("outputs", n): self._array(n, [o.get(n) for o in outputs]) for n in self._seen}

@@ -35,7 +35,7 @@ def map_rows(
     concurrency: int = 64,
     actors: int | None = None,
 ) -> ray.data.Dataset:
-    """The dataset, with columns for the outputs, `reward`, `stop_reason`, `error` and usage.
+    """The dataset, with columns for the outputs, their reward and confidence, errors and usage.
 
     Each `Limits` in the program is one quota for all the actors. The result is lazy, and each use
     of it pays again: write it out, or call `materialize()`.

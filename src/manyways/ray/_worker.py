@@ -36,9 +36,10 @@ def pack(module: Module) -> bytes:
         )
     _check_stores(module)
     settings = {"lm": ambient_lm(), "retriever": nearest_retriever(), "cache": current().cache}
+    wrappers = tuple(wrap for wrap in current().wrappers if hasattr(wrap, "goes_to_workers"))
     try:
         with pickled_into(store_for):
-            packed: bytes = cloudpickle.dumps((module, settings))  # type: ignore[no-untyped-call]
+            packed: bytes = cloudpickle.dumps((module, settings, wrappers))  # type: ignore[no-untyped-call]
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise ConfigurationError(
             f"The program cannot be sent to Ray's workers: {error}. Open locks, files and "
@@ -62,11 +63,11 @@ def _check_stores(module: Module) -> None:
 
 class Worker:
     def __init__(self, packed: bytes, patience: float = PATIENCE) -> None:
-        self.module, self._settings = pickle.loads(packed)
+        self.module, self._settings, self._wrappers = pickle.loads(packed)
         self._fields = describe(self.module).inputs
         # Never closed: an actor cannot know that no rows are to come, so it does not speculate.
         self._backlog = Backlog(patience=patience)
 
     async def call(self, index: int, row: Row, runs: RowRuns | None) -> Result:
-        with context(**self._settings), enter(backlog=self._backlog):
+        with context(**self._settings), enter(backlog=self._backlog, wrappers=self._wrappers):
             return await call_row(self.module, self._fields, index, row, runs)
