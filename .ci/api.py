@@ -17,9 +17,9 @@ HEADER = "# The public API in outline. `python .ci/api.py --update` writes this 
 HANDED_OUT = {
     "_engine.run.Run": "run",
     "_observe.waterfall.Waterfall": "waterfall",
-    "_compare.figures.Variant": "variant",
-    "_compare.figures.Sample": "sample",
-    "_tune.records.Sample": "pooled_sample",
+    "_experiments.comparison.Variant": "variant",
+    "_experiments.comparison.Sample": "sample",
+    "_experiments.pool_file.Sample": "pooled_sample",
     "_errors.PausedCall": "paused_call",
 }
 PUBLIC = re.compile(r"[^_].*|__(init|new|call|a?enter|a?iter|contains|[gs]etitem)__")

@@ -23,6 +23,7 @@ MAY_BLOCK = {
     "manyways/_models/lm.py": ["__init__", "from_openai", "openai_client"],
     "manyways/_engine/critic.py": ["__init__"],
     "manyways/_agent/react.py": ["_location"],
+    "manyways/_workspace/workspace.py": ["__init__"],
     "manyways/_observe/instrument.py": ["instrument"],
     "manyways/testing/_simulator.py": ["__enter__", "__exit__"],
     "manyways/testing/_local.py": ["local_model"],
@@ -30,15 +31,17 @@ MAY_BLOCK = {
     "manyways/_models/prices.py": ["start_loading"],
     # Plain methods whose whole job is a file that the caller names.
     "manyways/_observe/waterfall.py": ["save"],
-    "manyways/_compare/comparison.py": ["save"],
-    "manyways/_tune/report.py": ["save"],
-    "manyways/_tune/pool.py": ["load", "export"],
+    "manyways/_experiments/report.py": ["save"],
+    "manyways/_experiments/pool.py": ["load", "export"],
     # Buffered reads and writes of one row; see docs/datasets.md.
     "manyways/_datasets/journal.py": ["get", "append", "__exit__"],
     "manyways/_datasets/readers/__init__.py": ["read_rows", "with_errors"],
     # The commands own their loop.
     "manyways/_cli/console.py": ["say"],
-    "manyways/_cli/batch_job.py": ["_unsaved"],
+    "manyways/_cli/batch.py": ["_unsaved"],
+    "manyways/_cli/race_job.py": ["_show"],
+    # A finaliser.
+    "manyways/_workspace/scratch.py": ["_release"],
     # One unlink, when the last call that used a batch job ends.
     "manyways/_models/batch_api/files.py": ["delete"],
     # Other people's log handlers and lazy imports.

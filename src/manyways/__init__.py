@@ -56,38 +56,36 @@ __version__ = "0.3.0.dev0"
 
 if typing.TYPE_CHECKING:
     from ._agent.mcp import mcp_tools
-    from ._compare.comparison import Comparison
-    from ._compare.run import compare
-    from ._datasets.batch import as_completed, batch
-    from ._datasets.evaluate import Evaluation, evaluate
     from ._datasets.readers import read_rows
+    from ._datasets.runner import as_completed, batch
     from ._dspy import from_dspy
+    from ._experiments.compare import compare
+    from ._experiments.comparison import Comparison
+    from ._experiments.evaluate import Evaluation, evaluate
+    from ._experiments.pool import Pool
+    from ._experiments.sample import sample
+    from ._experiments.settings import Report, Setting
+    from ._experiments.tune import tune
     from ._modules.bm25 import BM25
     from ._observe.instrument import instrument
-    from ._observe.partials import partials
-    from ._observe.stream import stream
+    from ._observe.stream import partials, stream
     from ._observe.waterfall import waterfall
     from ._serve.asgi import asgi
-    from ._tune.pool import Pool
-    from ._tune.report import Report
-    from ._tune.results import Setting
-    from ._tune.sampling import sample
-    from ._tune.tuning import tune
 else:
     # These load on first use, so that a program that only calls a model starts sooner.
     _ON_USE = {
-        "Setting": "._tune.results",
-        "Report": "._tune.report",
-        "Pool": "._tune.pool",
-        "tune": "._tune.tuning",
-        "sample": "._tune.sampling",
-        "partials": "._observe.partials",
-        "Comparison": "._compare.comparison",
-        "compare": "._compare.run",
-        "as_completed": "._datasets.batch",
-        "batch": "._datasets.batch",
-        "Evaluation": "._datasets.evaluate",
-        "evaluate": "._datasets.evaluate",
+        "Setting": "._experiments.settings",
+        "Report": "._experiments.settings",
+        "Pool": "._experiments.pool",
+        "tune": "._experiments.tune",
+        "sample": "._experiments.sample",
+        "partials": "._observe.stream",
+        "Comparison": "._experiments.comparison",
+        "compare": "._experiments.compare",
+        "as_completed": "._datasets.runner",
+        "batch": "._datasets.runner",
+        "Evaluation": "._experiments.evaluate",
+        "evaluate": "._experiments.evaluate",
         "read_rows": "._datasets.readers",
         "from_dspy": "._dspy",
         "BM25": "._modules.bm25",

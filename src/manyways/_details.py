@@ -160,6 +160,7 @@ class Span:
     ended: float | None = None
     status: str = "cancelled"
     error: Exception | None = None
+    call_id: str = ""
     notes: dict[str, Any] = field(default_factory=dict)
     children: list[Span] = field(default_factory=list)
 
@@ -206,6 +207,11 @@ class Details:
     state: dict[str, Any] | None = field(default=None, repr=False)
     calls: list[Call] = field(default_factory=list, repr=False)
     span: Span | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def call_id(self) -> str | None:
+        """The id that the outermost call has in spans and log records."""
+        return (self.span and self.span.call_id) or None
 
     @property
     def side_effects(self) -> list[str]:

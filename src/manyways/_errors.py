@@ -113,7 +113,10 @@ class LMError(Error):
     Attributes:
         status: The HTTP status, or None if no reply came.
         retry_after: The seconds that the server asked us to wait, if it said.
+        refusal: What the model said, if it refused to answer.
     """
+
+    refusal: str | None = None
 
     def __init__(
         self,

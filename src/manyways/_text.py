@@ -9,11 +9,6 @@ from typing import Any
 import pydantic_core
 
 MOST_BYTES_EXAMINED = 64 * 2**20
-# With every encoding to choose from, a short English file with one "£" is misread.
-_ENCODINGS = (
-    *("ascii", "mac-roman", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp932", "cp949", "gb18030"),
-)
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _NUMBER = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)")
@@ -23,7 +18,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 def encoding_of(data: bytes) -> str:
     import chardet
 
-    found = chardet.detect(data, max_bytes=MOST_BYTES_EXAMINED, include_encodings=_ENCODINGS)
+    eras = chardet.EncodingEra
+    # With DOS's and mainframes' code pages too, an English file with one "£" is often misread.
+    in_use = eras.MODERN_WEB | eras.LEGACY_ISO | eras.LEGACY_MAC
+    found = chardet.detect(data, encoding_era=in_use, max_bytes=MOST_BYTES_EXAMINED)
     return (found["encoding"] or "ascii").replace("ascii", "utf-8")
 
 

@@ -19,6 +19,7 @@ from ._prompting.messages import as_text, quoted
 from ._protocols import (
     Default,
     Echo,
+    Logprob,
     Message,
     Model,
     ModelDescription,
@@ -41,6 +42,7 @@ __all__ = [
     "Echo",
     "Hedge",
     "Hint",
+    "Logprob",
     "Message",
     "Model",
     "ModelDescription",

@@ -13,7 +13,7 @@ from .._modules.description import ModuleDescription, describe, refuse_side_effe
 from .._modules.module import Module, ModuleLike, as_module
 from .._protocols import Model
 from .._runtime.budget import requests_left
-from .._runtime.row import find_column
+from .._runtime.row import current_row, find_column
 from .._runtime.scope import check_lm, current
 from .hedging import Hedging
 from .job import DEFAULT_TEMPERATURE, Job
@@ -72,9 +72,9 @@ class Attempts:
         self._concurrency = whole_number("concurrency", concurrency)
         self._temperatures = [
             None if each is None else number("temperature", each, least=0)
-            for each in _listed("temperature", temperature)
+            for each in listed("temperature", temperature)
         ]
-        self._lms = [check_lm(each) for each in _listed("lm", lm)][: self._N]
+        self._lms = [check_lm(each) for each in listed("lm", lm)][: self._N]
         one_of("ordered", ordered, (True, False))
         self._ordered = ordered
         if isinstance(hedge, bool | str) and hedge != "auto":
@@ -160,18 +160,18 @@ class Attempts:
             inputs=inputs,
             reward_fn=self._reward_fn,
             threshold=self._threshold,
-            lm=_item(self._lms, index),
-            params=merge(self._config, {"temperature": _item(self._temperatures, index)}),
+            lm=item_for(self._lms, index),
+            params=merge(self._config, {"temperature": item_for(self._temperatures, index)}),
             rollout=rollouts.next(),
             speculative=True,
             repeats=self._N > 1,
             # If a later attempt has another model, this one need not wait out an outage.
-            has_standby=_item(self._lms, index) is not self._lms[-1],
+            has_standby=item_for(self._lms, index) is not self._lms[-1],
         )
 
     def _own(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         """A `forward(**inputs)` is given a batch's whole row. The module gets only its columns."""
-        row = current().row
+        row = current_row()
         fields = describe(self._module).inputs if row and inputs.keys() >= row.keys() else None
         if fields is None:
             return inputs
@@ -193,7 +193,7 @@ class Attempts:
         return 1 if pace == "sequential" else width, hedge
 
 
-def _listed(name: str, value: Any) -> list[Any]:
+def listed(name: str, value: Any) -> list[Any]:
     if not isinstance(value, list | tuple):
         return [value]
     if not value:
@@ -201,5 +201,5 @@ def _listed(name: str, value: Any) -> list[Any]:
     return list(value)
 
 
-def _item(items: Sequence[T], index: int) -> T:
+def item_for(items: Sequence[T], index: int) -> T:
     return items[min(index, len(items) - 1)]

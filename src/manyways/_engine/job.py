@@ -1,6 +1,7 @@
 """One attempt: what it is to do, and doing it."""
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -21,6 +22,9 @@ Hint: TypeAlias = str | Callable[[Module], str | None] | None
 DEFAULT_TEMPERATURE = Default(1.0)
 """The temperature of attempts, unless the user gives one. It is dropped if a model refuses it."""
 
+# The earlier attempt that the running one is asked to improve on.
+revised: ContextVar[Attempt | None] = ContextVar("manyways.revised", default=None)
+
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class Job:
@@ -33,6 +37,7 @@ class Job:
     rollout: tuple[int, ...]
     speculative: bool
     hint: Hint = None
+    revises: Attempt | None = None
     # Whether it may be one of several.
     repeats: bool
     has_standby: bool = False
@@ -53,6 +58,8 @@ async def make(
     With an `error`, the attempt fails with that and sends nothing. `changes` go into the scope.
     """
     outer = current()
+    if job.revises:
+        revised.set(job.revises)  # The attempt has a task of its own, so this ends with it.
     hint = job.hint
     index = attempt.index
     hints = () if hint is None else (hint if callable(hint) else lambda predictor: hint,)

@@ -429,7 +429,11 @@ class Run:
         rank = Rank(current().rank, on_unpark=self._changed.set)
         task = _Task(job, job.attempt or self._record(job), rank)
         self._module = job.module
-        job.hint = self.hint if job.hint is None else job.hint
+        job.revises = task.attempt.parent
+        if job.hint is None and self.hint is not None:
+            job.hint = self.hint
+            completed = (each for each in reversed(self.attempts) if each.status == "completed")
+            job.revises = job.revises or next(completed, None)
         task.attempt.started = now()
         self._open.append(task)
         if self._span:  # the call's details list the attempts of all its runs

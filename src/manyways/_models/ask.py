@@ -47,19 +47,35 @@ async def ask(
     if drafted and scope.steering.on_draft:
         watcher = Watcher(drafted, scope.steering.on_draft)
         request = replace(request, on_text=watcher.on_text, on_arguments=watcher.on_arguments)
-    asked = model
-    for wrap in (*scope.wrappers, *scope.steering.wrappers):
-        asked = wrap(asked)
-    if scope.backlog is None or scope.has_standby or model.description.batched:
-        reply = await complete(asked, request)
-    else:
-        reply = await through_outages(asked, request, scope.backlog, complete)
+    reply = await send(model, request)
     if scope.steering.on_reply:
         scope.steering.on_reply(model, request, reply)
     if reply.refusal:
         message = f"{model.description} refused to answer: {one_line(reply.refusal, 300)}"
-        raise (ReasoningRefused if refuses_reasoning(reply) else LMError)(message)
+        kind = ReasoningRefused if refuses_reasoning(reply) else LMError
+        error = kind(message)
+        error.refusal = reply.refusal
+        raise error
     return checked[1] if checked and checked[0] is reply else parse(reply)
+
+
+async def send(model: Model, request: Request) -> Reply:
+    """Ask a model through the wrappers that the scope has."""
+    scope = current()
+    for wrap in (*scope.wrappers, *scope.steering.wrappers):
+        model = wrap(model)
+    if scope.backlog is None or scope.has_standby or model.description.batched:
+        return await complete(model, request)
+    return await through_outages(model, request, scope.backlog, complete)
+
+
+def hinted(prompt: str, predictor: object = None) -> str:
+    """The prompt, followed by the advice that the attempts around it have for this predictor."""
+    hints = [hint_for(predictor) for hint_for in current().steering.hints]
+    hint = "\n".join(filter(None, hints))
+    if not hint:
+        return prompt
+    return f"{prompt}\n\nHint from an earlier attempt: {hint}"
 
 
 async def complete(model: Model, request: Request) -> Reply:

@@ -50,7 +50,8 @@ async def through_outages(
     backlog: Backlog,
     send: Callable[[Model, Request], Awaitable[Reply]],
 ) -> Reply:
-    watch = backlog.watches.get(id(model)) or backlog.watches.setdefault(id(model), _Watch(model))
+    key = id(model.description)
+    watch = backlog.watches.get(key) or backlog.watches.setdefault(key, _Watch(model))
     tries: list[Call] = []
 
     async def attempt(asked: Request) -> Reply:

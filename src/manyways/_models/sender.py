@@ -273,6 +273,15 @@ class Sender:
         if this.room.was_too_small(limit, reply):
             raise _CutShort
 
+    async def exchange(
+        self, this: Try, secrets: Secrets, listeners: Listeners
+    ) -> tuple[Json, Reply]:
+        client = await self.client()
+        wire = this.composed.wire
+        return await exchange(
+            client, self.endpoint, wire, secrets, this.content, self.timeout, listeners
+        )
+
     async def secrets(self, wire: Wire) -> Secrets:
         return await self.credentials.secrets(wire.KEY_HEADER or self.endpoint.provider.key_header)
 
@@ -325,10 +334,7 @@ class Sender:
         with self._leaving(this, permit, cold) as listeners, self.entered(this) as call:
             if call.started - queued > _TOKEN_SECONDS:
                 secrets = await self.secrets(wire)
-            client = await self.client()
-            response, reply = await exchange(
-                client, self.endpoint, wire, secrets, this.content, self.timeout, listeners
-            )
+            response, reply = await self.exchange(this, secrets, listeners)
             schema = this.composed.sent.schema
             if schema and schema.strict and self.endpoint.provider.hosts:
                 reply = replace(reply, enforced=True)

@@ -30,6 +30,8 @@ class ModuleDescription:
         models: The models that it holds itself.
         settings: What decides its answers. A checkpoint notices when any of it changes.
         side_effects: The names of its own actions that must not be repeated.
+        isolated: Whether its children act only on a copy that is thrown away, so that their side
+            effects may be repeated.
         requests: The most requests that one call makes itself, apart from its children's.
         runs: The most times that one call runs each child, or None if that is not known.
         added_characters: The most text, such as tool results, that it adds after each request.
@@ -44,6 +46,7 @@ class ModuleDescription:
     models: Sequence[Model] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     side_effects: Sequence[str] = ()
+    isolated: bool = False
     requests: int = 0
     runs: Mapping[str, int] | None = None
     added_characters: int = 0
@@ -118,13 +121,19 @@ def with_inner(models: Sequence[Model | None]) -> list[Model]:
     return list(found.values())
 
 
+def side_effects_in(root: Part) -> list[str]:
+    """The names of a program's actions that must not be repeated."""
+    parts = walk(root, lambda parent, name, child: not describe(parent).isolated)
+    return [name for found in parts for name in found.description.side_effects]
+
+
 def refuse_side_effects(root: Part) -> None:
-    for found in walk(root):
-        for name in found.description.side_effects:
-            raise ConfigurationError(
-                f"The tool {name!r} has side effects, which several attempts would repeat. Run "
-                "the agent by itself, or act on the result."
-            )
+    names = side_effects_in(root)
+    if names:
+        raise ConfigurationError(
+            f"The tool {names[0]!r} has side effects, which several attempts would repeat. Run "
+            "the agent by itself, or act on the result."
+        )
 
 
 class Workload(NamedTuple):

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 from .._checks import instance_of
 from .._details import Produced, with_details
 from .._errors import ContextWindowError
-from .._models.ask import ask
+from .._models.ask import ask, hinted
 from .._models.drafts import Drafted
 from .._models.param_checks import check_params
 from .._models.params import merge
 from .._prediction import Out, Prediction
 from .._prompting.conversation import with_turn
-from .._prompting.messages import ask_again, show_fields, with_hint
-from .._prompting.shape import Shape, Unreadable
+from .._prompting.messages import ask_again, show_fields
+from .._prompting.shape import Parsed, Shape, Unreadable
 from .._protocols import Message, Model, Request
 from .._runtime.scope import check_lm, current, nearest_lm
 from .._signature.classes import SignatureLike, resolve
@@ -74,14 +74,7 @@ class Predictor(Module[Out]):
         return with_defaults(fields, name_arguments(list(fields), args, kwargs))
 
     def _checked(self, inputs: Mapping[str, Any]) -> Inputs:
-        """When it is served, a predictor that gets the client's question also gets its past."""
-        checked = check_inputs(self.signature, inputs)
-        client = current().steering.client
-        if client and client.history and checked.history is None:
-            asked = client.last_message["content"]
-            if any(value == asked for value in checked.values.values()):
-                return checked._replace(history=client.history)
-        return checked
+        return check_inputs(self.signature, inputs)
 
     def _question(self, inputs: Inputs) -> Message:
         prompt = self._show(inputs)
@@ -102,8 +95,7 @@ class Predictor(Module[Out]):
         )
 
     def _with_hints(self, prompt: str) -> str:
-        hints = filter(None, (hint_for(self) for hint_for in current().steering.hints))
-        return with_hint(prompt, "\n".join(hints))
+        return hinted(prompt, self)
 
     def _show(self, inputs: Inputs) -> str:
         return show_fields(inputs.values)
@@ -119,7 +111,7 @@ class Predictor(Module[Out]):
         params = merge(steering.params, self._params)
         return Request(messages=messages, params=params, rollout=steering.rollout, **parts)
 
-    async def _ask(self, shape: Shape, messages: Sequence[Message]) -> dict[str, Any]:
+    async def _ask(self, shape: Shape, messages: Sequence[Message]) -> Parsed:
         """Get an object of this shape. After a bad reply, ask once more and say what was wrong."""
         lm = nearest_lm(self.lm)
         request = self._request(messages, schema=shape.response_schema)

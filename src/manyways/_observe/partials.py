@@ -1,5 +1,0 @@
-"""Moved to `stream`."""
-
-from .stream import partials
-
-__all__ = ["partials"]
