@@ -1,0 +1,443 @@
+"""The review sheet: a CSV or XLSX file in which a person checks labels.
+
+It is the one file that cannot be made again. We only ever add rows to it, in the layout in which
+the person last saved it. A line is known by its `row_key`, so it may stand anywhere, and we leave
+alone every line and column that is not ours.
+"""
+
+import contextlib
+import csv
+import io
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._checks import import_extra
+from .._datasets.export import as_csv_cell
+from .._datasets.readers.text import MAX_ROW_CHARACTERS, Options, detect_encoding, lines
+from .._datasets.readers.workbook import cell_text
+from .._errors import ConfigurationError, Error, InputError
+from .._signature.fields import Field
+from .._text import fold_name
+from .cells import choices, from_cell, is_same, to_cell
+
+SUFFIXES = (".csv", ".xlsx")
+CHECKED = "checked"
+KEY = "row_key"
+
+_KEY = re.compile(r"r[0-9a-f]{16}(-\d+)?")
+_SEPARATORS = ",;\t|"
+# The header may have a title and notes above it.
+_HEADER_WITHIN = 60
+_MISTAKES_SHOWN = 10
+_GUARDED = re.compile(r"'(?= *[-=+@\t\r])")
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]|_(?=x[0-9A-Fa-f]{4}_)")
+_LONGEST_DROP_DOWN = 255
+
+
+class Item(NamedTuple):
+    """A row that may be reviewed. `proposed` is empty if the model failed on it."""
+
+    key: str
+    inputs: Mapping[str, str]
+    proposed: Mapping[str, Any]
+
+
+@dataclass
+class Review:
+    """What a sheet holds, by the rows' keys."""
+
+    # The outputs of the rows that are checked.
+    answers: dict[str, dict[str, Any]]
+    # The number that a spreadsheet program shows beside each row.
+    numbers: dict[str, int]
+
+
+class _Table(NamedTuple):
+    """A CSV file, or one worksheet."""
+
+    place: str
+    # A cell is None if it holds a formula that has not been worked out.
+    grid: Sequence[Sequence[str | None]]
+    header: int
+
+    def column(self, name: str) -> int | None:
+        names = [fold_name(cell) for cell in self.grid[self.header]]
+        if names.count(fold_name(name)) > 1:
+            raise InputError(f"{self.place} has two columns named {name!r}. Rename one.")
+        return names.index(fold_name(name)) if fold_name(name) in names else None
+
+    def needed_column(self, name: str) -> int:
+        column = self.column(name)
+        if column is None:
+            raise InputError(f"{self.place} has no column {name!r}. Add it, or put its name back.")
+        return column
+
+    def keyed_lines(self) -> Iterator[tuple[int, str, Sequence[str | None]]]:
+        """Each line that has a key, with its number and that key."""
+        column = self.needed_column(KEY)
+        width = len(self.grid[self.header])
+        for number, cells in enumerate(self.grid[self.header + 1 :], self.header + 2):
+            cells = [*cells, *[""] * (width - len(cells))]
+            key = (cells[column] or "").strip().lower()
+            if _KEY.fullmatch(key):
+                yield number, key, cells
+            elif any(_KEY.fullmatch(cell or "") for cell in cells):
+                raise InputError(
+                    f"{self.place}, row {number}: its {KEY} is in the wrong column, so its cells "
+                    "have shifted. Move them back, or quote a cell that holds the separator."
+                )
+
+
+class Sheet:
+    """Its methods read and write files, so call them in a thread."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = _Workbook(path) if path.suffix.lower() == ".xlsx" else _Csv(path)
+
+    def check(self) -> None:
+        """Raise now if the file could not be read later."""
+        if isinstance(self._file, _Workbook):
+            _openpyxl()
+        for table in self._tables():
+            list(table.keyed_lines())
+
+    def read(self, items: Sequence[Item], outputs: Mapping[str, Field]) -> Review:
+        """Raises InputError, with the first few mistakes, if a checked row cannot be understood."""
+        by_key = {item.key: item for item in items}
+        review = Review({}, {})
+        mistakes = []
+        for table in self._tables():
+            _check_order(table, by_key, outputs)
+            mark = table.needed_column(CHECKED)
+            columns = {name: table.needed_column(name) for name in outputs}
+            for number, key, cells in table.keyed_lines():
+                if key not in by_key:
+                    continue
+                try:
+                    if _is_checked(cells[mark]):
+                        written = {name: cells[column] for name, column in columns.items()}
+                        answer = _answer(written, by_key[key], outputs)
+                        if review.answers.setdefault(key, answer) != answer:
+                            raise ValueError(
+                                f"it is a copy of row {review.numbers[key]} with another answer. "
+                                "Delete one of them."
+                            )
+                except ValueError as error:
+                    mistakes.append(f"{table.place}, row {number}: {error}")
+                review.numbers.setdefault(key, number)
+        if len(mistakes) > _MISTAKES_SHOWN:
+            mistakes[_MISTAKES_SHOWN:] = [f"And {len(mistakes) - _MISTAKES_SHOWN:,} more."]
+        if mistakes:
+            raise InputError("\n".join(mistakes))
+        return review
+
+    def add(self, items: Sequence[Item], outputs: Mapping[str, Field]) -> None:
+        """Add these rows at the end. The file as it was is kept as NAME.bak."""
+        records = []
+        for item in items:
+            record = {_input_column(name, outputs): cell for name, cell in item.inputs.items()}
+            record |= {name: to_cell(item.proposed.get(name)) for name in outputs}
+            records.append(record | {CHECKED: "", KEY: item.key})
+        inputs = dict.fromkeys(_input_column(name, outputs) for i in items for name in i.inputs)
+        names = [*inputs, *outputs, CHECKED, KEY]
+        try:
+            self._refuse_if_open()
+            before = self._content()
+            tables = self._tables()
+            if not tables:
+                self._replace(before, self._file.create(names, records, outputs))
+                return
+            columns = {name: tables[0].needed_column(name) for name in names}
+            placed = [{columns[name]: cell for name, cell in each.items()} for each in records]
+            self._replace(before, self._file.extend(tables[0], placed, outputs))
+        except OSError as error:
+            raise Error(
+                f"Cannot add rows to {self.path}: {error.strerror or error}. If it is open in a "
+                "spreadsheet program, save it and close it. Then run again; nothing is lost."
+            ) from None
+
+    def _content(self) -> bytes:
+        return self.path.read_bytes() if self.path.exists() else b""
+
+    def _tables(self) -> list[_Table]:
+        try:
+            if not self._content():
+                return []
+            tables = self._file.tables()
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror or error}.") from None
+        if not tables:
+            raise InputError(
+                f"{self.path} has no header with the columns {CHECKED!r} and {KEY!r}. If it is "
+                "your review sheet, put them back. Otherwise name a file that does not exist yet."
+            )
+        return tables
+
+    def _refuse_if_open(self) -> None:
+        """The program would not show the new rows, and its next save would drop them."""
+        name = self.path.name
+        # Excel's lock file, with and without the name's first letters, and LibreOffice's.
+        for lock in f"~${name}", f"~${name[2:]}", f".~lock.{name}#":
+            if self.path.with_name(lock).exists():
+                raise Error(
+                    f"{self.path} is open in a spreadsheet program, and rows must be added to it. "
+                    f"Save it, close it, and run again. If it is not open, delete {lock}."
+                )
+
+    def _replace(self, before: bytes, content: bytes) -> None:
+        path = self.path.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if before:
+            # Opening fails for a file that is read-only, or that Windows holds for another program.
+            path.open("r+b").close()
+            shutil.copy(path, path.with_name(f"{path.name}.bak"))
+        with replacing(path, content):
+            if self._content() != before:
+                raise Error(f"{self.path} was saved while rows were being added. Run again.")
+
+
+@contextlib.contextmanager
+def replacing(path: Path, content: bytes) -> Iterator[None]:
+    """Put the content on the disk, and once the block has ended, put it in the file's place."""
+    temporary = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            if path.exists():
+                shutil.copymode(path, temporary)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        yield
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def check_outputs(outputs: Mapping[str, Field]) -> None:
+    for name in outputs:
+        if fold_name(name) in (CHECKED, KEY):
+            raise ConfigurationError(f"The sheet has its own column {name!r}. Rename that output.")
+
+
+def _input_column(name: str, outputs: Mapping[str, Field]) -> str:
+    is_taken = fold_name(name) in map(fold_name, (*outputs, CHECKED, KEY))
+    return f"input_{name}" if is_taken else name
+
+
+def _is_checked(cell: str | None) -> bool:
+    # A tick box that is not ticked is saved as FALSE.
+    return _worked_out(cell, CHECKED).strip().upper() not in ("", "FALSE")
+
+
+def _worked_out(cell: str | None, name: str) -> str:
+    if cell is None:
+        raise ValueError(
+            f"the formula for {name} has no saved value. Open the workbook in a spreadsheet "
+            "program, and save it."
+        )
+    return cell
+
+
+def _answer(
+    cells: Mapping[str, str | None], item: Item, outputs: Mapping[str, Field]
+) -> dict[str, Any]:
+    answer = {}
+    for name, field in outputs.items():
+        cell = _worked_out(cells[name], name)
+        try:
+            answer[name] = from_cell(cell, field, item.proposed.get(name, ...))
+        except ValueError as error:
+            raise ValueError(f"{name} {error}") from None
+    return answer
+
+
+def _check_order(table: _Table, items: Mapping[str, Item], outputs: Mapping[str, Field]) -> None:
+    """Sorting only some columns would give each row the label of another."""
+    names = dict.fromkeys(name for item in items.values() for name in item.inputs)
+    for name in names:
+        column = table.column(_input_column(name, outputs))
+        if column is None:
+            continue
+        known = {item.inputs.get(name, "").strip() for item in items.values()} - {""}
+        for number, key, cells in table.keyed_lines():
+            text = (cells[column] or "").strip()
+            if key not in items or text not in known:
+                continue
+            if not is_same(text, items[key].inputs.get(name, "").strip()):
+                raise InputError(
+                    f"{table.place}, row {number}: its {name} belongs to a row with another {KEY}. "
+                    "If it was edited, or the sheet was sorted without all its columns, undo that."
+                )
+
+
+def _table_in(place: str, grid: Sequence[Sequence[str | None]]) -> _Table | None:
+    for index, cells in enumerate(grid[:_HEADER_WITHIN]):
+        if {CHECKED, KEY} <= set(map(fold_name, cells)):
+            return _Table(place, grid, index)
+    return None
+
+
+class _Csv:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._text = ""
+        self._encoding = "utf-8"
+        self._separator = ","
+
+    def tables(self) -> list[_Table]:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+        self._encoding = detect_encoding(self._path)
+        text = list(lines(Options(self._path, None, self._encoding, None, None)))
+        self._text = "".join(text)
+        for separator in _SEPARATORS:
+            top = csv.reader(text[:_HEADER_WITHIN], delimiter=separator, skipinitialspace=True)
+            if _table_in("", list(top)):
+                self._separator = separator
+                table = _table_in(str(self._path), self._grid(text))
+                return [table] if table else []
+        return []
+
+    def _grid(self, text: list[str]) -> list[list[str]]:
+        grid = []
+        reader = csv.reader(text, delimiter=self._separator, skipinitialspace=True, strict=True)
+        try:
+            for cells in reader:
+                grid.append([cell[1:] if _GUARDED.match(cell) else cell for cell in cells])
+        except csv.Error:
+            raise InputError(
+                f"{self._path}, row {len(grid) + 1}: a quote is out of place or never closed."
+            ) from None
+        return grid
+
+    def create(
+        self, names: list[str], records: list[dict[str, str]], outputs: Mapping[str, Field]
+    ) -> bytes:
+        rows = [[record.get(name, "") for name in names] for record in records]
+        return self._written([names, *rows]).encode("utf-8-sig")
+
+    def extend(
+        self, table: _Table, records: list[dict[int, str]], outputs: Mapping[str, Field]
+    ) -> bytes:
+        width = len(table.grid[table.header])
+        rows = [[record.get(column, "") for column in range(width)] for record in records]
+        text = self._text
+        if not text.endswith(("\r", "\n")):
+            text += "\r\n"
+        text += self._written(rows)
+        if not self._encoding.lower().startswith("utf-8"):
+            with contextlib.suppress(UnicodeError):
+                return text.encode(self._encoding)
+        # Without the mark at its start, Excel would not read it as UTF-8.
+        return text.encode("utf-8-sig")
+
+    def _written(self, rows: list[list[str]]) -> str:
+        text = io.StringIO(newline="")
+        writer = csv.writer(text, delimiter=self._separator)
+        writer.writerows(map(as_csv_cell, row) for row in rows)
+        return text.getvalue()
+
+
+def _openpyxl() -> Any:
+    return import_extra("openpyxl", "xlsx")
+
+
+class _Workbook:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._titles: dict[str, str] = {}
+
+    def _load(self, **options: bool) -> Any:
+        openpyxl = _openpyxl()
+        content = io.BytesIO(self._path.read_bytes())
+        try:
+            with warnings.catch_warnings(action="ignore"):  # They are about styles.
+                return openpyxl.load_workbook(content, **options)
+        except Exception as error:  # Zip and XML errors have no common base.
+            raise InputError(f"Cannot read {self._path} as a workbook: {error}") from None
+
+    def tables(self) -> list[_Table]:
+        values = self._load(data_only=True)
+        formulas = self._load()
+        tables = []
+        for page in values.worksheets:
+            grid = [[_text(cell, formulas[page.title]) for cell in row] for row in page.iter_rows()]
+            place = str(self._path)
+            if len(values.worksheets) > 1:
+                place += f", sheet {page.title!r}"
+            if table := _table_in(place, grid):
+                self._titles[place] = page.title
+                tables.append(table)
+        return tables
+
+    def create(
+        self, names: list[str], records: list[dict[str, str]], outputs: Mapping[str, Field]
+    ) -> bytes:
+        openpyxl = _openpyxl()
+        book = openpyxl.Workbook()
+        page = book.worksheets[0]
+        page.title = "Review"
+        page.freeze_panes = "A2"
+        for column, name in enumerate(names):
+            cell = _put(page, 1, column, name)
+            cell.font = openpyxl.styles.Font(bold=True)
+            longest = max(len(record.get(name, "")) for record in records)
+            page.column_dimensions[cell.column_letter].width = min(80, max(16, longest + 2))
+        placed = [dict(enumerate(record.get(name, "") for name in names)) for record in records]
+        return _with_rows(book, page, _Table("", [names], 0), placed, outputs)
+
+    def extend(
+        self, table: _Table, records: list[dict[int, str]], outputs: Mapping[str, Field]
+    ) -> bytes:
+        book = self._load(rich_text=True)
+        return _with_rows(book, book[self._titles[table.place]], table, records, outputs)
+
+
+def _text(cell: Any, formulas: Any) -> str | None:
+    is_blank = cell.value is None and cell.data_type == "n"
+    if is_blank and formulas.cell(cell.row, cell.column).data_type == "f":
+        return None
+    return cell_text(cell)
+
+
+def _put(page: Any, row: int, column: int, text: str) -> Any:
+    cell = page.cell(row, column + 1)
+    if text:
+        cell.value = _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+        cell.data_type = "s"  # Or text that begins with "=" would be a formula.
+    cell.number_format = "@"  # What the person types stays text too.
+    cell.alignment = _openpyxl().styles.Alignment(wrap_text=True, vertical="top")
+    return cell
+
+
+def _with_rows(
+    book: Any, page: Any, table: _Table, records: list[dict[int, str]], outputs: Mapping[str, Field]
+) -> bytes:
+    # Programs save empty rows below the last one, which would hide ours far down.
+    first = 1 + max(n for n, cells in enumerate(table.grid, 1) if any(c != "" for c in cells))
+    last = first + len(records) - 1
+    for row, record in enumerate(records, first):
+        page.row_dimensions[row].hidden = False
+        for column, text in record.items():
+            _put(page, row, column, text)
+    for name, field in outputs.items():
+        allowed = list(choices(field.annotation))
+        listed = ",".join(allowed)
+        can_be_listed = not any(set(each) & set(',"') for each in allowed)
+        if allowed and can_be_listed and len(listed) <= _LONGEST_DROP_DOWN:
+            letter = page.cell(first, table.needed_column(name) + 1).column_letter
+            rule = _openpyxl().worksheet.datavalidation.DataValidation
+            drop_down = rule(type="list", formula1=f'"{listed}"', allow_blank=True)
+            drop_down.add(f"{letter}{first}:{letter}{last}")
+            page.add_data_validation(drop_down)
+    if page.auto_filter.ref:
+        page.auto_filter.ref = re.sub(r"\d+$", str(last), page.auto_filter.ref)
+    content = io.BytesIO()
+    book.save(content)
+    return content.getvalue()
