@@ -1,7 +1,7 @@
 """What modules ask of a model, in no provider's format."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard
 
 from ._checks import number
@@ -17,6 +17,13 @@ _WRITE = 1.25
 _HOUR_WRITE = 2.0
 _BATCH = 0.5
 _TIERS = {"flex": 0.5, "priority": 2.0, "fast": 2.0}
+_REGIONS = {"": 1.0, "us": 1.1}
+
+# Servers' words for a reply that ended as its model meant it to.
+_NORMAL_ENDINGS = {
+    *("", "stop", "tool_calls", "function_call", "tool_call", "tool_use", "end_turn"),
+    *("stop_sequence", "eos", "eos_token", "complete", "completed"),
+}
 
 
 class Default(float):
@@ -94,6 +101,11 @@ class ToolRequest:
     name: str
     arguments: str
 
+    def as_json(self) -> Json:
+        """The call in OpenAI's Chat Completions format."""
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
 
 @dataclass(frozen=True, slots=True)
 class Echo:
@@ -146,8 +158,9 @@ class Tokens:
         cached: The part of `prompt` that was read from the provider's prompt cache.
         cache_writes: The part of `prompt` that was written to that cache.
         reasoning: The part of `completion` that the model spent on thinking.
-        hour_writes: The part of `cache_writes` that is kept for an hour.
+        hour_writes: The part of `cache_writes` that is kept for an hour or more.
         tier: The service tier, such as "flex", if it changes the price.
+        region: Where it was processed, such as "us", if that changes the price.
         billed_cost: The dollars that the provider says it billed, which replace any price.
     """
 
@@ -158,6 +171,7 @@ class Tokens:
     reasoning: int = 0
     hour_writes: int = 0
     tier: str = ""
+    region: str = ""
     billed_cost: float | None = None
 
 
@@ -188,7 +202,8 @@ class Reply:
         echo: The reply in the provider's own format. Some providers need to see it again on the
             next turn, so a wrapper should keep it.
         reasoning: Thinking that the provider returned separately from the text.
-        finish_reason: Why it stopped, in OpenAI's words: "stop", "length" or "tool_calls".
+        finish_reason: Why it stopped, in OpenAI's words: "stop", "length" or "tool_calls". Any
+            other ending is in the provider's own words.
         enforced: True if the provider made the text fit the request's schema.
         logprobs: The tokens of the text, if they were asked for and the provider sent them.
         confidence: The probability of each output, by name, from a model that states it.
@@ -205,6 +220,11 @@ class Reply:
     enforced: bool = False
     logprobs: Sequence[Logprob] = field(default=(), repr=False)
     confidence: Mapping[str, float] | None = None
+
+    @property
+    def ended_normally(self) -> bool:
+        """False if it was cut off, or ended for a reason that is not known to be harmless."""
+        return not self.cut_off and self.finish_reason.lower() in _NORMAL_ENDINGS
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -258,6 +278,8 @@ class ModelDescription:
         metered: True if it records its own requests in details and budgets, as `LM` does.
             Otherwise each call of `complete` is recorded as one request.
         decides: True for a decision model, which fills only `bool`, `Literal` and `Enum` outputs.
+        list_price: The provider's own price. It says what a service tier does to `price`.
+        refuses: What modules have learned that the model refuses, so that they do not ask again.
     """
 
     name: str
@@ -268,6 +290,10 @@ class ModelDescription:
     address: str = ""
     metered: bool = False
     decides: bool = False
+    list_price: Callable[[Tokens], float | None] | None = field(
+        default=None, repr=False, compare=False
+    )
+    refuses: set[str] = field(default_factory=set, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.price is not None and not callable(self.price):
@@ -289,15 +315,29 @@ class ModelDescription:
         """
         if tokens.billed_cost is not None or self.price is None:
             return tokens.billed_cost
-        if callable(self.price):
-            cost = self.price(tokens)
-        else:
-            for_input, for_output, for_cached, *_ = *self.price, self.price[0]
-            fresh = tokens.prompt - tokens.cached + (_WRITE - 1) * tokens.cache_writes
-            fresh += (_HOUR_WRITE - _WRITE) * tokens.hour_writes
-            cost = fresh * for_input + tokens.cached * for_cached + tokens.completion * for_output
-            cost = cost * _TIERS.get(tokens.tier, 1) / 1e6
-        return cost * _BATCH if cost and self.batched else cost
+        cost = self.price(tokens) if callable(self.price) else self._at_rates(self.price, tokens)
+        if cost is None or tokens.region not in _REGIONS:
+            return None
+        cost *= _REGIONS[tokens.region]
+        return cost * _BATCH if self.batched else cost
+
+    def _at_rates(self, rates: Sequence[float], tokens: Tokens) -> float | None:
+        factor = self._tier_factor(tokens) if tokens.tier else 1.0
+        if factor is None:
+            return None
+        for_input, for_output, for_cached, *_ = *rates, rates[0]
+        fresh = tokens.prompt - tokens.cached + (_WRITE - 1) * tokens.cache_writes
+        fresh += (_HOUR_WRITE - _WRITE) * tokens.hour_writes
+        cost = fresh * for_input + tokens.cached * for_cached + tokens.completion * for_output
+        return cost * factor / 1e6
+
+    def _tier_factor(self, tokens: Tokens) -> float | None:
+        if self.list_price:
+            in_tier = self.list_price(tokens)
+            standard = self.list_price(replace(tokens, tier=""))
+            if in_tier and standard:
+                return in_tier / standard
+        return _TIERS.get(tokens.tier)
 
 
 class Model(Protocol):
@@ -321,7 +361,9 @@ class Model(Protocol):
 
 
 def finish_reason(cut_off: bool, calls: object) -> str:
-    return "length" if cut_off else "tool_calls" if calls else "stop"
+    if cut_off:
+        return "length"
+    return "tool_calls" if calls else "stop"
 
 
 def is_model(value: object) -> TypeGuard[Model]:

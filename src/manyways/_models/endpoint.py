@@ -7,7 +7,7 @@ from urllib.parse import SplitResult, urlsplit
 
 from .._checks import suggestion
 from .._errors import ConfigurationError
-from .providers import ALIASES, PROVIDERS, UNKNOWN, Provider, provider_at
+from .providers import ALIASES, FOUNDRY, PROVIDERS, UNKNOWN, Provider, provider_at
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,8 +59,15 @@ def find_endpoint(name: str, base_url: str | None) -> Endpoint:
     path = url.path.rstrip("/") or provider.path
     if base_url is None and provider.api == "anthropic" and not path.endswith("/v1"):
         path += "/v1"  # as Anthropic's SDK reads its variable
+    model = rest if named else name
+    is_claude = "claude" in model.lower() or default.api == "anthropic"
+    if owner is PROVIDERS["azure"] and (is_claude or path.startswith("/anthropic")):
+        provider = FOUNDRY
+        path = FOUNDRY.path
+        if key_variable and os.environ.get(FOUNDRY.key_variable):
+            key_variable = FOUNDRY.key_variable
     return Endpoint(
-        model=rest if named else name,
+        model=model,
         provider=provider,
         base_url=f"{url.scheme}://{url.netloc}{path}",
         query=url.query,
@@ -83,6 +90,8 @@ def _split(address: object) -> SplitResult:
             "base_url holds a secret, which would show in logs. Pass it as api_key= or in "
             "extra_headers=."
         )
-    if url.path.rstrip("/").endswith(("/chat/completions", "/responses", "/messages")):
+    if url.path.rstrip("/").endswith(
+        ("/chat/completions", "/responses", "/messages", "/decisions")
+    ):
         raise ConfigurationError("base_url must stop before the route, as in 'https://host/v1'.")
     return url

@@ -21,13 +21,26 @@ _ACCOUNT_EMPTY = re.compile(
     r'|(?:organization|project)_(?:spend|usage)_limit_exceeded)"'
     r'|"quotaId": "[^"]{0,200}PerDay|credit balance is too low|specified API usage limits'
 )
+# These say by themselves that the prompt is too long.
 _OVERFLOW = re.compile(
-    r"context_length_exceeded|exceeds the context window|prompt is too long|request_too_large"
-    r"|input token count|maximum context length|reduce the length of the messages"
-    r"|longer than the model's context length|exceeds the available context size"
-    r"|exceed_context_size_error|exceeded max context length"
-    r"|(?:exceeds?|(?:longer|larger|greater) than) (?:the )?(?:model's )?(?:max(?:imum)? )?"
-    r"(?:model |allowed )?(?:context|sequence|model) (?:limit|length|size|window)",
+    r"context_length_exceeded|request_too_large|exceed_context_size|input token count"
+    r"|maximum context length|(?:reduce|shorten) (?:the |your )?(?:length of (?:the |your )?)?"
+    r"(?:messages|prompt|input|conversation)\b|too many (?:input |prompt |total )?tokens(?! per)"
+    r"|\b(?:prompt|input|context|conversation|history|messages?|request)(?: text)?[ _]"
+    r"(?:is |was |are )?too[ _](?:long|big)|\b(?:prompt|input|context|conversation)"
+    r" (?:is too large|exceed|overflow)|content\W+string too long",
+    re.I,
+)
+# Any other wording names the prompt's size, and says that something is too much.
+_PROMPTS_SIZE = re.compile(
+    r"\b(?:prompt|inputs?|context|sequence|model|messages?)\W{1,2}(?:tokens?|length|size|window|limit)"
+    r"|tokens (?:in|from) (?:the|your) (?:\w+ )?(?:prompt|input|messages|request)"
+    r"|\b(?:prompt|inputs?|request|conversation)\W{1,2}(?:\w+ ){1,5}[\d,]+ tokens",
+    re.I,
+)
+_TOO_MUCH = re.compile(
+    r"exceed|too (?:long|large|many)|(?:longer|larger|greater|more|less|fewer) than|\bmaximum"
+    r"|\bover\b|overflow|not fit|must be <|should be \[|at most|limit(?:ed)? (?:is|of|to)\b",
     re.I,
 )
 _BAD_KEY = re.compile(r"API_KEY_INVALID|invalid_api_key|API key not valid|valid API key")
@@ -148,7 +161,8 @@ def _diagnose(endpoint: Endpoint, status: int, text: str) -> tuple[type[LMError]
         flagged = status == 403 and "flagged" in text  # OpenRouter's moderation of one prompt
         if not flagged:
             return AuthenticationError, True, False, key_advice(endpoint)
-    if status == 413 or _OVERFLOW.search(text):
+    too_much = status in (400, 422, 500) and _PROMPTS_SIZE.search(text) and _TOO_MUCH.search(text)
+    if status == 413 or too_much or _OVERFLOW.search(text):
         return ContextWindowError, False, False, "Shorten the inputs, or use a larger model."
     if status == 407:
         return LMError, True, False, PROXY_ADVICE

@@ -128,6 +128,7 @@ class LM:
             address=endpoint.url("/decisions" if decides else ""),
             metered=True,
             decides=decides,
+            list_price=list_price,
         )
         if replay and fallback and not getattr(fallback, "_replay", False):
             raise ConfigurationError("With replay=True, the fallback must be a replay too.")
@@ -247,12 +248,13 @@ class LM:
         sender.limits = limits or self.limits
         # True leaves a model that already uses the Batch API with the folder that it has.
         if batch_api is not None and (batch_api is not True or not self.description.batched):
-            vars(sender.description)["batched"] = bool(batch_api)
-            self._outlet: Model = sender
+            outlet: Model = sender
             if batch_api:
                 from .batch_api import Batched
 
-                self._outlet = Batched(sender, batch_api)
+                outlet = Batched(sender, batch_api)
+            self._outlet = outlet
+            vars(sender.description)["batched"] = bool(batch_api)
 
     async def complete(self, request: Request) -> Reply:
         """Answer one request. Modules and wrappers call this; see `manyways.lowlevel.Model`.

@@ -38,7 +38,7 @@ class ListPrice:
             return _cost(tokens, self._model, self._provider) if self._listed else None
         except LookupError:
             self._listed = False
-        except ValueError:  # the provider's counts contradict each other
+        except ValueError:  # The tier is not listed, or the counts contradict each other.
             pass
         return None
 
@@ -53,38 +53,47 @@ async def loaded() -> None:
 
 
 def _cost(tokens: Tokens, model: str, provider: str) -> float:
-    """Raises LookupError for an unlisted model, and ValueError for counts that cannot be true."""
-    plain = tokens.prompt - tokens.cached - tokens.cache_writes
+    """Raises LookupError for an unlisted model, and ValueError if this request has no price."""
     brief_writes = tokens.cache_writes - tokens.hour_writes
-    counts = plain, tokens.cached, brief_writes, tokens.hour_writes, tokens.completion
+    plain = tokens.prompt - tokens.cached - brief_writes
+    counts = plain, tokens.cached, brief_writes, tokens.completion
     if tokens.prompt > _FLAT_RATE_TOKENS or min(counts) < 0:
-        return float(_look_up(model, provider, tokens.tier, counts))
-    fee, rates = _rates(model, provider, tokens.tier, minute=int(time.time() // 60))
-    return float(sum(map(operator.mul, rates, counts), fee))
+        cost = _look_up(model, provider, tokens.tier, counts).total_price
+    else:
+        fee, rates = _rates(model, provider, tokens.tier, minute=int(time.time() // 60))
+        cost = sum(map(operator.mul, rates, counts), fee)
+    if tokens.hour_writes:
+        # A lasting write costs twice the input rate, which the list has for Anthropic alone.
+        all_plain = _look_up(model, provider, tokens.tier, [tokens.prompt, 0, 0, 0])
+        cost += all_plain.input_price * tokens.hour_writes / tokens.prompt
+    return float(cost)
 
 
 @functools.lru_cache(maxsize=256)
 def _rates(model: str, provider: str, tier: str, minute: int) -> tuple[Decimal, list[Decimal]]:
     """A look-up adds a sixth to a call's CPU, so rates are kept, but some go by the time of day."""
-    fee = _look_up(model, provider, tier, [0] * 5)
-    units = ([int(i == kind) for i in range(5)] for kind in range(5))
-    return fee, [_look_up(model, provider, tier, unit) - fee for unit in units]
+    fee = _look_up(model, provider, tier, [0] * 4).total_price
+    units = ([int(i == kind) for i in range(4)] for kind in range(4))
+    return fee, [_look_up(model, provider, tier, unit).total_price - fee for unit in units]
 
 
-def _look_up(model: str, provider: str, tier: str, counts: Sequence[int]) -> Decimal:
-    plain, cached, brief_writes, hour_writes, completion = counts
+def _look_up(model: str, provider: str, tier: str, counts: Sequence[int]) -> Any:
+    plain, cached, written, completion = counts
     usage = _price_list().Usage(
-        input_tokens=plain + cached + brief_writes + hour_writes,
+        input_tokens=plain + cached + written,
         output_tokens=completion,
         cache_read_tokens=cached,
-        cache_write_tokens=brief_writes + hour_writes,
-        cache_write_1h_tokens=hour_writes,
+        cache_write_tokens=written,
     )
-    context = {"service_tier": tier} if tier else None
-    price = _price_list().calc_price(
-        usage, model, provider_id=provider or None, price_context=context
-    )
-    return Decimal(price.total_price)
+    price = functools.partial(_price_list().calc_price, usage, model, provider_id=provider or None)
+    standard = price()
+    if not tier:
+        return standard
+    # What OpenAI calls a tier, Anthropic calls a speed.
+    in_tier = price(price_context={"service_tier": tier, "speed": tier})
+    if vars(in_tier.model_price) == vars(standard.model_price):
+        raise ValueError("the list gives the standard price for any tier that it does not have")
+    return in_tier
 
 
 @functools.cache

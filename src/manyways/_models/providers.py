@@ -1,7 +1,7 @@
 """What we know of each provider, as data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -31,6 +31,10 @@ class Provider:
     shortest_cached: int = 1024
     # Whether tokens read from that cache are left out of its rate limits.
     exempts_cache_reads: bool = False
+    # Its name, if its Batch API is neither OpenAI's nor Anthropic's.
+    lacks_batches: str = ""
+    # Whether it takes a seed through every API.
+    always_takes_seed: bool = False
     # Whether a service tier changes the price.
     prices_tiers: bool = True
     # What it demands on an assistant's turn, and on a tool call, that it did not write itself.
@@ -66,6 +70,7 @@ PROVIDERS = {
         api="responses",
         cap="max_completion_tokens",
         stream_to_cancel=True,
+        marks="breakpoint",
         prices="azure",
         telemetry_name="azure.ai.openai",
     ),
@@ -88,6 +93,7 @@ PROVIDERS = {
         hosts=("generativelanguage.googleapis.com",),
         key_variable="GEMINI_API_KEY",
         shortest_cached=4096,
+        lacks_batches="Gemini",
         for_foreign_call={
             "extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}
         },
@@ -130,6 +136,7 @@ PROVIDERS = {
         takes_pdfs=False,
         cap="max_completion_tokens",
         stream_to_cancel=True,
+        lacks_batches="Together",
         prices="together",
         telemetry_name="together",
     ),
@@ -138,13 +145,14 @@ PROVIDERS = {
         hosts=("api.mistral.ai",),
         key_variable="MISTRAL_API_KEY",
         is_also_a_name=True,
+        lacks_batches="Mistral",
         prices="mistral",
         telemetry_name="mistral_ai",
     ),
     "ollama": Provider(base_url="http://localhost:11434/v1", path="/v1", takes_pdfs=False),
     "vllm": Provider(base_url="http://localhost:8000/v1", path="/v1", takes_pdfs=False),
-    # FakeLM and the simulator, which take whatever any provider does.
-    "manyways.testing": Provider(),
+    # FakeLM and the simulator, whose scripts tell attempts apart by their seeds.
+    "manyways.testing": Provider(always_takes_seed=True),
     "sglang": Provider(
         base_url="http://localhost:30000/v1", path="/v1", takes_pdfs=False, is_also_a_name=True
     ),
@@ -156,6 +164,14 @@ PROVIDERS = {
         connection_advice="The newest builds of llama.cpp listen on port 9931.",
     ),
 }
+
+# Claude on Microsoft Foundry is at Azure's hosts, but speaks Anthropic's API.
+FOUNDRY = replace(
+    PROVIDERS["anthropic"],
+    key_variable="ANTHROPIC_FOUNDRY_API_KEY",
+    path="/anthropic/v1",
+    lacks_batches="Claude on Microsoft Foundry",
+)
 
 ALIASES = {
     "llama.cpp": "llamacpp",

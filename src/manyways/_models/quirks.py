@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._errors import ContextWindowError
-from .._protocols import Default, Json, Request, ToolsRefused
+from .._protocols import Default, Json, Message, Request, ToolsRefused
 from .endpoint import Endpoint
 from .faults import Fault
 
@@ -32,6 +32,9 @@ _EXTRAS = {
 }
 _MARKS = re.compile("breakpoint|cach(?:e|ing)", re.I)
 _OLD_LIMIT = re.compile(r"(?:unsupported|unrecognized|unknown)[^.]{0,40}max_tokens", re.I)
+_SIGNED = re.compile("thinking|signature|encrypted.content", re.I)
+_LATE_SYSTEM = "a system message in mid-conversation"
+_SYSTEM_FIRST = re.compile(r"role\W+system|system\W+(?:role|message)", re.I)
 _SCHEMA, _ANY_JSON, _PROMPT_ONLY = range(3)
 
 
@@ -40,6 +43,7 @@ class Quirks:
         self._endpoint = endpoint
         self._native_tools = native_tools
         self._dropped: set[str] = set()
+        self._reported: set[str] = set()
         self._formats: dict[str, int] = {}
         self._refused_tools: set[tuple[str, ...]] = set()
         # What a budget's limit on the reply is called on Chat Completions.
@@ -63,6 +67,8 @@ class Quirks:
                 if not (name in self._dropped and isinstance(value, Default))
             }
             request = replace(request, params=params)
+        if not self.takes(_LATE_SYSTEM):
+            request = replace(request, messages=_system_first(request))
         if request.schema:
             first = _SCHEMA if self._endpoint.provider.takes_schemas else _ANY_JSON
             level = self._formats.get(request.schema.key, first)
@@ -82,6 +88,11 @@ class Quirks:
                 "%s does not work well with %s, so that is turned off", self._endpoint, choice
             )
             self._drop(choice, warn=False)
+
+    def report_left_out(self, name: str) -> None:
+        if name not in self._reported:
+            self._reported.add(name)
+            _log.warning("%s does not take %s here, so it is not sent", self._endpoint, name)
 
     def rename_limit(self, added: Collection[str], fault: Fault) -> bool:
         """Learn that a model takes only OpenAI's newer name for a limit that we have `added`."""
@@ -107,6 +118,9 @@ class Quirks:
             if isinstance(value, Default) and name in said.lower():
                 self._drop(name, warn=True)
                 return request
+        if _SIGNED.search(said) and any(message.echo for message in request.messages):
+            # Signed thinking is bound to the turns before it, which trimming may have changed.
+            return replace(request, messages=[replace(m, echo=None) for m in request.messages])
         for name, words in _EXTRAS.items():
             if name in body and name not in sent.params and words.search(said):
                 self._drop(name, warn=False)
@@ -118,9 +132,9 @@ class Quirks:
         if param in list(sent.params) and not (sent.tools and param == "reasoning_effort"):
             fault.error.permanent = True  # the user's own choice, which no attempt will change
             return None
-        if "thinking" in said and any(message.echo for message in request.messages):
-            # Signed thinking is bound to the turns before it, which trimming may have changed.
-            return replace(request, messages=[replace(m, echo=None) for m in request.messages])
+        if _SYSTEM_FIRST.search(said) and list(sent.messages) != _system_first(sent):
+            self.give_up(_LATE_SYSTEM)
+            return request
         # Tools that the caller wrote in OpenAI's form may be at fault, and must not affect others.
         if sent.tools and not sent.tools[0].raw and _TOOLS.search(said):
             _log.info("%s refuses native tools; describing them in the prompt", self._endpoint)
@@ -143,6 +157,10 @@ class Quirks:
                     f"Pass {name}=None to the strategy to save the refused requests.",
                     stacklevel=2,
                 )
+
+
+def _system_first(request: Request) -> list[Message]:
+    return sorted(request.messages, key=lambda message: message.role not in ("system", "developer"))
 
 
 def _tools(request: Request) -> tuple[str, ...]:

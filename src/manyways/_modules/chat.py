@@ -10,6 +10,7 @@ from .._errors import ConfigurationError, InputError
 from .._models.ask import ask
 from .._models.drafts import Drafted
 from .._models.params import CAPS, merge, output_cap
+from .._models.wire import signed
 from .._prediction import Prediction
 from .._prompting import confidence
 from .._prompting.extract import EXTRACTORS
@@ -47,8 +48,8 @@ class Chat(Predictor):
     Args:
         system: A system message to put first.
         extract: "boxed", "number", "choice", "code" or a function of the text. `answer` is what
-            it finds, or None. Without it, `answer` is the whole text. A reply that was cut off
-            has no answer.
+            it finds, or None. Without it, `answer` is the whole text. A reply that was cut off,
+            or ended for an unknown reason, has no answer.
         lm: The model, in place of the configured one.
         **params: Model parameters, and OpenAI's `tools`, `tool_choice` or `response_format`.
     """
@@ -101,12 +102,15 @@ class Chat(Predictor):
         text = without_thinking(written)
         thinking = written.strip().removesuffix(text).strip()
         text = text if thinking else written
-        calls = [
-            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-            for c in reply.tool_calls
-        ]
-        ending = reply.finish_reason or finish_reason(reply.cut_off, calls)
-        answer = None if reply.cut_off else await self._answer_in(text)
+        calls = [call.as_json() for call in reply.tool_calls]
+        if calls:
+            calls[0] |= signed.pack(reply.echo)
+        if reply.ended_normally:
+            ending = finish_reason(False, calls)
+            answer = await self._answer_in(text)
+        else:
+            ending = reply.finish_reason or "length"
+            answer = None
         values = text, reply.reasoning or thinking, calls, ending, answer
         pred = self._produced(checked, dict(zip(_OUTPUTS, values, strict=True)))
         if reply.logprobs and answer is not None:
@@ -176,11 +180,16 @@ def read_message(number: int, given: Any) -> Message:
         urls += [p["file"]["file_data"] for p in parts if "file_data" in p.get("file", ())]
         if not all(isinstance(url, str) for url in urls):
             raise TypeError
+        calls = given.get("tool_calls") or ()
+        echo = next(filter(None, map(signed.unpack, calls)), None)
+        if calls:
+            given = given | {"tool_calls": [signed.without(call) for call in calls]}
         return Message(
             given["role"],
             "\n".join(part["text"] for part in parts if "text" in part),
             images=urls,
-            tool_calls=[_call(each) for each in given.get("tool_calls") or ()],
+            tool_calls=[_call(each) for each in calls],
+            echo=echo,
             tool_call_id=given.get("tool_call_id", ""),
             raw=given,
         )

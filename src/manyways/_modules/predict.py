@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
-from weakref import WeakValueDictionary
 
 import pydantic
 
@@ -18,7 +17,7 @@ from .._prediction import Out, Prediction
 from .._prompting.conversation import Past
 from .._prompting.messages import describe_reply, describe_task, reused, show_fields
 from .._prompting.shape import Parsed, Shape
-from .._protocols import Message, Model, ModelDescription
+from .._protocols import Message, Model
 from .._runtime.scope import nearest_lm
 from .._signature.classes import SignatureLike
 from .._signature.fields import Field, Spec
@@ -28,7 +27,6 @@ from .description import ModuleDescription
 from .predictor import Predictor, instructed
 
 _EXPLANATION = "explanation"
-_refusing_reasoning = WeakValueDictionary[int, ModelDescription]()
 
 
 class Predict(Predictor[Out]):
@@ -70,14 +68,14 @@ class Predict(Predictor[Out]):
         about = nearest_lm(self.lm).description
         fields = self.signature.output_fields
         may_explain = "reasoning" in fields and _EXPLANATION not in fields
-        if not (may_explain and id(about) in _refusing_reasoning):
+        if not (may_explain and "reasoning" in about.refuses):
             try:
                 outputs = await self._outputs(self._prompt, inputs)
                 return _with_confidence(self._produced(inputs, outputs), outputs)
             except ReasoningRefused:
                 if not may_explain:
                     raise
-                _refusing_reasoning[id(about)] = about
+                about.refuses.add("reasoning")
         outputs = await self._outputs(self._explaining, inputs)
         pred = self._produced(inputs, _renamed(outputs, _EXPLANATION, "reasoning"))
         return _with_confidence(pred, outputs)

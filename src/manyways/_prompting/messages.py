@@ -5,11 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from .._jsonable import jsonable
+from .._models.wire import signed
 from .._prediction import Prediction
 from .._protocols import REPLY_FORM, Json, Message
 from .._signature.fields import Spec
 from .._text import to_json, whole_characters
 from .shape import Shape
+
+# JSON leaves these as they are.
+_LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
 
 
 def describe_task(spec: Spec) -> str:
@@ -69,7 +73,10 @@ def as_text(pred: Prediction | None) -> str:
     """
     if pred is None:
         return ""
-    return str(pred.text or show(pred.tool_calls)) if is_chat(pred) else show_fields(vars(pred))
+    if not is_chat(pred):
+        return show_fields(vars(pred))
+    calls = [signed.without(call) for call in pred.tool_calls]
+    return "\n\n".join(show(part) for part in (pred.text, calls) if part)
 
 
 def is_chat(pred: Prediction) -> bool:
@@ -82,7 +89,7 @@ def quoted(value: Any) -> str:
     Args:
         value: Text, or anything that has a JSON form.
     """
-    return to_json(show(value)).replace("</", "<\\/")
+    return to_json(show(value)).replace("</", "<\\/").translate(_LINE_BREAKS)
 
 
 def with_hint(prompt: str, hint: str) -> str:

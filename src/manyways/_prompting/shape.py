@@ -20,6 +20,14 @@ from .schema import for_wire, object_schema, response_schema
 MAX_CHARACTERS = 4_000_000
 MAX_OBJECTS = 1000
 
+_ENDINGS = {
+    "length": "The model ran out of tokens; raise max_tokens.",
+    "model_context_window_exceeded": "The model's context is full; shorten the inputs.",
+    "schema_enforcement_failed": (
+        "The provider could not hold the model to the schema; try again, or simplify the outputs."
+    ),
+}
+
 
 class Parsed(dict[str, Any]):
     """The values in a reply. `confidence` has how sure the model was of each, if that is known."""
@@ -61,8 +69,7 @@ class Shape:
         try:
             parsed = Parsed(self._answer(reply))
         except ValueError as error:
-            advice = " The model ran out of tokens; raise max_tokens." if reply.cut_off else ""
-            raise Unreadable(str(error), reply.text, advice) from None
+            raise Unreadable(str(error), reply.text, _ending(reply)) from None
         parsed.confidence = reply.confidence
         if reply.logprobs:
             parsed.confidence = confidence.of_fields(reply, self.response_schema.allowed_values())
@@ -94,7 +101,7 @@ class Shape:
         if self._is_answer(data):
             return self.load(data)
         texts = find_json(reply.text)
-        if reply.cut_off and texts != [reply.text.strip()]:
+        if not reply.ended_normally and texts != [reply.text.strip()]:
             raise ValueError("it is cut off")
         if len(texts) > MAX_OBJECTS:
             raise ValueError(f"it holds more than {MAX_OBJECTS} JSON objects")
@@ -159,6 +166,14 @@ class Unreadable(Exception):
             f"The reply was: {shorten(self.raw)!r}",
             raw=self.raw,
         )
+
+
+def _ending(reply: Reply) -> str:
+    """A sentence on how the reply ended, if that may be why it cannot be read."""
+    if reply.ended_normally:
+        return ""
+    reason = reply.finish_reason or "length"
+    return " " + _ENDINGS.get(reason, f"The provider ended it with {shorten(reason, 60)!r}.")
 
 
 def _is_finite(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from .files import JobRecord
 # For one upload or download. A job itself has no time limit.
 _HTTP_SECONDS = 600
 _CLOCK_SKEW_SECONDS = 300
+_ENTRY_ID = re.compile(rb'"custom_id"\s*:\s*"([\w-]+)"')
 
 
 class Outcome(NamedTuple):
@@ -64,13 +66,24 @@ class Service:
         raise NotImplementedError
 
     async def results(self, routes: list[str]) -> dict[str, Outcome]:
-        def read(content: bytes) -> dict[str, Outcome]:
-            lines = map(json.loads, filter(bytes.strip, content.splitlines()))
-            return {line["custom_id"]: self._outcome(line) for line in lines}
-
         found: dict[str, Outcome] = {}
         for route in routes:
-            found |= await anyio.to_thread.run_sync(read, await self._http("GET", route))
+            found |= await anyio.to_thread.run_sync(self._read, await self._http("GET", route))
+        return found
+
+    def _read(self, content: bytes) -> dict[str, Outcome]:
+        """A line that cannot be read fails only its own entry, which is then tried again."""
+        found = {}
+        for line in content.splitlines():
+            try:
+                data = json.loads(line)
+                found[data["custom_id"]] = self._outcome(data)
+            except (ValueError, LookupError, TypeError, AttributeError):
+                damaged = Outcome("answered", 200, {"error": "its line of results is damaged"})
+                found |= {name.decode(): damaged for name in _ENTRY_ID.findall(line)}
+        # A page from a proxy is no reason to pay for the whole job again.
+        if not found and content.lstrip()[:1] not in (b"", b"{"):
+            raise ValueError("it is not a file of results")
         return found
 
     async def account(self) -> str:
@@ -171,12 +184,13 @@ class OpenAI(Service):
 
     def _outcome(self, line: Json) -> Outcome:
         response = line.get("response")
-        if response:
-            return Outcome("answered", response["status_code"], response["body"])
+        if response and response.get("body"):
+            return Outcome("answered", int(response.get("status_code") or 200), response["body"])
         code = (line.get("error") or {}).get("code")
         if code in ("batch_expired", "batch_cancelled"):
             return Outcome(code.removeprefix("batch_"))
-        return Outcome("answered", 200, {"error": line.get("error") or "the entry has no result"})
+        status = int((response or {}).get("status_code") or 200)
+        return Outcome("answered", status, {"error": line.get("error") or "it has no result"})
 
 
 class Anthropic(Service):

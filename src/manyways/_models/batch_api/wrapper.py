@@ -10,7 +10,7 @@ import anyio
 import anyio.to_thread
 from anyio.lowlevel import RunVar
 
-from ..._errors import BatchExpired
+from ..._errors import BatchExpired, ConfigurationError
 from ..._protocols import Reply, Request
 from ..._runtime.loops import Signal
 from ..._runtime.rank import parked
@@ -28,6 +28,13 @@ from .services import Anthropic, OpenAI
 
 class Batched:
     def __init__(self, sender: Sender, folder: bool | str | os.PathLike[str]) -> None:
+        lacking = sender.endpoint.provider.lacks_batches
+        if sender.description.decides:
+            lacking = "A decision model"
+        if lacking:
+            raise ConfigurationError(
+                f"{lacking} has neither OpenAI's Batch API nor Anthropic's. Turn batch_api off."
+            )
         self.description = sender.description
         self._sender = sender
         self._folder = folder

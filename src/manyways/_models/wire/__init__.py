@@ -1,6 +1,6 @@
 """One module for each wire format, all with this interface."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from ..._protocols import Json, Reply, Request
@@ -14,6 +14,9 @@ class Wire(Protocol):
     HEADERS: Mapping[str, str]
     # None uses the provider's.
     KEY_HEADER: str | None
+
+    def unsupported(self, params: Json, endpoint: Endpoint) -> Collection[str]:
+        """The names of parameters that this model would refuse, and that are left out."""
 
     def body(self, request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Json: ...
 

@@ -3,12 +3,14 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 from ..._protocols import Json, Message, Reply, Request, Tokens, ToolRequest
 from ..endpoint import Endpoint
 from ..params import with_cap_named
+from . import signed
 from .common import (
     arguments_text,
     count,
@@ -26,21 +28,22 @@ PATH = "/chat/completions"
 HEADERS: Mapping[str, str] = {}
 KEY_HEADER: str | None = None
 
-# What a provider needs to see again. The rest of its message may be refused as input.
-_REASONING = ("reasoning_content", "reasoning", "reasoning_details", "extra_content")
 _KEPT = ("id", "model", "created", "service_tier", "system_fingerprint")
-# Servers have many words for a reply that ended well, so it is the bad endings that are known.
-_CUT_OFF = re.compile(
-    "length|max_|token_limit|resource|abort|cancel|repetit|fail|malformed|timeout"
-)
+_OUT_OF_TOKENS = re.compile("length|max_\\w*tokens|token_limit")
+# Other endings that are known to leave a reply unfinished.
+_BROKEN_OFF = re.compile("max_|resource|abort|cancel|repetit|fail|malformed|timeout")
+
+
+def unsupported(params: Json, endpoint: Endpoint) -> Collection[str]:
+    return ()
 
 
 def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Json:
     data: Json = {
         "model": endpoint.model,
         "messages": [
-            _as_given(m.raw, mark) if m.raw else _message(m, mark, endpoint, bool(request.tools))
-            for m, mark in marks.place(request.messages)
+            _message(message, mark, endpoint, bool(request.tools))
+            for message, mark in marks.place(request.messages)
         ],
         **marks.options(),
         **top_logprobs(request),
@@ -58,51 +61,48 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
     return data | with_cap_named(request.params, endpoint.provider.cap)
 
 
-def _as_given(raw: Json, mark: Json) -> Json:
-    content = raw.get("content")
-    if not (mark and content):
-        return raw
-    *earlier, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return {**raw, "content": [*earlier, mark | last]}
-
-
-def _part(kind: str, value: str) -> Json:
-    if kind == "pdf":
-        return {"type": "file", "file": {"filename": "document.pdf", "file_data": value}}
-    if kind == "image":
-        return {"type": "image_url", "image_url": {"url": value}}
-    return {"type": "text", "text": value}
+def _as_given(message: Message, mark: Json, endpoint: Endpoint, has_tools: bool) -> Json:
+    """The user's own turn, with what the provider needs back on it."""
+    data = dict(message.raw or {})
+    if mark and data.get("content"):
+        *earlier, last = parts(message)
+        data["content"] = [*earlier, mark | last]
+    if message.role != "assistant":
+        return data
+    own = signed.carried(message, endpoint, PATH)
+    return _with_reasoning(data, own if isinstance(own, dict) else {}, endpoint, has_tools)
 
 
 def _message(message: Message, mark: Json, endpoint: Endpoint, has_tools: bool) -> Json:
+    if message.raw:
+        return _as_given(message, mark, endpoint, has_tools)
     data: Json = {"role": message.role, "content": message.text}
     if message.images or (mark and message.text):
-        data["content"] = [_part(*part) for part in parts(message, endpoint)]
+        data["content"] = parts(message)
         data["content"][-1] |= mark
     if message.role == "tool":
         data["tool_call_id"] = message.tool_call_id
-    own = echoed(message, endpoint, PATH) or {}
-    if message.role == "assistant":
-        data.update(endpoint.provider.for_foreign_turn if has_tools else {}, **_reasoning(own))
     if message.tool_calls:
-        originals = own.get("tool_calls") or []
         data["content"] = data["content"] or None
-        data["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": call.arguments},
-                **_reasoning(
-                    originals[i] if i < len(originals) else endpoint.provider.for_foreign_call
-                ),
-            }
-            for i, call in enumerate(message.tool_calls)
-        ]
-    return data
+        data["tool_calls"] = [call.as_json() for call in message.tool_calls]
+    if message.role != "assistant":
+        return data
+    return _with_reasoning(data, echoed(message, endpoint, PATH) or {}, endpoint, has_tools)
 
 
-def _reasoning(data: Mapping[str, Any]) -> Json:
-    return {key: data[key] for key in _REASONING if data.get(key) is not None}
+def _with_reasoning(turn: Json, own: Json, endpoint: Endpoint, has_tools: bool) -> Json:
+    """Add the provider's `own` reasoning to a turn, or what it takes in place of that."""
+    provider = endpoint.provider
+    stand_in = provider.for_foreign_turn if has_tools else {}
+    turn = {**stand_in, **turn, **signed.reasoning_in(own)}
+    if turn.get("tool_calls"):
+        originals = chain(own.get("tool_calls") or (), repeat({}))
+        calls = [call | signed.reasoning_in(next(originals)) for call in turn["tool_calls"]]
+        # Gemini signs only the first of several calls, and wants the others back as they were.
+        if not any(map(signed.reasoning_in, calls)):
+            calls = [{**call, **provider.for_foreign_call} for call in calls]
+        turn["tool_calls"] = calls
+    return turn
 
 
 def new_text(event: Json) -> str:
@@ -147,7 +147,7 @@ def assemble(events: Sequence[Json]) -> Json | None:
                 return {"choices": [choice]}
             finish = choice.get("finish_reason") or finish
             delta = choice.get("delta") or {}
-            for key in ("content", "refusal", *_REASONING):
+            for key in ("content", "refusal", *signed.REASONING):
                 if delta.get(key) is not None:
                     pieces.setdefault(key, []).append(delta[key])
             for part in delta.get("tool_calls") or ():
@@ -190,12 +190,14 @@ def _add_to_call(calls: list[Json], part: Json) -> None:
     function = part.get("function") or {}
     index = part.get("index")
     call_id = part.get("id")
-    call = next((c for c in reversed(calls) if index in (None, c["index"])), None)
+    at_index = [call for call in reversed(calls) if index in (None, call["index"])]
+    with_id = [call for call in at_index if call_id and call["id"] == call_id]
+    call = next(iter(with_id or at_index), None)
     # Indexes and ids are unreliable. A call begins with its name, once the one before is whole.
     if call is None or (function.get("name") and _is_another(call, function, call_id)):
         call = {"index": index, "id": "", "function": {"name": "", "arguments": []}}
         calls.append(call)
-    call.update(_reasoning(part), id=call["id"] or call_id or "")
+    call.update(signed.reasoning_in(part), id=call["id"] or call_id or "")
     call["function"]["name"] = function.get("name") or call["function"]["name"]
     if function.get("arguments"):
         call["function"]["arguments"].append(arguments_text(function["arguments"]))
@@ -209,16 +211,57 @@ def _is_another(call: Json, function: Json, call_id: str | None) -> bool:
     so_far = call["function"]["arguments"]
     if not so_far:
         return bool(call_id and call["id"] and not function.get("arguments"))
-    try:
-        return so_far[-1].rstrip().endswith("}") and isinstance(json.loads("".join(so_far)), dict)
-    except ValueError:
-        return False
+    # Some servers repeat the name in a last, empty piece.
+    is_new = function.get("arguments") or call_id
+    return bool(is_new and so_far[-1].rstrip()[-1:] in "}" and _objects("".join(so_far)))
+
+
+def _objects(text: str) -> list[str]:
+    """The JSON objects that are written one after another here. Empty if there is more."""
+    found = []
+    rest = text.strip()
+    while rest.startswith("{"):
+        try:
+            _, end = json.JSONDecoder().raw_decode(rest)
+        except ValueError:
+            break
+        found.append(rest[:end])
+        rest = rest[end:].lstrip(", \t\r\n")
+    return [] if rest else found
+
+
+def _split(arguments: str) -> list[str]:
+    objects = _objects(arguments)
+    if len(objects) < 2:
+        return [arguments]
+    # Some servers open a call with {}, or close it by repeating it. Neither is another call.
+    distinct = {json.dumps(json.loads(each), sort_keys=True): each for each in objects}
+    return [each for value, each in distinct.items() if value != "{}"] or ["{}"]
+
+
+def _separated(calls: list[Json]) -> list[Json]:
+    """Split each call whose arguments are those of several, and give every call its own id."""
+    separate: list[Json] = []
+    for call in calls:
+        function = call["function"]
+        for number, arguments in enumerate(_split(arguments_text(function.get("arguments")))):
+            call_id = call.get("id")
+            if call_id and any(call_id == other.get("id") for other in separate):
+                call_id = f"{call_id}_{len(separate)}"
+            base = {} if number else call  # Only the first has the signature.
+            separate.append(base | {"id": call_id, "function": function | {"arguments": arguments}})
+    return separate
 
 
 def reply(data: Json, endpoint: Endpoint) -> Reply:
     choice = data["choices"][0]
     message = choice["message"]
-    finish = choice.get("finish_reason")
+    calls = _separated([call for call in message.get("tool_calls") or () if "custom" not in call])
+    if calls:
+        message = message | {"tool_calls": calls}
+    finish = str(choice.get("finish_reason") or "")
+    if _OUT_OF_TOKENS.search(finish.lower()):
+        finish = "length"
     filtered = "the provider's content filter" if finish == "content_filter" else None
     text = _text(message.get("content"))
     return Reply(
@@ -226,16 +269,15 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
         logprobs=logprobs((choice.get("logprobs") or {}).get("content"), text),
         tool_calls=[
             ToolRequest(
-                str(call.get("id") or ""),
+                str(call["id"] or ""),
                 str(call["function"].get("name") or ""),
-                arguments_text(call["function"].get("arguments")),
+                call["function"]["arguments"],
             )
-            for call in message.get("tool_calls") or ()
-            if "custom" not in call
+            for call in calls
         ],
-        cut_off=bool(_CUT_OFF.search(str(finish).lower())),
+        cut_off=finish == "length" or bool(_BROKEN_OFF.search(finish.lower())),
         reasoning=_text(message.get("reasoning_content") or message.get("reasoning")),
-        finish_reason=str(finish or ""),
+        finish_reason=finish,
         refusal=_text(message.get("refusal")) or filtered,
         tokens=_tokens(data.get("usage"), tier_of(data, endpoint)),
         echo=echo(message, endpoint, PATH),

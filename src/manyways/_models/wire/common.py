@@ -11,6 +11,10 @@ from ..endpoint import Endpoint
 
 # The most that OpenAI and vLLM allow.
 _TOP_LOGPROBS = 20
+# The Batch API's discount is not taken from the reply, which does not always state it.
+_STANDARD_TIERS = ("auto", "default", "standard", "standard_only", "on_demand", "batch")
+# OpenAI demands a name for every file.
+UNNAMED_FILE = "document.pdf"
 
 
 def echo(content: Any, endpoint: Endpoint, path: str) -> Echo:
@@ -77,25 +81,31 @@ def arguments_text(arguments: Any) -> str:
 
 def tier_of(data: Json, endpoint: Endpoint) -> str:
     """The service tier in a request or a reply, where it is one that changes the price."""
-    tier = data.get("service_tier")
-    priced = endpoint.provider.prices_tiers and tier not in ("auto", "default")
-    return tier if priced and isinstance(tier, str) else ""
+    tier = data.get("service_tier") if endpoint.provider.prices_tiers else None
+    tier = tier or data.get("speed")  # It is Anthropic's word.
+    return tier if isinstance(tier, str) and tier not in _STANDARD_TIERS else ""
 
 
-def parts(message: Message, endpoint: Endpoint) -> list[tuple[str, str]]:
-    """A turn's content in order, each part as "text", "image" or "pdf" and its text or URL."""
+def region_of(data: Json) -> str:
+    """Where Anthropic processes a request, if that changes the price."""
+    region = data.get("inference_geo")
+    return region if isinstance(region, str) and region not in ("global", "not_available") else ""
+
+
+def parts(message: Message) -> list[Json]:
+    """A turn's content in order, as Chat Completions writes it. Other APIs translate that."""
     content = message.raw and message.raw.get("content")
-    if not isinstance(content, list):
-        media = [("pdf" if is_pdf(url) else "image", url) for url in message.images]
-        return [*media, ("text", message.text)]
-    found = []
-    for part in content:
-        match part:
-            case {"type": "text", "text": text}:
-                found.append(("text", text))
-            case {"image_url": {"url": url}} | {"file": {"file_data": url}}:
-                found.append(("pdf" if "file" in part else "image", url))
-            case _:
-                said = f"The model does not accept this {part.get('type')!r} part."
-                raise InputError(said, permanent=True)
-    return found
+    if isinstance(content, list):
+        return content
+    return [*map(_attachment, message.images), {"type": "text", "text": message.text}]
+
+
+def _attachment(url: str) -> Json:
+    if is_pdf(url):
+        return {"type": "file", "file": {"filename": UNNAMED_FILE, "file_data": url}}
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def unaccepted(part: Json) -> InputError:
+    # A server's client may read this, so it does not say where the model is.
+    return InputError(f"The model does not accept this {part.get('type')!r} part.", permanent=True)

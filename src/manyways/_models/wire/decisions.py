@@ -1,7 +1,7 @@
 """OpenAI's Decisions API: typed questions, answered with probabilities and no text."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,10 @@ KEY_HEADER: str | None = None
 _PARAMETERS = ("prompt_cache_key", "prompt_cache_options", "safety_identifier")
 _MOST_QUESTIONS = 400
 _MOST_CHOICES = 255
+
+
+def unsupported(params: Json, endpoint: Endpoint) -> Collection[str]:
+    return ()  # The body takes only what it needs, and nothing that it leaves out would matter.
 
 
 def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Json:

@@ -1,6 +1,6 @@
 """OpenAI's Responses API."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..._protocols import (
@@ -15,7 +15,9 @@ from ..._protocols import (
 )
 from ..endpoint import Endpoint
 from ..params import with_cap_named
+from . import signed
 from .common import (
+    UNNAMED_FILE,
     arguments_text,
     count,
     echo,
@@ -25,6 +27,7 @@ from .common import (
     response_format,
     tier_of,
     top_logprobs,
+    unaccepted,
 )
 from .marks import Marks
 
@@ -33,6 +36,11 @@ HEADERS: Mapping[str, str] = {}
 KEY_HEADER: str | None = None
 
 CHAT_ONLY = ("seed", "stop", "frequency_penalty", "presence_penalty", "logit_bias")
+
+
+def unsupported(params: Json, endpoint: Endpoint) -> Collection[str]:
+    # Other servers that speak this API, such as vLLM, have added some of them.
+    return CHAT_ONLY if endpoint.provider.api == "responses" else ()
 
 
 def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Json:
@@ -61,7 +69,7 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
     form = response_format(request)
     if form:
         text["format"] = {"type": form["type"], **form.get("json_schema", {})}
-    if request.any_json:
+    if text.get("format", {}).get("type") == "json_object":
         # This mode needs the word "JSON" in `input`, and `instructions` does not count.
         data["input"].insert(0, {"role": "developer", "content": "Reply in JSON."})
     choice = params.get("tool_choice")
@@ -93,7 +101,7 @@ def _tool(tool: ToolSpec) -> Json:
 def items(message: Message, mark: Json, endpoint: Endpoint) -> list[Json]:
     content: Any = message.text
     if message.images or ((mark or message.raw) and message.role != "assistant"):
-        content = [_part(*part) for part in parts(message, endpoint)]
+        content = [_part(part) for part in parts(message)]
         content[-1] |= mark
     if message.role == "tool":
         return [
@@ -112,15 +120,23 @@ def items(message: Message, mark: Json, endpoint: Endpoint) -> list[Json]:
         ]
         return kept + calls
     role = "developer" if message.role == "system" else message.role
-    return [{"role": role, "content": content}, *calls] if content or not calls else calls
+    said = [{"role": role, "content": content}] if content or not calls else []
+    return [*signed.carried_items(message, endpoint, PATH), *said, *calls]
 
 
-def _part(kind: str, value: str) -> Json:
-    if kind == "pdf":
-        return {"type": "input_file", "filename": "document.pdf", "file_data": value}
-    if kind == "image":
-        return {"type": "input_image", "image_url": value, "detail": "auto"}
-    return {"type": "input_text", "text": value}
+def _part(part: Json) -> Json:
+    match part:
+        case {"type": "text", "text": text}:
+            return {"type": "input_text", "text": text}
+        case {"image_url": {"url": url} as image}:
+            detail = image.get("detail") or "auto"
+            return {"type": "input_image", "image_url": url, "detail": detail}
+        case {"file": {"file_data": str(data)} as file}:
+            name = file.get("filename") or UNNAMED_FILE
+            return {"type": "input_file", "filename": name, "file_data": data}
+        case {"file": {"file_id": str(file_id)}}:
+            return {"type": "input_file", "file_id": file_id}
+    raise unaccepted(part)
 
 
 def new_arguments(event: Json) -> list[tuple[str, str]]:
@@ -159,7 +175,12 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
     said = [part for item in answers for part in item["content"]]
     reason = (data.get("incomplete_details") or {}).get("reason")
     filtered = "the provider's content filter" if reason == "content_filter" else None
-    cut_off = data.get("status") in ("incomplete", "cancelled")
+    status = data.get("status") or "completed"
+    finish = finish_reason(False, any(item["type"] == "function_call" for item in output))
+    if status == "incomplete" and reason in (None, "max_output_tokens"):
+        finish = "length"
+    elif status != "completed":
+        finish = str(reason or status)
     written = [part for part in said if part["type"] == "output_text"]
     text = "".join(part["text"] for part in written)
     return Reply(
@@ -167,9 +188,7 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
         reasoning="\n\n".join(
             part["text"] for item in output for part in item.get("summary") or ()
         ),
-        finish_reason=finish_reason(
-            cut_off, any(item["type"] == "function_call" for item in output)
-        ),
+        finish_reason=finish,
         text=text,
         tool_calls=[
             ToolRequest(
@@ -180,7 +199,7 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
             for item in output
             if item["type"] == "function_call"
         ],
-        cut_off=cut_off,
+        cut_off=status in ("incomplete", "cancelled"),
         refusal="".join(p["refusal"] for p in said if p["type"] == "refusal") or filtered,
         tokens=tokens(data.get("usage"), tier_of(data, endpoint)),
         echo=echo(output, endpoint, PATH),
@@ -190,11 +209,14 @@ def reply(data: Json, endpoint: Endpoint) -> Reply:
 def tokens(usage: Any, tier: str) -> Tokens | None:
     if not usage:
         return None
+    lasting = "input_tokens_details", "cache_write_tokens_details", "ttl_12h_tokens"
+    written = count(usage, "input_tokens_details", "cache_write_tokens")
     return Tokens(
         prompt=count(usage, "input_tokens"),
         completion=count(usage, "output_tokens"),
         cached=count(usage, "input_tokens_details", "cached_tokens"),
-        cache_writes=count(usage, "input_tokens_details", "cache_write_tokens"),
+        cache_writes=written,
+        hour_writes=min(written, count(usage, *lasting)),
         reasoning=count(usage, "output_tokens_details", "reasoning_tokens"),
         tier=tier,
     )
