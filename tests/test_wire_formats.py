@@ -110,7 +110,9 @@ def test_all_strategies_work_on_reasoning_models_with_no_flags(model, api):
         answer: int = mw.OutputField(ge=0)
 
     server = Server(api, respond, model)
-    with pytest.warns(UserWarning, match="temperature"):
+    # Claude is known to take no temperature, so it is never sent one to refuse.
+    learning = pytest.warns(UserWarning, match="temperature")
+    with learning if api == "responses" else contextlib.nullcontext():
         preds = [mw.BestOfN(mw.Predict(Count), 2, as_number, 1).sync("q")]
     server.bodies.clear()
     preds.append(mw.Refine(mw.ChainOfThought(Count), 2, as_number, 1).sync("q"))
@@ -189,7 +191,7 @@ def test_odd_chat_replies():
     usage = {"prompt_tokens": 7, "completion_tokens": None, "prompt_cache_hit_tokens": 3}
     parts = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "wet"}]
     last = {"choices": [{"delta": {}, "finish_reason": "stop"}], "x_groq": {"usage": usage}}
-    plain = {"choices": [{"message": {"content": parts}, "finish_reason": "novel"}]}
+    plain = {"choices": [{"message": {"content": parts}, "finish_reason": "EOS"}]}
     Server("chat", [event_stream([call("A"), call("B"), last]), httpx.Response(200, json=plain)])
     pred = mw.ReAct("q -> a", tools=[weather]).sync("q")
     details = mw.details(pred)

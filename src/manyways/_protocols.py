@@ -23,6 +23,7 @@ _REGIONS = {"": 1.0, "us": 1.1}
 _NORMAL_ENDINGS = {
     *("", "stop", "tool_calls", "function_call", "tool_call", "tool_use", "end_turn"),
     *("stop_sequence", "eos", "eos_token", "complete", "completed"),
+    *("end", "end_of_turn", "finished", "normal"),
 }
 
 

@@ -9,7 +9,6 @@ from .._details import with_details
 from .._errors import ConfigurationError, InputError
 from .._models.ask import ask
 from .._models.drafts import Drafted
-from .._models.params import CAPS, merge, output_cap
 from .._models.wire import signed
 from .._prediction import Prediction
 from .._prompting import confidence
@@ -17,22 +16,20 @@ from .._prompting.extract import EXTRACTORS
 from .._prompting.json_text import without_thinking
 from .._prompting.messages import reused
 from .._protocols import (
-    Default,
     Json,
     Message,
     Model,
-    Request,
     ToolRequest,
     ToolSpec,
     ToolsRefused,
     finish_reason,
 )
 from .._runtime.invoke import invoke
-from .._runtime.scope import current, nearest_lm
+from .._runtime.scope import nearest_lm
 from .._signature.fields import Field, Spec
 from .._signature.inputs import Inputs, check_inputs
 from .._text import to_json, whole_characters
-from .description import ModuleDescription, with_inner
+from .description import ModuleDescription
 from .predictor import Predictor
 
 _OUTPUTS = ("text", "reasoning", "tool_calls", "finish_reason", "answer")
@@ -89,14 +86,9 @@ class Chat(Predictor):
         checked = check_inputs(self.signature, inputs)
         lm = nearest_lm(self.lm)
         request = self._request(self._messages(checked), tools=self._tools)
-        options = _client_options(checked.values["messages"])
-        if options:
-            request = _as_client_asks(request, options, lm)
         try:
             reply = await ask(lm, request, lambda reply: reply, Drafted(_OUTPUTS, prose="text"))
         except ToolsRefused:
-            if "tools" in options:
-                raise InputError("The model does not accept these tools.", permanent=True) from None
             raise ConfigurationError(f"{lm.description} takes no tools.") from None
         written = whole_characters(reply.text)
         text = without_thinking(written)
@@ -141,31 +133,6 @@ class Chat(Predictor):
             return [*messages[:-1], replace(last, text=self._with_hints(last.text))]
         hint = self._with_hints("").strip()
         return [*messages[:-1], last, *([Message("user", hint)] if hint else [])]
-
-
-def _client_options(messages: Any) -> Mapping[str, Any]:
-    """What a server's client asked for, if this is its conversation and not a step of our own."""
-    client = current().steering.client
-    is_clients = client and isinstance(messages, list) and client.last_message in messages
-    return client.options if client and is_clients else {}
-
-
-def _as_client_asks(request: Request, options: Mapping[str, Any], lm: Model) -> Request:
-    """Add a client's tools and parameters. It may lower the owner's numbers, and no more."""
-    chosen = {k: v for k, v in request.params.items() if not isinstance(v, Default)}
-    owners = merge(lm.description.params, chosen)
-    params = {k: v for k, v in options.items() if k not in (*owners, *CAPS, "tools")}
-    for name in options.keys() & {"temperature", "top_p"}:
-        if owners.get(name) is not None:
-            params[name] = min(options[name], owners[name])
-    asked = output_cap(options)
-    if asked:
-        # A request's cap replaces that of every model that may answer it, a fallback's too.
-        caps = [output_cap(merge(each.description.params, chosen)) for each in with_inner([lm])]
-        spelling = next(name for name in (*owners, *options) if name in CAPS)
-        params[spelling] = min(cap for cap in (asked, *caps) if cap)
-    tools = [read_tool(each) for each in options.get("tools", ())] or request.tools
-    return replace(request, params=merge(request.params, params), tools=tools)
 
 
 def read_message(number: int, given: Any) -> Message:

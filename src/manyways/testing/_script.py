@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from .._checks import number, one_of
 from .._errors import ConfigurationError
+from .._openai_api import input_items
 from .._protocols import Json
 
 
@@ -35,10 +36,10 @@ class Request:
     @property
     def messages(self) -> list[Json]:
         """The conversation as it was sent, with any system prompt first."""
-        system = self.body.get("system") or self.body.get("instructions")
-        turns = self.body["messages" if self.api in ("chat", "anthropic") else "input"]
-        if isinstance(turns, str):
-            turns = [{"role": "user", "content": turns}]
+        if self.api in ("responses", "decisions"):
+            return input_items(self.body)
+        system = self.body.get("system")
+        turns = self.body["messages"]
         return [{"role": "system", "content": system}, *turns] if system else list(turns)
 
     @property
