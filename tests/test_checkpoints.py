@@ -2,12 +2,15 @@ import dataclasses
 import datetime
 import enum
 import json
+import pickle
 import shutil
+import warnings
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
+import anyio
 import numpy
 import pydantic
 import pytest
@@ -15,7 +18,7 @@ from helpers import as_number, qa, use
 
 import manyways as mw
 import manyways.blocking as blocking
-from manyways.testing import FakeLM, Fault, ToolCall
+from manyways.testing import Confident, FakeLM, Fault, ToolCall
 
 
 def echo(request):
@@ -469,3 +472,34 @@ def test_the_blocking_faces(path):
     assert blocking.evaluate(qa(), questions("123"), as_number, checkpoint=path).score == 2
     with pytest.raises(mw.InputError, match="no column"), blocking.as_completed(qa(), [{"x": 1}]):
         pass
+
+
+async def test_a_restored_row_keeps_its_confidences_and_its_stage(path):
+    cheap = qa(lm=FakeLM([Confident({"answer": "a"}, 0.75)], logprobs=True))
+    cascade = mw.Cascade([cheap, qa(lm=FakeLM([]))], accept=0.5)
+    await mw.batch(cascade, questions("a"), checkpoint=path)
+    (result,) = await mw.batch(cascade, questions("a"), checkpoint=path)
+    found = mw.details(result.prediction)
+    assert (result.restored, found.stage, len(found.calls)) == (True, 0, 1)
+    assert found.confidence == found.field_confidence["answer"] == pytest.approx(0.75)
+
+
+async def test_a_restored_result_is_whole_however_late_it_is_read(path):
+    use(echo)
+    fresh = await mw.batch(qa(), questions("abc"), checkpoint=path)
+    first, second, third = await mw.batch(qa(), questions("abc"), checkpoint=path)
+    await anyio.Path(path).unlink()
+    assert first == dataclasses.replace(fresh[0], restored=True, seconds=first.seconds)
+    assert pickle.loads(pickle.dumps(second)).prediction.answer == "b"
+    assert dataclasses.replace(third, score=1).usage == fresh[2].usage
+    assert not hasattr(third, "answer")
+
+
+async def test_cells_that_only_python_holds_equal_are_other_rows(path):
+    async def show(value):
+        return mw.Prediction(shown=repr(value))
+
+    for value in 1, True, 1.0, "1":
+        with warnings.catch_warnings(action="ignore"):
+            (result,) = await mw.batch(show, [{"value": value}], checkpoint=path)
+        assert result.prediction.shown == repr(value)

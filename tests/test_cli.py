@@ -528,7 +528,8 @@ def test_options_reach_a_model_that_is_built_inside_a_function(shell):
     (shell.folder / "job.py").write_text(IN_A_FUNCTION.format(url=shell.sim.url))
     for _ in range(2):
         options = "--rpm", "60000", "--cache", "c.db", "--restart"
-        assert shell.run(*options, program="job.py:solve")[0] == 0
+        code, said = shell.run(*options, program="job.py:solve")
+        assert code == 0, said
     (quota,) = {tuple(line["outputs"]["quota"]) for line in shell.lines()}
     assert (quota[1], len(shell.sim.requests)) == (60000, 3)
 

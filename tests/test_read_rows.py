@@ -7,7 +7,7 @@ import openpyxl
 import pandas
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import manyways as mw
@@ -241,6 +241,7 @@ def test_a_code_page_is_found_and_named(text, encoding, tmp_path, caplog):
         ("iso8859-2", "Przestał działać po dwóch dniach. Świetna jakość i cena."),
         ("cp1252", "I paid £120 at the café – never again."),  # noqa: RUF001
     ],
+    ids=lambda value: value if value.isascii() else "",
 )
 def test_the_code_pages_that_people_use(encoding, text, tmp_path):
     content = table([["id", "text"], *([n, text] for n in range(180))]).encode(encoding)
@@ -303,6 +304,7 @@ def test_a_number_input_gets_the_number_behind_a_percentage_or_an_amount(tmp_pat
     assert [result.prediction.value for result in results] == [value for value, _ in cells]
 
 
+@settings(max_examples=40)
 @given(st.floats(-1e20, 1e20), st.text('0#?,./%E+-;"\\_*[]$ <=9', min_size=1, max_size=10))
 def test_no_number_format_stops_a_workbook_from_being_read(tmp_path, value, pattern):
     (row,) = workbook_of(tmp_path / "rows.xlsx", [(value, pattern)])

@@ -58,7 +58,8 @@ class ModelOptions:
             raise ConfigurationError("No model is configured. Pass --model, such as gpt-6-luna.")
         if self.rpm or self.tpm or self.cache or self.batch_api:
             quotas = _Quotas(requests_per_minute=self.rpm, tokens_per_minute=self.tpm)
-            settings = _ForEveryModel(quotas, self.cache, self.batch_api)
+            cache = self.cache and self.cache.expanduser().absolute()
+            settings = _ForEveryModel(quotas, cache, self.batch_api)
             # Forecasts and Ray need the known ones to be set up before any request.
             for lm in found:
                 if isinstance(lm, LM):

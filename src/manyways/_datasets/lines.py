@@ -1,4 +1,10 @@
-"""A result as one line of JSON, and back. A line holds answers, but no prompts."""
+"""A result as one line of JSON, and back. A line holds answers, but no prompts.
+
+Every line of format 1 has the keys of `as_record`, and `id`, `program`, `format` and `read` (the
+columns that rewards read). Where they apply it also has those of `details_to`, `types` for outputs
+that are not plain JSON, `digests` for cells that are not, `programs` for saying what has changed,
+and an agent's `run`, `state` and `paused`.
+"""
 
 import functools
 import json

@@ -433,7 +433,9 @@ async def batch(
     """Run a module on each row, and return one result for each, in input order.
 
     A row's error is in its result. An error that would fail every row, such as a bad key, is
-    raised, with the finished results as its `results`.
+    raised, with the finished results as its `results`. So is one that the first 20 rows all get
+    from their inputs or a reward. The run also stops if 20 rows cannot reach the server before any
+    succeeds, or if 20 in a row time out.
 
     Args:
         module: What to run on each row.

@@ -40,12 +40,17 @@ def map_rows(
     Each `Limits` in the program is one quota for all the actors. The result is lazy, and each use
     of it pays again: write it out, or call `materialize()`.
 
+    Text, numbers, bools and lists of them have Arrow types, and any other output is JSON text. A
+    column whose name is taken gets a prefix, as in `output_answer`. If the module declares no
+    outputs, a block in which every row failed may lack their columns. When an actor dies, up to
+    four blocks run again, each of 32 rows or the actor's share of `concurrency` if that is more.
+
     Args:
         module: What to run on each row.
         dataset: The rows. Their columns are matched to the module's inputs by name.
         concurrency: The most rows that run at the same time in the whole job.
-        actors: How many Ray actors share those rows. The default depends on `concurrency` and on
-            the cluster's CPUs.
+        actors: How many Ray actors share those rows. The default is one for each CPU, but at most
+            one for every 8 concurrent rows. They reserve at most half of the cluster's CPUs.
     """
     module = as_module(module)
     if not isinstance(dataset, ray.data.Dataset):

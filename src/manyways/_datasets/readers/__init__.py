@@ -68,6 +68,11 @@ def read_rows(
 
     The options are needed only for a file that is ambiguous, and its error says which to give.
 
+    A line above the header is skipped only if it clearly is a title. Headers are trimmed and
+    lower-cased, but `row["ID"]` still works, and a column with no name is called like `column_3`.
+    A JSON file may hold a list of rows, an object around one, or any layout that pandas writes; it
+    is loaded whole. A line or a cell can have up to 32,000,000 characters.
+
     Args:
         path: The file. Its suffix says which format it has.
         separator: The character between the cells of a CSV or TSV file, or "tab".
