@@ -1,0 +1,191 @@
+"""One private copy of a folder, and the commands that run in it."""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import anyio
+import anyio.to_thread
+
+from .._errors import ConfigurationError, InputError, NotSent
+from .._runtime.loops import to_the_end
+from .._runtime.scope import current
+from .._text import printable
+from . import keeper
+from .folder import Folder, Snapshot
+from .scratch import remove
+
+T = TypeVar("T")
+
+_MOST_BYTES_READ = 8 * 2**20
+_END_CHARACTERS = 4000
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+async def off_loop(function: Callable[..., T], *args: Any) -> T:
+    """Do work on files in a thread. It is never left running, so it cannot outlive a clean-up."""
+    # It has a limiter of its own, because a clean-up must not queue behind the user's threads.
+    run = partial(anyio.to_thread.run_sync, function, *args, limiter=anyio.CapacityLimiter(1))
+    return await to_the_end(run)
+
+
+class Copy:
+    """A copy of `tree`, which is the snapshot's own or that with a patch."""
+
+    def __init__(self, folder: Folder, base: Snapshot, tree: str) -> None:
+        self.folder = folder
+        self.is_closed = False
+        # Whether our own process has been told the path, so that a thread may be using it.
+        self.is_known = False
+        self._base = base
+        self._tree = tree
+        self._store = folder.store
+        self._home = self._store.scratch.new_path()
+        self._log = self._home / "output"
+        self._keeper: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        # Some tools name a project after its folder.
+        self.path = self._home / "copy" / (folder.path.name or "root")
+
+    def fill(self) -> None:
+        self._store.check_out(self._tree, self._base, self.path, self._home / "index")
+
+    def require(self, program: str) -> None:
+        """Raise unless the program can be run here."""
+        if shutil.which(self.path / program if os.sep in program else program):
+            return
+        advice = "It is not on the PATH. A command is a program and its arguments, with no shell."
+        if os.sep in program:
+            advice = "There is no such executable file."
+            if shutil.which(self.folder.path / program):
+                advice = "Git ignores it, so copies lack it. Name its folder in share= (--share)."
+        raise ConfigurationError(f"Cannot run {program!r}. {advice}")
+
+    async def run(
+        self, command: Sequence[str], env: Mapping[str, str], log: Path | None = None
+    ) -> int:
+        """Run a command, and return its exit code. If this is cancelled, `stop` ends it."""
+        if current().offline:
+            raise NotSent({"model": command[0]})
+        self._log = log or self._log
+        run = partial(self._run, command, env)
+        limiter = anyio.CapacityLimiter(1)
+        return await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=limiter)
+
+    def output(self) -> str:
+        """What the command printed. The copy's path is left out, since it will soon be gone."""
+        with contextlib.suppress(FileNotFoundError), self._log.open("rb") as file:
+            file.seek(max(0, self._log.stat().st_size - _MOST_BYTES_READ))
+            text = file.read().decode(errors="replace").replace(str(self.path), ".")
+            return printable(_COLOURS.sub("", re.sub("\r\n?", "\n", text)))
+        return ""
+
+    def has_changed(self) -> bool:
+        return self._tree_now() != self._tree
+
+    def patch(self) -> str:
+        return self._store.diff(self._base.tree, self._tree_now())
+
+    def stop(self) -> None:
+        """End the processes that are at work here."""
+        with self._lock:
+            self.is_closed = True
+        if self._keeper:
+            self._keeper.terminate()
+            self._keeper.wait()
+        if self.is_known:
+            keeper.end(partial(_working_in, self._home, set()))
+
+    def close(self) -> None:
+        self.stop()
+        if not self.is_known:
+            remove(self._home)
+            return
+        # A thread cannot be stopped, and would make its folders again. With a file in their place,
+        # it gets an error.
+        while not self._home.is_file():
+            trash = self._store.scratch.new_path()
+            with contextlib.suppress(FileNotFoundError):
+                self._home.rename(trash)
+            with contextlib.suppress(FileExistsError):
+                self._home.touch(exist_ok=False)
+            keeper.end(partial(_working_in, trash, set()))
+            remove(trash)
+
+    def _tree_now(self) -> str:
+        self.stop()  # Nothing may write while the files are read.
+        return self._store.tree_of(self.path, self._home / "index", self._tree, self._base)
+
+    def _run(self, command: Sequence[str], env: Mapping[str, str]) -> int:
+        paths = filter(None, [str(self._store.site), env.get("PYTHONPATH")])
+        ours = {
+            "PWD": str(self.path),
+            "PYTHONPATH": os.pathsep.join(paths),
+            "MANYWAYS_FOLDER": str(self.folder.path),
+            "MANYWAYS_COPY": str(self.path),
+        }
+        start = [sys.executable, "-I", "-S", keeper.__file__, str(os.getpid())]
+        with self._lock:
+            if self.is_closed:
+                return keeper.CANNOT_RUN
+            with self._log.open("wb") as log, _explained(command):
+                self._keeper = subprocess.Popen(
+                    [*start, self._store.scratch.path, *command],
+                    cwd=self.path,
+                    env={**env, **ours},
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+        return self._keeper.wait()
+
+
+@contextlib.asynccontextmanager
+async def opened(folder: Folder, base: Snapshot, tree: str) -> AsyncIterator[Copy]:
+    copy = await off_loop(Copy, folder, base, tree)
+    try:
+        await off_loop(copy.fill)
+        yield copy
+    finally:
+        await off_loop(copy.close)
+
+
+def end_of(output: str) -> str:
+    return output.strip()[-_END_CHARACTERS:]
+
+
+@contextlib.contextmanager
+def _explained(command: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except ValueError:
+        raise InputError(f"An argument for {command[0]} has a null character.") from None
+    except OSError as error:
+        if error.errno != errno.E2BIG:
+            raise
+        raise InputError(
+            f"The arguments for {command[0]} are too long for this system. Put the text in a "
+            "file in the folder, and name that."
+        ) from None
+
+
+def _working_in(folder: Path, found: set[int]) -> list[int]:
+    """Our own descendants that work in a folder, with theirs. `found` keeps those now orphaned."""
+    table = keeper.parents()
+    found.intersection_update(table)
+    for pid in keeper.descendants([os.getpid()], table):
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/{pid}/cwd").readlink().is_relative_to(folder):
+                found.add(pid)
+    found.update(keeper.descendants(found, table))
+    return list(found)
