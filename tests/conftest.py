@@ -32,6 +32,7 @@ MAY_BLOCK = {
     # Plain methods whose whole job is a file that the caller names.
     "manyways/_observe/waterfall.py": ["save"],
     "manyways/_experiments/report.py": ["save"],
+    "manyways/_label/labels.py": ["export"],
     "manyways/_experiments/pool.py": ["load", "export"],
     # Buffered reads and writes of one row; see docs/datasets.md.
     "manyways/_datasets/journal.py": ["get", "append", "__exit__"],

@@ -38,6 +38,7 @@ from ._modules.retrieve import Retrieve
 from ._prediction import Prediction
 from ._result import Result
 from ._runtime.budget import Budget
+from ._runtime.records import record_cost
 from ._runtime.scope import configure, context
 from ._signature.classes import Signature
 from ._signature.fields import InputField, OutputField
@@ -66,6 +67,8 @@ if typing.TYPE_CHECKING:
     from ._experiments.sample import sample
     from ._experiments.settings import Report, Setting
     from ._experiments.tune import tune
+    from ._label.labels import Label, Labels
+    from ._label.run import label
     from ._modules.bm25 import BM25
     from ._observe.instrument import instrument
     from ._observe.stream import partials, stream
@@ -87,6 +90,9 @@ else:
         "Evaluation": "._experiments.evaluate",
         "evaluate": "._experiments.evaluate",
         "read_rows": "._datasets.readers",
+        "label": "._label.run",
+        "Label": "._label.labels",
+        "Labels": "._label.labels",
         "from_dspy": "._dspy",
         "BM25": "._modules.bm25",
         "mcp_tools": "._agent.mcp",
@@ -135,6 +141,8 @@ __all__ = [
     "Judge",
     "LMError",
     "LMTimeoutError",
+    "Label",
+    "Labels",
     "Limits",
     "Module",
     "MultiChainComparison",
@@ -173,11 +181,13 @@ __all__ = [
     "events",
     "from_dspy",
     "instrument",
+    "label",
     "limited",
     "lowlevel",
     "mcp_tools",
     "partials",
     "read_rows",
+    "record_cost",
     "sample",
     "stream",
     "tune",

@@ -24,6 +24,8 @@ StopReason = Literal["threshold", "exhausted", "budget", "agreement", "finished"
 class Call:
     """One request: the exact body that was sent, and the reply as it came.
 
+    What was spent outside manyways is also listed as a call, with no model and no messages.
+
     Attributes:
         model: The model's name.
         messages: The conversation that was sent, with any system prompt first.
@@ -119,7 +121,8 @@ class Attempt:
     @property
     def model(self) -> str | None:
         """The name of the first model that answered it."""
-        return next((call.model for call in self.calls if call.status == "completed"), None)
+        names = (call.model for call in self.calls if call.status == "completed")
+        return next(filter(None, names), None)
 
     @property
     def usage(self) -> Usage:
@@ -251,7 +254,11 @@ def details(result: Prediction | Outputs | BaseException) -> Details:
     """
     if not isinstance(result, Prediction | BaseException):
         raise _not_a_prediction("details", result)
-    found = getattr(result, DETAILS, None)
+    try:
+        # Not getattr(), since a prediction would first write a message about the missing field.
+        found: Details | None = object.__getattribute__(result, DETAILS)
+    except AttributeError:
+        found = None
     if found is None and isinstance(result, TimeoutError):
         found = getattr(result.__cause__ or result.__context__, DETAILS, None)
     return found or Details()

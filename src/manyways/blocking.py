@@ -57,6 +57,7 @@ from manyways import (
     limited,
     lowlevel,
     read_rows,
+    record_cost,
     waterfall,
 )
 
@@ -68,7 +69,7 @@ from ._runtime.bridge import block, blocking_context, blocking_iterator, would_d
 from ._runtime.invoke import async_on_loop
 
 if TYPE_CHECKING:
-    from manyways import Pool, Report, Setting, asgi
+    from manyways import Label, Labels, Pool, Report, Setting, asgi
 else:
 
     def __getattr__(name: str) -> object:
@@ -108,6 +109,8 @@ __all__ = [
     "Judge",
     "LMError",
     "LMTimeoutError",
+    "Label",
+    "Labels",
     "Limits",
     "Module",
     "MultiChainComparison",
@@ -146,11 +149,13 @@ __all__ = [
     "events",
     "from_dspy",
     "instrument",
+    "label",
     "limited",
     "lowlevel",
     "mcp_tools",
     "partials",
     "read_rows",
+    "record_cost",
     "sample",
     "stream",
     "tune",
@@ -328,6 +333,27 @@ def sample(
 def tune(pool: "Pool", metric: RewardFn, *, key: Callable[[Any], Any] | None = None) -> "Report":
     """`manyways.tune`, which blocks until it has the report."""
     return block(partial(_mw.tune, **locals()))
+
+
+def label(
+    cheap: ModuleLike,
+    rows: Any,
+    *,
+    expert: ModuleLike | str | os.PathLike[str],
+    target: float = 0.95,
+    certainty: float = 0.9,
+    key: Callable[[Any], Any] | None = None,
+    seed: int = 0,
+    concurrency: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+    max_errors: int | None = None,
+    patience: float = 600,
+    on_change: Literal["error", "redo", "keep"] = "error",
+    decisions: Mapping[str, bool | str | None] | None = None,
+) -> "Labels":
+    """`manyways.label`, blocking."""
+    return block(partial(_mw.label, **locals()))
 
 
 def as_completed(

@@ -6,10 +6,9 @@ from ._engine.answers import answer_of
 from ._engine.attempts import Hedge, Models, Temperatures
 from ._engine.critic import Critic
 from ._engine.job import DEFAULT_TEMPERATURE, Hint
-from ._engine.open_run import open_run
 from ._engine.outcomes import is_recoverable
 from ._engine.reward import RewardFn, check_function, declared_inputs, judging
-from ._engine.run import Run
+from ._engine.run import Run, open_run
 from ._models.ask import complete
 from ._modules.comparer import Comparer
 from ._modules.description import ModuleDescription, describe

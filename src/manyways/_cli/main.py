@@ -4,6 +4,7 @@ import click
 
 from .batch import batch
 from .bench import bench
+from .label import label
 from .serve import serve
 from .tune import tune
 
@@ -15,6 +16,7 @@ def main() -> None:
 
 
 main.add_command(batch)
+main.add_command(label)
 main.add_command(bench)
 main.add_command(tune)
 main.add_command(serve)

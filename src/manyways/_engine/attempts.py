@@ -1,11 +1,14 @@
 """Attempts: what a strategy will try. It is fixed at construction and shared by all calls."""
 
 import math
-from collections.abc import AsyncIterator, Mapping, Sequence
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from .._checks import instance_of, number, one_of, whole_number
+from .._details import Attempt
 from .._errors import ConfigurationError
 from .._models.param_checks import check_params
 from .._models.params import merge
@@ -15,10 +18,8 @@ from .._protocols import Model
 from .._runtime.budget import requests_left
 from .._runtime.row import current_row, find_column
 from .._runtime.scope import check_lm, current
-from .hedging import Hedging
-from .job import DEFAULT_TEMPERATURE, Job
+from .job import DEFAULT_TEMPERATURE, Job, Rollouts
 from .reward import RewardFn, check_threshold
-from .rollouts import Rollouts
 from .run import Plan, Rules, Run
 
 T = TypeVar("T")
@@ -30,6 +31,12 @@ Models: TypeAlias = Model | Sequence[Model] | None
 
 Hedge: TypeAlias = float | Literal["auto"] | None
 """The seconds after which to add an attempt, "auto" to learn them, or None for no delay."""
+
+# "auto" hedges the slowest tenth of attempts, and widens while that adds about half to the bill.
+SLOW_SHARE = 0.1
+WIDTH_OVERHEAD = 0.5
+_WINDOW = 500
+_ENOUGH = 10
 
 
 class Attempts:
@@ -191,6 +198,54 @@ class Attempts:
         if self._can_hedge():
             hedge = ("auto" if hedge is None else hedge) if pace == "hedged" else None
         return 1 if pace == "sequential" else width, hedge
+
+
+class Hedging:
+    """What the latest attempts of one `Attempts` have shown."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # Each attempt's seconds, and whether it was cancelled before its end.
+        self._durations: deque[tuple[float, bool]] = deque(maxlen=_WINDOW)
+        self._passes: deque[bool] = deque(maxlen=_WINDOW)
+
+    def choose(self, hedge: float | str | None) -> tuple[float, float]:
+        """The attempts to run beyond the needed ones, and the seconds after which to add one."""
+        if hedge is None:
+            return math.inf, math.inf
+        if hedge != "auto":
+            return 0, float(hedge)
+        with self._lock:
+            if len(self._passes) < _ENOUGH:
+                return 1, math.inf
+            pass_rate = (sum(self._passes) + 1) / (len(self._passes) + 2)
+            return int(WIDTH_OVERHEAD / pass_rate), _slow(self._durations)
+
+    def learn(self, attempts: Iterable[Attempt]) -> None:
+        with self._lock:
+            for attempt in attempts:
+                cancelled = attempt.status == "cancelled"
+                cached = any(call.cached for call in attempt.calls)
+                if attempt.ended is not None and attempt.status != "failed" and not cached:
+                    self._durations.append((attempt.ended - attempt.started, cancelled))
+                if not cancelled:
+                    self._passes.append(attempt.passed)
+
+    def __reduce__(self) -> tuple[type["Hedging"], tuple[()]]:
+        # A copy runs somewhere else, and learns for itself.
+        return Hedging, ()
+
+
+def _slow(durations: Iterable[tuple[float, bool]]) -> float:
+    # Kaplan-Meier. Hedging cancels the slow attempts, so a plain quantile would keep sinking.
+    ordered = sorted(durations)
+    still_running = 1.0
+    for position, (seconds, cancelled) in enumerate(ordered):
+        if not cancelled:
+            still_running *= 1 - 1 / (len(ordered) - position)
+            if still_running <= SLOW_SHARE:
+                return seconds
+    return ordered[-1][0] if ordered else math.inf
 
 
 def listed(name: str, value: Any) -> list[Any]:

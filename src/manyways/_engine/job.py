@@ -1,6 +1,8 @@
-"""One attempt: what it is to do, and doing it."""
+"""One attempt: what it is to do, its id, and doing it."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -11,13 +13,17 @@ from .._models.params import merge
 from .._modules.module import Module
 from .._protocols import Default, Model
 from .._runtime.loops import now
-from .._runtime.scope import ambient_lm, current
+from .._runtime.row import copied
+from .._runtime.scope import Steering, ambient_lm, current
 from .._runtime.tracing import emit, span
 from .._text import error_text
 from .reward import RewardFn, reaches, score
 
-Hint: TypeAlias = str | Callable[[Module], str | None] | None
-"""Advice for every predictor in an attempt, or a function that gives each its own."""
+Hint: TypeAlias = str | Callable[[Any], str | None] | None
+"""Advice for every predictor in an attempt, or a function that gives each its own.
+
+The function is given None where the advice is for another framework's agent or for a command.
+"""
 
 DEFAULT_TEMPERATURE = Default(1.0)
 """The temperature of attempts, unless the user gives one. It is dropped if a model refuses it."""
@@ -43,6 +49,46 @@ class Job:
     has_standby: bool = False
     # The record is made when the job is added, or for a planned job when it starts.
     attempt: Attempt | None = None
+    hint_was_read: bool = False
+    # What the user should be told about how it went.
+    warnings: Sequence[str] = ()
+
+    def hint_for(self, predictor: Module | None) -> str | None:
+        self.hint_was_read = True
+        return self.hint(predictor) if callable(self.hint) else self.hint
+
+
+class Rollouts:
+    """The rollout ids of one run, which keep its attempts apart in the cache and shift their seeds.
+
+    An id is a path of whole numbers, with a step or more for each strategy around the attempt. The
+    n-th attempt with no parent has the step n. An attempt with a parent adds an odd negative step
+    to its parent's path, so its id does not depend on which attempt happened to finish first. A
+    second run in one call starts with an even negative step; with a `plan`, the runs of another
+    plan or on other inputs do not count. Ids are part of the cache's keys: keep them.
+    """
+
+    def __init__(self, plan: object = None, inputs: Mapping[str, Any] | None = None) -> None:
+        span = current().span
+        earlier = span.notes.setdefault("runs", []) if span else []
+        this = plan, copied(inputs)
+        repeats = sum(plan is None or other[0] is None or _same(this, other) for other in earlier)
+        earlier.append(this)
+        self._start = (-2 * repeats,) if repeats else ()
+        self._children: Counter[tuple[int, ...]] = Counter()
+
+    def next(self, parent: Attempt | None = None) -> tuple[int, ...]:
+        path = parent.rollout if parent else ()
+        number = self._children[path]
+        self._children[path] += 1
+        step = -2 * number - 1 if parent else number
+        return (*self._start, *path, step)
+
+
+def _same(first: object, second: object) -> bool:
+    with contextlib.suppress(Exception):  # arrays and data frames refuse to say
+        return first == second
+    return False
 
 
 async def make(
@@ -58,26 +104,15 @@ async def make(
     With an `error`, the attempt fails with that and sends nothing. `changes` go into the scope.
     """
     outer = current()
+    index = attempt.index
     if job.revises:
         revised.set(job.revises)  # The attempt has a task of its own, so this ends with it.
-    hint = job.hint
-    index = attempt.index
-    hints = () if hint is None else (hint if callable(hint) else lambda predictor: hint,)
     # The module is never copied or changed. All that sets this attempt apart goes into the scope,
     # on top of what any outer attempt has put there.
-    changes.update(ledgers=(*outer.ledgers, attempt.calls), repeated=outer.repeated or job.repeats)
+    changes["ledgers"] = (*outer.ledgers, attempt.calls)
+    changes["repeated"] = outer.repeated or job.repeats
     changes["judged"] = job.module
-    changes["has_standby"] = outer.has_standby or job.has_standby
-    changes["steering"] = replace(
-        outer.steering,
-        lm=job.lm or outer.steering.lm,
-        params=merge(outer.steering.params, job.params),
-        rollout=(*outer.steering.rollout, *job.rollout),
-        hints=(*outer.steering.hints, *hints),
-        shared=job.inputs if job.repeats else outer.steering.shared,
-        made=outer.steering.made if outer.steering.shared else made,
-        traces=(*outer.steering.traces, attempt.trace),
-    )
+    changes["steering"] = _steering(job, attempt, outer.steering, made)
     try:
         with span("attempt", "attempt", attempt, number=index, **changes) as opened:
             attempt.lm = ambient_lm()
@@ -85,6 +120,7 @@ async def make(
             if error:
                 raise error
             attempt.prediction = await job.module.acall(**job.inputs)
+            job.warnings = _what_reached_nothing(job, attempt)
             if job.reward_fn is not None:
                 scored = await score(job.reward_fn, job.inputs, attempt.prediction)
                 attempt.reward = scored.value
@@ -99,6 +135,39 @@ async def make(
     finally:
         attempt.ended = now()
         _report(attempt, opened)
+
+
+def _steering(job: Job, attempt: Attempt, outer: Steering, made: dict[Any, Any]) -> Steering:
+    hints = outer.hints
+    if job.hint is not None:
+        hints += (job.hint_for,)
+    return replace(
+        outer,
+        lm=job.lm or outer.lm,
+        params=merge(outer.params, job.params),
+        rollout=(*outer.rollout, *job.rollout),
+        hints=hints,
+        shared=job.inputs if job.repeats else outer.shared,
+        made=outer.made if outer.shared else made,
+        traces=(*outer.traces, attempt.trace),
+    )
+
+
+def _what_reached_nothing(job: Job, attempt: Attempt) -> list[str]:
+    found = []
+    if job.hint is not None and not job.hint_was_read:
+        found.append(
+            f"The strategy's hint reached nothing in {job.module!r}, so its attempts do not learn "
+            "from each other. Only manyways modules and lm.openai_client() take hints."
+        )
+    if job.lm is not None:
+        was_used = any(produced.lm is job.lm for produced in attempt.trace)
+        if not was_used and all(call.model != job.lm.description.name for call in attempt.calls):
+            found.append(
+                f"The strategy's lm, {job.lm.description.name}, reached nothing in {job.module!r}. "
+                "Only manyways modules that have no lm of their own use it."
+            )
+    return found
 
 
 def _report(attempt: Attempt, at: Span) -> None:

@@ -22,9 +22,10 @@ All of a run's state belongs to one event loop. Other threads only ever set `_ch
 
 import itertools
 import math
+import warnings
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Self
@@ -33,7 +34,7 @@ import anyio
 import anyio.lowlevel
 
 from .. import events
-from .._checks import instance_of
+from .._checks import instance_of, one_of, whole_number
 from .._details import Attempt, StopReason, add_details, with_details
 from .._errors import Error
 from .._models.param_checks import check_params
@@ -45,13 +46,12 @@ from .._protocols import Model
 from .._runtime.budget import cut_short
 from .._runtime.loops import Signal, now, task_group
 from .._runtime.rank import Backlog, Rank
-from .._runtime.replay import FinishOrder
 from .._runtime.scope import check_lm, current, enter, threads_for
 from .._runtime.tracing import emit
-from .job import DEFAULT_TEMPERATURE, Hint, Job, make
+from .job import DEFAULT_TEMPERATURE, Hint, Job, Rollouts, make
+from .order import FinishOrder, LaunchOrder
 from .outcomes import Outcomes, highest
 from .reward import RewardFn, check_threshold, score
-from .rollouts import Rollouts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,9 +114,9 @@ class Run:
         self._sure: deque[Job] = deque()
         self._speculative: deque[Job] = deque()
         # Attempts that have started and have not been handed to the strategy, in launch order.
-        self._open: list[_Task] = []
+        self._open: dict[int, _Task] = {}
         # Those of `_open` that have ended, in the order in which they did.
-        self._ended: list[_Task] = []
+        self._ended: list[int] = []
         self._semaphore = anyio.Semaphore(rules.concurrency)
         # Anything that could change what `__anext__` would do must set this.
         self._changed = Signal()
@@ -132,9 +132,9 @@ class Run:
         self._harmless: list[ModuleLike] = []
         self._made: dict[Any, Any] = {}
         self._span = current().span
-        self._finish_order = FinishOrder("/".join(self._span.path if self._span else ()))
-        # The order in which attempts reached the strategy, which a replay will repeat.
-        self._handed: list[int] = []
+        self._order = LaunchOrder()
+        if not rules.ordered:
+            self._order = FinishOrder(self._span.path if self._span else ())
         self._block = self._running()
 
     def add(
@@ -309,12 +309,7 @@ class Run:
                 if self._helper_error:
                     raise self._helper_error
                 self._group.cancel_scope.cancel()
-            if self._finish_order.replaying:  # the recorded run cancelled these
-                for task in self._open:
-                    task.attempt.status = "cancelled"
-                    task.attempt.error = None
-            elif len(self.attempts) > 1 and not self._rules.ordered:
-                await self._finish_order.save(self._handed)
+            await self._order.close(task.attempt for task in self._open.values())
         except Exception as error:
             add_details(error, attempts=self.attempts)
             raise
@@ -335,12 +330,14 @@ class Run:
                 raise self._helper_error
             task = self._next_ended()
             if task:
+                for message in task.job.warnings:
+                    warnings.warn(message, stacklevel=2)
                 if self._outcomes.count(task.attempt, task.job.lm):
                     return task.attempt
                 continue
             # The strategy has seen every result that it can, and still wants more. A sequential
             # run would now be making the earliest open attempts, so those are needed.
-            for task in self._open[: max(1, self.needed)]:
+            for task in itertools.islice(self._open.values(), max(1, self.needed)):
                 task.rank.promote()
             job = self._next_job()
             if job:
@@ -361,26 +358,15 @@ class Run:
 
     def _next_ended(self) -> _Task | None:
         """Take the next attempt to hand to the strategy, if it has ended."""
-        for task in self._in_turn():
-            if task in self._ended:
-                self._handed.append(task.attempt.index)
-                self._open.remove(task)
-                self._ended.remove(task)
-                return task
-        return None
-
-    def _in_turn(self) -> list[_Task]:
-        """The attempts that the strategy may be handed next, once they have ended."""
-        if self._rules.ordered:
-            return self._open[:1]
-        if not self._finish_order.replaying:
-            return self._ended
-        # A replay waits for the attempt that came next in the recording, which may be one that has
-        # not started yet. If that one can no longer come, launch order takes over.
-        due = self._finish_order.order[len(self._handed) :][:1]
-        tasks = [task for task in self._open if task.attempt.index in due]
-        may_come = due and (self._sure or len(self.attempts) < self._total or self._speculative)
-        return tasks or ([] if may_come and not self.out_of_budget else self._open[:1])
+        if not self._ended:
+            return None
+        not_started = self._sure or self._speculative or len(self.attempts) < self._total
+        more_to_come = bool(not_started) and not self.out_of_budget
+        index = self._order.take(self._open, self._ended, more_to_come)
+        if index is None:
+            return None
+        self._ended.remove(index)
+        return self._open.pop(index)
 
     def _next_job(self) -> Job | None:
         """Take the job that may start now, if there is one."""
@@ -399,7 +385,7 @@ class Run:
         # If fewer attempts are open than a sequential run is sure to make, this one is needed. So
         # is one that a replay is waiting for.
         needed = max(1, self.needed)
-        if len(self._open) < needed or (self._finish_order.replaying and not self._in_turn()):
+        if len(self._open) < needed or self._order.waits_for_launch(self._open):
             return True
         # From here on the job is a bet, and three things can rule it out. The first is a batch
         # with rows still to start. Those are sure to be needed, so no capacity is spare.
@@ -409,13 +395,15 @@ class Run:
         # attempt that has ended and is waiting for its turn still counts. Otherwise one slow
         # attempt would let all the others run. A timed hedge does not count it, because getting
         # past a slow attempt is what that hedge is for.
-        width = len(self._open) - (len(self._ended) if self._rules.delay < math.inf else 0)
+        width = len(self._open)
+        if self._rules.delay < math.inf:
+            width -= len(self._ended)
         if width >= needed + self._spare:
             return False
         # The third is a request of ours that is already waiting for this model's limits or for
         # the budget. That shows that there is no spare capacity, and another would only queue
         # behind it. This is what makes a busy service pay a sequential bill.
-        return not any(task.rank.parked and task.job.lm is job.lm for task in self._open)
+        return not any(task.rank.parked and task.job.lm is job.lm for task in self._open.values())
 
     def _record(self, job: Job, parent: Attempt | None = None) -> Attempt:
         attempt = Attempt(index=len(self.attempts), started=now(), parent=parent)
@@ -426,18 +414,18 @@ class Run:
 
     def _launch(self, job: Job) -> None:
         self._semaphore.acquire_nowait()
-        rank = Rank(current().rank, on_unpark=self._changed.set)
-        task = _Task(job, job.attempt or self._record(job), rank)
+        attempt = job.attempt or self._record(job)
+        attempt.started = now()
         self._module = job.module
-        job.revises = task.attempt.parent
+        job.revises = attempt.parent
         if job.hint is None and self.hint is not None:
             job.hint = self.hint
             completed = (each for each in reversed(self.attempts) if each.status == "completed")
             job.revises = job.revises or next(completed, None)
-        task.attempt.started = now()
-        self._open.append(task)
-        if self._span:  # the call's details list the attempts of all its runs
-            self._span.notes.setdefault("attempts", []).append(task.attempt)
+        rank = Rank(current().rank, on_unpark=self._changed.set, has_standby=job.has_standby)
+        task = self._open[attempt.index] = _Task(job, attempt, rank)
+        if self._span:  # The call's details list the attempts of all its runs.
+            self._span.notes.setdefault("attempts", []).append(attempt)
         if not job.speculative or len(self._open) <= max(1, self.needed):
             rank.promote()
         self._hedge_at = now() + self._rules.delay
@@ -445,7 +433,9 @@ class Run:
 
     async def _serve(self, task: _Task) -> None:
         job = task.job
-        outer = current()
+        index = task.attempt.index
+        task.rank.racing |= self._may_be_cancelled(job)
+        self._order.watch(index)
         try:
             with task.scope:
                 await make(
@@ -455,20 +445,18 @@ class Run:
                     self._note_reward,
                     self._made,
                     rank=task.rank,
-                    finish_orders=(*outer.finish_orders, (self._finish_order, task.attempt.index)),
                     threads=threads_for(self._may_overlap()),
-                    racing=outer.racing or self._may_be_cancelled(job),
                 )
         finally:
-            self._ended.append(task)
+            self._ended.append(index)
             self._semaphore.release()
             self._changed.set()
         # An ordered run returns this attempt or an earlier one, so no later bet can win now.
         if task.attempt.passed and self._rules.ordered:
             self._speculative.clear()
             self._planned = iter(())
-            for other in self._open:
-                if other.job.speculative and other.attempt.index > task.attempt.index:
+            for other in self._open.values():
+                if other.job.speculative and other.attempt.index > index:
                     other.scope.cancel()
 
     def _may_overlap(self) -> bool:
@@ -491,3 +479,33 @@ class Run:
         if reward is not None and reward > self._highest:
             self._highest = reward
             emit(events.NewBest, index=index, reward=reward, prediction=attempt.prediction)
+
+
+def open_run(
+    concurrency: int = 8,
+    *,
+    fail_count: int | None = None,
+    ordered: bool = False,
+    allow_side_effects: bool = False,
+) -> AbstractAsyncContextManager[Run]:
+    """A block in which each attempt names its own module and inputs. Leaving it cancels the rest.
+
+    Args:
+        concurrency: The most attempts that run at the same time.
+        fail_count: Raise an attempt's error once this many have failed. By default, only an error
+            that retrying cannot fix is raised.
+        ordered: Yield attempts in the order in which they started, so that a rerun with a seed or
+            the cache makes the same choices. One that passes drops the speculative ones after it.
+        allow_side_effects: Let attempts use tools that have side effects, though each attempt
+            may then repeat them.
+    """
+    one_of("ordered", ordered, (True, False))
+    one_of("allow_side_effects", allow_side_effects, (True, False))
+    whole_number("concurrency", concurrency)
+    rules = Rules(
+        concurrency=1 if current().pace == "sequential" else concurrency,
+        fail_count=math.inf if fail_count is None else whole_number("fail_count", fail_count),
+        ordered=ordered,
+        repeats=not allow_side_effects,
+    )
+    return Run(rules, Rollouts(), Plan())

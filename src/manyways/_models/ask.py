@@ -10,7 +10,8 @@ from .._protocols import Json, Message, Model, Reply, Request, Tokens
 from .._runtime.budget import open_request, within_deadline
 from .._runtime.loops import now
 from .._runtime.records import record, refuse_if_stopping, request_span, usage_of
-from .._runtime.scope import current, enter
+from .._runtime.scope import current, using
+from .._runtime.scope import withdraw as scope_withdraw
 from .._runtime.tracing import emit
 from .._text import one_line, to_json_bytes
 from .._usage import Usage
@@ -64,7 +65,8 @@ async def send(model: Model, request: Request) -> Reply:
     scope = current()
     for wrap in (*scope.wrappers, *scope.steering.wrappers):
         model = wrap(model)
-    if scope.backlog is None or scope.has_standby or model.description.batched:
+    has_standby = scope.rank and scope.rank.has_standby
+    if scope.backlog is None or has_standby or model.description.batched:
         return await complete(model, request)
     return await through_outages(model, request, scope.backlog, complete)
 
@@ -158,7 +160,7 @@ async def _try_once(model: Model, request: Request, room: Room) -> tuple[Reply, 
                     charge.settle(Usage())
 
         try:
-            with enter(withdraw=withdraw):
+            with using(scope_withdraw, withdraw):
                 reply = opened.notes["reply"] = _as_reply(model, await model.complete(request))
             call.status = "completed"
             call.reply = reply.text

@@ -10,7 +10,7 @@ from .._errors import ConfigurationError
 from .._image import is_pdf
 from .._protocols import ModelDescription, Reply, Request, Tokens
 from .._runtime.budget import Charge, Quote
-from .._runtime.scope import current
+from .._runtime.scope import current, is_racing
 from .params import output_cap
 
 _FIRST_TOKENS_PER_CHARACTER = 0.25
@@ -144,7 +144,7 @@ class Meter:
             most=most,
             chosen=output_cap(request.params) is not None,
             generous=self.tokens_per_minute / _REQUESTS_A_MINUTE,
-            caution=_RACING_CAUTION if current().racing else 1,
+            caution=_RACING_CAUTION if is_racing() else 1,
             remainder=_BATCH_REMAINDER if model.batched else 0.0,
         )
 
@@ -161,6 +161,11 @@ class Meter:
 def price_for_budget(model: ModelDescription, tokens: Tokens) -> float:
     cost = model.cost(tokens)
     if cost is None:
+        if model.cost(replace(tokens, tier="", region="")) is not None:
+            raise ConfigurationError(
+                f"The budget caps cost, but the price of {model} with "
+                f"{tokens.tier or tokens.region!r} is not known. Leave that out, or cap tokens."
+            )
         raise ConfigurationError(
             f"The budget caps cost, but the price of {model} is not known. Give the model "
             "price=(input, output) in Python, or --price IN OUT, in dollars for a million tokens."

@@ -24,7 +24,7 @@ from .._runtime.records import (
     request_span,
     usage_of,
 )
-from .._runtime.scope import current
+from .._runtime.scope import current, is_racing
 from .._text import to_json_bytes
 from .._transport.http_clients import client_for, close_route
 from .._transport.route import route_to
@@ -40,7 +40,6 @@ from .params import output_cap
 from .prompt_cache import LONGEST_HOLD, Prompt, PromptCache, measure
 from .retry import with_retries
 from .wire import Wire, anthropic
-from .wire.common import tier_of
 
 if TYPE_CHECKING:
     import httpx
@@ -267,7 +266,8 @@ class Sender:
                 await prices.loaded()
         if reply.tokens:
             self.meter.learn(this.composed.sent, len(this.content), reply.tokens)
-            call.usage = usage_of(self.description, reply.tokens)
+            tokens = self.composer.priced(reply.tokens, this.composed.body, response)
+            call.usage = usage_of(self.description, tokens)
         else:
             this.written = tokens_in(reply)
         if this.room.was_too_small(limit, reply):
@@ -301,7 +301,7 @@ class Sender:
         cache = self._cache
         patience = math.inf
         may_stream = may_stream and self.composer.may_stream
-        to_cancel = self.endpoint.provider.stream_to_cancel and current().racing
+        to_cancel = self.endpoint.provider.stream_to_cancel and is_racing()
         while True:
             refuse_if_stopping()
             # Without a stream, nothing would show when the first request has been read.
@@ -405,13 +405,13 @@ class Sender:
         prompt = self.meter.prompt(sent, len(this.content))
         marked = prefixes[-1].size if prefixes and "marks" in this.composed.ours else this.held
         usual = self.meter.completion(sent, longest=False)
-        return Tokens(
+        tokens = Tokens(
             prompt=prompt,
             completion=min(usual, output_cap(this.body) or usual),
             cached=size and prompt * this.held // size,
             cache_writes=size and prompt * (marked - this.held) // size,
-            tier=tier_of(this.composed.body, self.endpoint),
         )
+        return self.composer.priced(tokens, this.composed.body)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_route": None, "http_client": None}

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
 from .._checks import is_from_dspy
@@ -13,6 +13,7 @@ from .._protocols import is_model
 from .._runtime.bridge import block, call_in_progress
 from .._runtime.budget import cut_short
 from .._runtime.invoke import arguments_for, invoke, watched
+from .._runtime.records import foreign_code
 from .._runtime.scope import current, finish
 from .._runtime.tracing import span
 from .._signature.fields import Field
@@ -90,20 +91,20 @@ class Module(Generic[Out]):
     async def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         calls: list[Call] = []
         outer = current()
-        on_finish = list[Callable[[], None]]()
-        changes: Any = {"on_finish": on_finish} if outer.on_finish is None else {}
-        with (
-            call_in_progress(),
-            span(
-                self._span_kind, self._span_name(), ledgers=(*outer.ledgers, calls), **changes
-            ) as opened,
-        ):
+        changes: dict[str, Any] = {"ledgers": (*outer.ledgers, calls)}
+        on_finish: list[Callable[[], None]] = []
+        if outer.on_finish is None:
+            changes["on_finish"] = on_finish
+        with call_in_progress(), span(self._span_kind, self._span_name(), **changes) as opened:
             try:
                 forward = forward_of(self)
                 args, kwargs = arguments_for(_parameters(forward), self._bind(args, kwargs))
-                result = await invoke(forward, *args, **kwargs)
-                if not isinstance(result, Prediction):
-                    raise _not_a_prediction(forward, result)
+                if is_ours(forward):
+                    result = await invoke(forward, *args, **kwargs)
+                else:
+                    with foreign_code(self._is_whole(outer.span)):
+                        result = await invoke(forward, *args, **kwargs)
+                result = self._as_prediction(result)
             except Exception as error:
                 add_details(error, **_recorded(calls, opened))
                 # After a permanent error the user may fix the cause and run the call again, so the
@@ -117,10 +118,22 @@ class Module(Generic[Out]):
         finish(on_finish)
         stop_reason = details(result).stop_reason
         recorded = _recorded(calls, opened)
-        if stop_reason is None:  # a prediction that the module built itself
+        if stop_reason is None:  # The module built the prediction itself.
             stop_reason = "budget" if cut_short(current().accounts, opened) else "finished"
         opened.notes = {"stop_reason": stop_reason} if stop_reason == "budget" else {}
         return with_details(result, stop_reason=stop_reason, **recorded)
+
+    def _is_whole(self, caller: Span | None) -> bool:
+        """Whether this call is all of an attempt, and not just one step of a program."""
+        return caller is not None and caller.kind == "attempt"
+
+    def _as_prediction(self, result: object) -> Prediction:
+        if isinstance(result, Prediction):
+            return result
+        raise ConfigurationError(
+            f"{type(self).__name__}.forward returned a {type(result).__name__}. "
+            "Return a prediction, such as mw.Prediction(answer=...)."
+        )
 
     def _span_name(self) -> str:
         return type(self).__name__.lstrip("_")
@@ -174,13 +187,19 @@ def _helpers(children: Mapping[str, Part]) -> list[ModuleDescription]:
     return [describe(child) for child in children.values() if not isinstance(child, Module)]
 
 
-ModuleLike: TypeAlias = Module[Out] | Callable[..., Prediction | Awaitable[Prediction]]
-"""A module, or a plain or async function that returns a `Prediction`."""
+ModuleLike: TypeAlias = Module[Out] | Callable[..., object]
+"""A module, or a plain or async function. What is not a `Prediction` becomes `pred.answer`."""
 
 
 class _Function(Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         self.forward = function
+
+    def _is_whole(self, caller: Span | None) -> bool:
+        return caller is None or super()._is_whole(caller)
+
+    def _as_prediction(self, result: object) -> Prediction:
+        return result if isinstance(result, Prediction) else Prediction(answer=result)
 
     def _span_name(self) -> str:
         return getattr(self.forward, "__name__", type(self.forward).__name__)
@@ -193,7 +212,7 @@ def as_module(module: ModuleLike[Any], name: str = "module") -> Module:
     """Return a module unchanged, or wrap a function as a module.
 
     Args:
-        module: A module, or a plain or async function that returns a `Prediction`.
+        module: A module, or a plain or async function.
         name: What to call the argument in the error, if it is neither.
     """
     if isinstance(module, Module):
@@ -217,9 +236,7 @@ def as_module(module: ModuleLike[Any], name: str = "module") -> Module:
         return _Function(module)
     else:
         advice = f"Got a {type(module).__name__}."
-    raise ConfigurationError(
-        f"{name} must be a mw.Module, or a function that returns a Prediction. {advice}"
-    )
+    raise ConfigurationError(f"{name} must be a mw.Module or a function. {advice}")
 
 
 def _named_parameters(forward: Callable[..., Any]) -> tuple[list[inspect.Parameter], bool]:
@@ -247,10 +264,3 @@ def _parameters(forward: Callable[..., Any]) -> Parameters:
 @functools.lru_cache(maxsize=1024)
 def _method_parameters(function: Callable[..., Any]) -> Parameters:
     return inspect.signature(function.__get__(object())).parameters
-
-
-def _not_a_prediction(forward: Callable[..., Any], result: object) -> ConfigurationError:
-    return ConfigurationError(
-        f"{getattr(forward, '__qualname__', 'The module')} returned a {type(result).__name__}. "
-        "Return a prediction, such as mw.Prediction(answer=...)."
-    )

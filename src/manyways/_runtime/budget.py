@@ -18,6 +18,7 @@ is room, or until it becomes needed or is cancelled.
 
 import math
 import threading
+import warnings
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,6 +37,7 @@ from .rank import Rank, parked
 
 # How long a budget may have nothing in flight before a waiting speculative request is let through.
 STALL_SECONDS = 2.0
+_ROUNDING = 1e-9
 
 # One lock serves all accounts, because a charge must enter several of them or none.
 _lock = threading.RLock()
@@ -121,6 +123,31 @@ class Account:
         self.refused: str | None = None
         # By these, a strategy tells its own budget from one that an attempt has opened.
         self.errors = weakref.WeakSet[BudgetExceeded]()
+        # The largest cost that user's code has recorded.
+        self._largest_recorded = 0.0
+        self._has_warned = False
+
+    def add_cost(self, dollars: float) -> None:
+        with _lock:
+            self.spent["cost"] += dollars
+            self._largest_recorded = max(self._largest_recorded, dollars)
+
+    def check_recorded_cost(self) -> None:
+        """Code that records its cost afterwards may start only if as much again would fit."""
+        left = self.caps.get("cost", math.inf) - self.spent["cost"] - self.reserved["cost"]
+        if self._largest_recorded and left < self._largest_recorded - _ROUNDING:
+            self.refused = "cost"
+            raise self.exceeded("cost")
+
+    def warn_of_unseen_cost(self) -> None:
+        if "cost" in self.caps and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "The budget caps cost, but cannot see what a call spent: it made no request "
+                "through manyways. Give your agent lm.openai_client(), or call "
+                "mw.record_cost(dollars), with 0 if it is free.",
+                stacklevel=1,
+            )
 
     def reply_limit(self, name: str, quote: Quote) -> float:
         """The tokens that this cap gives to a reply now, or 0 if it has too few."""

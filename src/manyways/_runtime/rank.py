@@ -22,10 +22,24 @@ _lock = threading.RLock()
 class Rank:
     """One attempt's priority. Its `chain` is itself and the attempts around it, innermost first."""
 
-    def __init__(self, parent: "Rank | None", on_unpark: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        parent: "Rank | None",
+        on_unpark: Callable[[], object],
+        *,
+        has_standby: bool = False,
+    ) -> None:
         # How many of its requests are waiting for capacity.
         self.parked = 0
-        self.chain: tuple[Rank, ...] = (self, *parent.chain) if parent else (self,)
+        self.chain: tuple[Rank, ...] = (self,)
+        # Whether it may be cancelled because another attempt has won.
+        self.racing = False
+        # Whether a later attempt has another model, so that waiting out an outage is pointless.
+        self.has_standby = has_standby
+        if parent:
+            self.chain += parent.chain
+            self.racing = parent.racing
+            self.has_standby |= parent.has_standby
         self.promoted = False
         self.on_unpark = on_unpark
         self.listeners: list[Callable[[], object]] = []

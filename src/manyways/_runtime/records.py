@@ -1,10 +1,12 @@
 """A request's entries: in the tree of spans, and in the details of calls."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .._checks import number
 from .._details import Call, Span
-from .._errors import Error
+from .._errors import ConfigurationError, Error
 from .._protocols import Json, ModelDescription, Request, Tokens
 from .._usage import Usage
 from ..events import RequestFinished
@@ -60,7 +62,66 @@ def messages_in(body: Json) -> list[Json]:
     """The conversation in a body of any wire format."""
     system = body.get("system") or body.get("instructions")
     messages = [{"role": "system", "content": system}] if system else []
-    return messages + (body.get("messages") or body.get("input") or [])
+    turns = body.get("messages") or body.get("input") or []
+    if isinstance(turns, str):
+        turns = [{"role": "user", "content": turns}]
+    return messages + turns
+
+
+def record_cost(dollars: float) -> None:
+    """Count money that the running module, tool or reward has spent outside manyways.
+
+    It is added to the call's usage and to every budget around it. Once a `cost` budget is spent,
+    no further call of your own function or module starts.
+
+    Args:
+        dollars: What was spent. Record 0 to say that the work was free.
+    """
+    cost = number("dollars", dollars, least=0)
+    if math.isinf(cost):
+        raise ConfigurationError("dollars must be finite.")
+    _record_elsewhere(Usage(cost=cost))
+    for account in current().accounts:
+        account.add_cost(cost)
+
+
+@contextmanager
+def foreign_code(is_whole: bool) -> Iterator[None]:
+    """The block in which a user's function or `forward` runs, and may spend what we cannot see.
+
+    If it is a whole attempt or a whole call, and nothing in it was counted, its cost is unknown.
+    """
+    scope = current()
+    for account in scope.accounts:
+        account.check_recorded_cost()
+    if not is_whole:
+        yield
+        return
+    has_run = True
+    try:
+        yield
+    except Error:
+        has_run = False
+        raise
+    except BaseException:
+        # A request that was still in the queue has cost nothing.
+        has_run = not (scope.span and scope.span.children)
+        raise
+    finally:
+        if has_run and not scope.ledgers[-1]:
+            _record_elsewhere(Usage(unmetered=1))
+    if scope.ledgers[-1][-1].usage == Usage(unmetered=1):
+        for account in scope.accounts:
+            account.warn_of_unseen_cost()
+
+
+def _record_elsewhere(usage: Usage) -> None:
+    time = now()
+    call = Call(
+        model="", messages=[], request={}, status="completed", usage=usage, started=time, ended=time
+    )
+    for ledger in current().ledgers:
+        ledger.append(call)
 
 
 def is_stopping() -> bool:

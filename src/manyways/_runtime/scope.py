@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import EllipsisType, MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from .._checks import one_of
 from .._details import Call, Produced, Span
@@ -14,8 +14,8 @@ from .._history import History
 from .._protocols import Model, Reply, Request, is_model
 from .budget import Account, Budget
 from .rank import Backlog, Rank
-from .replay import FinishOrder
 
+T = TypeVar("T")
 Retriever: TypeAlias = Callable[[str, int], Sequence[str] | Awaitable[Sequence[str]]]
 Wrapper: TypeAlias = Callable[[Model], Model]
 
@@ -61,7 +61,6 @@ class Scope(NamedTuple):  # a tuple, since each call copies it several times
     tenant: Hashable = None
     # Whether plain code runs in worker threads. None lets a blocked caller's thread run it.
     threads: bool | None = None
-    finish_orders: tuple[tuple[FinishOrder, int], ...] = ()
     steering: Steering = Steering()
     # The call lists of every enclosing module call and attempt; a request is added to each.
     ledgers: tuple[list[Call], ...] = ()
@@ -78,17 +77,24 @@ class Scope(NamedTuple):  # a tuple, since each call copies it several times
     judged: Any = None
     # Whether only caches may answer. A request that would be sent raises NotSent.
     offline: bool = False
-    # Whether a strategy may run this code more than once, and whether it may cancel it.
+    # Whether a strategy may run this code more than once.
     repeated: bool = False
-    racing: bool = False
-    # Whether a later attempt has another model, so that waiting out an outage is pointless.
-    has_standby: bool = False
     # How `compare` wants attempts scheduled: "sequential", "concurrent" or "hedged".
     pace: str | None = None
     # What to do once the outermost call or batch has finished, and will not be run again.
     on_finish: list[Callable[[], None]] | None = None
-    # Takes back the entry made for a user's model, if that turns out to wrap a metered one.
-    withdraw: Callable[[], None] | None = None
+
+    @property
+    def finish_orders(self) -> Any:
+        return finish_orders.get()
+
+    @property
+    def withdraw(self) -> Any:
+        return withdraw.get()
+
+
+finish_orders: ContextVar[Any] = ContextVar("manyways.finish_orders", default=())
+withdraw: ContextVar[Any] = ContextVar("manyways.withdraw", default=None)
 
 
 _defaults = Scope()
@@ -112,6 +118,17 @@ class enter:
     def __exit__(self, *exc_info: object) -> None:
         # Not reset(): web frameworks may leave a block in another Context than they entered it.
         _scope.set(self._outer)
+
+
+@contextmanager
+def using(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Set a feature's own ContextVar for a `with` block."""
+    outer = variable.get()
+    variable.set(value)
+    try:
+        yield
+    finally:
+        variable.set(outer)
 
 
 def configure(
@@ -180,6 +197,12 @@ def context(
 def threads_for(needed: bool) -> bool | None:
     """The setting for code that needs worker threads, unless the user has ruled them out."""
     return True if needed and current().threads is None else current().threads
+
+
+def is_racing() -> bool:
+    """Whether the current attempt may be cancelled because another has won."""
+    rank = current().rank
+    return rank is not None and rank.racing
 
 
 def finish(callbacks: list[Callable[[], None]]) -> None:
