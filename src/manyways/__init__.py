@@ -74,6 +74,7 @@ if typing.TYPE_CHECKING:
     from ._observe.stream import partials, stream
     from ._observe.waterfall import waterfall
     from ._serve.asgi import asgi
+    from ._workspace.workspace import Workspace
 else:
     # These load on first use, so that a program that only calls a model starts sooner.
     _ON_USE = {
@@ -93,6 +94,7 @@ else:
         "label": "._label.run",
         "Label": "._label.labels",
         "Labels": "._label.labels",
+        "Workspace": "._workspace.workspace",
         "from_dspy": "._dspy",
         "BM25": "._modules.bm25",
         "mcp_tools": "._agent.mcp",
@@ -169,6 +171,7 @@ __all__ = [
     "TreeSearch",
     "Usage",
     "Vote",
+    "Workspace",
     "as_completed",
     "as_dict",
     "asgi",

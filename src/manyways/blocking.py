@@ -137,6 +137,7 @@ __all__ = [
     "TreeSearch",
     "Usage",
     "Vote",
+    "Workspace",
     "as_completed",
     "as_dict",
     "asgi",
@@ -258,6 +259,16 @@ class ReAct(_BuiltIn[Out], _mw.ReAct[Out]):
         """`manyways.ReAct.resume`, blocking."""
         pred: Out = _finish(partial(super().resume, state, decisions))
         return pred
+
+
+class Workspace(_BuiltIn, _mw.Workspace):
+    __doc__ = _mw.Workspace.__doc__
+
+    @async_on_loop
+    def apply(self, pred: Prediction | str) -> None:  # type: ignore[override]
+        """`manyways.Workspace.apply`, blocking."""
+        done: None = _finish(partial(super().apply, pred))
+        return done
 
 
 def from_dspy(program: Callable[..., Any], *, models: Mapping[str, Model] | None = None) -> Module:

@@ -5,6 +5,7 @@ import click
 from .batch import batch
 from .bench import bench
 from .label import label
+from .race import race
 from .serve import serve
 from .tune import tune
 
@@ -17,6 +18,7 @@ def main() -> None:
 
 main.add_command(batch)
 main.add_command(label)
+main.add_command(race)
 main.add_command(bench)
 main.add_command(tune)
 main.add_command(serve)
