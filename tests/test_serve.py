@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 import sys
 import threading
@@ -8,10 +9,12 @@ from contextlib import contextmanager
 import anyio
 import httpx
 import openai
+import pydantic
 import pytest
 import uvicorn
 from click.testing import CliRunner
-from helpers import Stopwatch, command, gather, qa, use, virtual_clock  # noqa: F401
+from helpers import Stopwatch, command, completion, failure, gather, qa, use, virtual_options
+from openai.types.responses import Response, ResponseStreamEvent
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Route
@@ -19,6 +22,7 @@ from starlette.routing import Route
 import manyways as mw
 from manyways import lowlevel, web
 from manyways._cli.main import main
+from manyways._runtime.scope import current
 from manyways.testing import FakeLM, Fault, ToolCall
 
 PATH = "/v1/chat/completions"
@@ -27,6 +31,20 @@ WEATHER = {
     "type": "function",
     "function": {"name": "weather", "strict": True, "parameters": {"type": "object"}},
 }
+
+
+every_loop = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"], indirect=True)
+
+
+@pytest.fixture
+def anyio_backend(request):
+    name = getattr(request, "param", "asyncio")
+    return name, virtual_options(name)
+
+
+async def len_of(text: str):
+    """The length of a text."""
+    return len(text)
 
 
 def client_of(app, url="http://localhost", peer="127.0.0.1"):
@@ -38,6 +56,25 @@ async def post(module, headers=None, **body):
     async with client_of(app) as client:
         body = {"model": "m", "messages": HELLO, **body}
         return await client.post(PATH, json=body, headers=headers)
+
+
+async def respond(module, **body):
+    async with client_of(mw.asgi({"m": module})) as client:
+        return await client.post("/v1/responses", json={"model": "m", "input": "Hello", **body})
+
+
+def provider(name, *replies, **options):
+    """A provider's model that gives these responses in turn, and the bodies that it is sent."""
+
+    def answer(request):
+        sent.append(json.loads(request.content))
+        return replies[min(len(sent), len(replies)) - 1]
+
+    sent, client = [], httpx.AsyncClient(transport=httpx.MockTransport(answer))
+    mw.configure(
+        lm=mw.LM(name, api_key="k", http_client=client, stream=False, price=(1, 1), **options)
+    )
+    return sent
 
 
 def content(response):
@@ -52,7 +89,7 @@ def events_in(response):
     return [json.loads(line[6:]) for line in response.text.splitlines() if line[:7] == "data: {"]
 
 
-async def call(app, path=PATH, hang_up_after=1000, **body):
+async def call(app, path=PATH, hang_up_after=1000, reads=True, **body):
     """What the app sends to a client that hangs up after some seconds, and when it sends it."""
     unread = [json.dumps({"model": "m", "messages": HELLO, **body}).encode()]
     clock, sent = Stopwatch(), []
@@ -65,6 +102,8 @@ async def call(app, path=PATH, hang_up_after=1000, **body):
 
     async def send(message):
         sent.append((clock(), message.get("status") or message["body"].decode()))
+        if not reads:
+            await anyio.sleep_forever()
 
     headers = [(b"host", b"localhost"), (b"content-type", b"application/json")]
     await app({"type": "http", "method": "POST", "path": path, "headers": headers}, receive, send)
@@ -268,6 +307,7 @@ async def test_a_signature_takes_the_last_message_and_earlier_turns_as_its_histo
         assert problem(await post(module, **body)) == (400, "invalid_input")
 
 
+@every_loop
 async def test_bad_requests_are_refused_before_anything_is_sent():
     lm, app = use("Hi"), mw.asgi({"m": mw.Chat()})
     for name, value in (
@@ -408,6 +448,7 @@ async def test_a_state_never_leaves_the_server():
         assert ("internal_error" in text, "A17" in text or "refund" in text) == (True, False)
 
 
+@every_loop
 async def test_a_stream_is_kept_alive_and_shows_only_the_winner():
     async def reply(request):
         await anyio.sleep(1 + 4 * request.index)
@@ -424,6 +465,7 @@ async def test_a_stream_is_kept_alive_and_shows_only_the_winner():
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@every_loop
 async def test_a_client_that_hangs_up_cancels_its_attempts_and_frees_its_place(stream):
     lm, app = use(after(100)), mw.asgi({"m": mw.Vote(mw.Chat(), 3)}, max_calls=1)
     for seconds in 1, 3:
@@ -434,6 +476,7 @@ async def test_a_client_that_hangs_up_cancels_its_attempts_and_frees_its_place(s
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@every_loop
 async def test_each_request_has_its_own_budget(stream):
     lm = use(lambda request: f"Answer {request.index}")
     app = mw.asgi({"m": mw.Vote(mw.Chat(), 9)}, budget=mw.Budget(requests=2, seconds=1))
@@ -492,6 +535,269 @@ def test_the_command_names_a_missing_key_or_extra(tmp_path, monkeypatch):
     assert (done.exit_code, 'pip install ".[serve]"' in done.output) == (2, True)
 
 
+@every_loop
+async def test_a_client_that_stops_reading_its_stream_loses_its_place():
+    use("Hi")
+    clock = Stopwatch()
+    await call(mw.asgi({"m": mw.Chat()}), reads=False, stream=True)
+    assert clock() == 60
+
+
+async def test_a_responses_request_reaches_the_model_as_the_same_conversation():
+    image, pdf = "data:image/png;base64,AAAA", "data:application/pdf;base64,AAAA"
+    asked = {"type": "function_call", "name": "weather", "arguments": "{}"}
+    parts = [
+        {"type": "input_text", "text": "Look"},
+        {"type": "input_image", "image_url": image, "detail": "low", "file_id": None},
+        {"type": "input_file", "file_data": pdf, "filename": "a.pdf"},
+    ]
+    items = [
+        {"role": "user", "content": parts},
+        {"type": "reasoning", "id": "rs_1", "summary": []},
+        {
+            "type": "message",
+            "role": "assistant",
+            "content": [{"type": "output_text", "text": "So"}],
+        },
+        *({**asked, "call_id": name} for name in "ab"),
+        *({"type": "function_call_output", "call_id": name, "output": "Rain"} for name in "ab"),
+    ]
+    schema = {"name": "out", "schema": {"type": "object"}, "strict": True}
+    lm = use("{}", stream=False)
+    response = await respond(
+        mw.Chat(),
+        **{"input": items, "instructions": "Be brief.", "max_output_tokens": 9, "store": True},
+        tools=[{"type": "function", **WEATHER["function"]}],
+        tool_choice={"type": "function", "name": "weather"},
+        text={"format": {"type": "json_schema", **schema}, "verbosity": "low"},
+    )
+    assert Response.model_validate(response.json()).output_text == "{}"
+    shown = [
+        {"type": "text", "text": "Look"},
+        {"type": "image_url", "image_url": {"url": image, "detail": "low"}},
+        {"type": "file", "file": {"file_data": pdf, "filename": "a.pdf"}},
+    ]
+    called = {"type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    assert lm.requests[0].body == {
+        "messages": [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": shown},
+            {
+                "role": "assistant",
+                "content": "So",
+                "tool_calls": [{**called, "id": n} for n in "ab"],
+            },
+            *({"role": "tool", "tool_call_id": name, "content": "Rain"} for name in "ab"),
+        ],
+        **{"model": "fake", "max_tokens": 9, "tools": [WEATHER]},
+        "tool_choice": {"type": "function", "function": {"name": "weather"}},
+        "response_format": {"type": "json_schema", "json_schema": schema},
+    }
+
+
+def stream_events(response):
+    return pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(events_in(response))
+
+
+async def test_every_kind_of_response_is_valid_whole_and_streamed():
+    calls = [{"id": "1", "function": {"name": "weather", "arguments": "{}"}}]
+    for reply, kinds, text, status in (
+        (completion("Hi", reasoning_content="So"), "reasoning message", "So Hi", "completed"),
+        (completion("Hi", tool_calls=calls), "message function_call", "Hi {}", "completed"),
+        (completion(None, refusal="No"), "message", "No", "completed"),
+        (completion("H", "length"), "message", "H", "incomplete"),
+        (completion("H", "some_new_reason"), "message", "H", "incomplete"),
+    ):
+        provider("vllm/m", reply)
+        events = stream_events(await respond(mw.Chat(), stream=True))
+        assert [event.sequence_number for event in events] == list(range(len(events)))
+        assert [event.delta for event in events if hasattr(event, "delta")] == text.split()
+        for whole in events[-1].response, Response(**(await respond(mw.Chat())).json()):
+            assert ([item.type for item in whole.output], whole.status) == (kinds.split(), status)
+            assert whole.manyways["requests"] == 1
+
+
+@every_loop
+async def test_a_responses_stream_that_fails_late_ends_with_an_error_event():
+    use(after(5, Fault("bad_key", "Private")))
+    opening, error = stream_events(await respond(mw.Chat(), stream=True))
+    assert (opening.type, error.type) == ("response.created", "error")
+    assert error.code == error.error["code"] == "provider_error"
+
+
+async def test_what_a_responses_request_cannot_have_is_refused_with_the_reason():
+    def showing(**part):
+        return [{"role": "user", "content": [part]}]
+
+    lm = use("Hi")
+    for name, value, words in (
+        ("previous_response_id", "resp_1", "stores nothing"),
+        ("conversation", "conv_1", "stores nothing"),
+        ("background", True, "stores nothing"),
+        ("input", [{"type": "item_reference", "id": "msg_1"}], "stores nothing"),
+        ("tools", [{"type": "web_search"}], "'web_search'.*hosted tool"),
+        ("tool_choice", {"type": "file_search"}, "'file_search'"),
+        ("input", showing(type="input_image", file_id="file-1"), "private file"),
+        ("input", showing(type="input_file", file_url="file:///a.pdf"), "private file"),
+        ("input", showing(type="input_smell"), "'input_smell'"),
+        *(("input", value, "`input`") for value in (None, [], [1], showing(type="input_text"))),
+        ("text", "json", "`text`"),
+        ("max_output_tokens", 0, "`max_output_tokens`"),
+        ("reasoning", {"mode": "pro"}, "`reasoning.mode`"),
+    ):
+        response = await respond(mw.Chat(), **{name: value})
+        assert (response.status_code, response.json()["error"]["param"]) == (400, name)
+        assert re.search(words, response.json()["error"]["message"])
+    assert lm.requests == []
+
+
+def signed_replies():
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    signature = {"google": {"thought_signature": "SIGNED"}}
+    yield "gemini/m", completion(None, tool_calls=[{**call, "extra_content": signature}])
+    details = [{"type": "reasoning.encrypted", "data": "SIGNED"}]
+    yield "openrouter/a/m", completion(None, tool_calls=[call], reasoning_details=details)
+    blocks = [
+        {"type": "thinking", "thinking": "So", "signature": "SIGNED"},
+        {"type": "tool_use", "id": "1", "name": "weather", "input": {}},
+    ]
+    yield "anthropic/m", httpx.Response(200, json={"content": blocks, "stop_reason": "tool_use"})
+    items = [
+        {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "SIGNED"},
+        {"type": "function_call", "call_id": "1", **call["function"]},
+    ]
+    yield "openai/m", httpx.Response(200, json={"output": items, "status": "completed"})
+
+
+@pytest.mark.parametrize(("model", "reply"), list(signed_replies()))
+async def test_a_signature_survives_a_client_that_keeps_only_the_fields_it_knows(model, reply):
+    vote, function = mw.Vote(mw.Chat(), 3), {"name": "weather", "arguments": "{}"}
+    sent = provider(model, reply)
+    first = events_in(await post(vote, tools=[WEATHER], stream=True))[0]
+    call_id = first["choices"][0]["delta"]["tool_calls"][0]["id"]
+    called = {"id": call_id, "type": "function", "function": function}
+    result = {"role": "tool", "tool_call_id": call_id, "content": "Rain"}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [called]}, result]
+    await post(vote, tools=[WEATHER], messages=messages)
+    through_chat = sent[-1]
+
+    tools = [{"type": "function", **WEATHER["function"]}]
+    call_id = (await respond(vote, tools=tools)).json()["output"][-1]["call_id"]
+    called = {"type": "function_call", "call_id": call_id, **function}
+    result = {"type": "function_call_output", "call_id": call_id, "output": "Rain"}
+    await respond(vote, tools=tools, input=[*HELLO, called, result])
+    for body in map(json.dumps, (through_chat, sent[-1])):
+        assert (body.count("SIGNED"), body.count('"1"'), "Rain" in body) == (1, 2, True)
+
+    called["call_id"] = result["call_id"] = call_id[:40]  # as a narrow database column would
+    assert (await respond(vote, tools=tools, input=[*HELLO, called, result])).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("own", "asked", "sent"),
+    [
+        ({}, "none", {}),
+        ({"reasoning_effort": "high"}, "none", {"reasoning_effort": "none"}),
+        ({"reasoning_effort": "high"}, "high", {"reasoning_effort": "high"}),
+        ({"reasoning": {"effort": "high"}}, "low", {"reasoning": {"effort": "low"}}),
+        ({"reasoning_effort": "low"}, "medium", None),
+        ({}, "xhigh", None),
+    ],
+)
+async def test_a_client_may_ask_for_less_reasoning_but_not_more(own, asked, sent):
+    lm = use({"answer": "Hi"}, **own)
+    responses = [
+        await post(mw.Chat(), reasoning_effort=asked),
+        await respond(mw.Chat(), reasoning={"effort": asked, "summary": "auto"}),
+        await post(mw.Vote(qa(), 1), reasoning_effort=asked),
+    ]
+    assert {response.status_code for response in responses} == {400 if sent is None else 200}
+    bodies = [] if sent is None else [{"model": "fake", "messages": HELLO, **sent}] * 2
+    assert [request.body for request in lm.requests[:2]] == bodies
+
+
+async def test_an_effort_that_the_model_lacks_gives_way_to_the_owners():
+    lm = use([Fault("bad_request", "Bad reasoning_effort: none"), "Hi"], reasoning_effort="low")
+    assert content(await post(mw.Chat(), reasoning_effort="none")) == "Hi"
+    assert [request.body["reasoning_effort"] for request in lm.requests] == ["none", "low"]
+
+
+async def test_a_models_refusal_is_a_reply_but_a_judges_is_not():
+    refused = completion(None, refusal="I can't.", usage={"prompt_tokens": 7})
+    for module in (
+        mw.Chat(),
+        mw.Vote(mw.Chat(), 3),
+        mw.Vote(qa(), 3),
+        mw.ReAct("question -> answer", tools=[len_of]),
+    ):
+        sent = provider("vllm/m", refused)
+        reply = (await post(module)).json()
+        message = {"role": "assistant", "content": None, "refusal": "I can't."}
+        assert reply["choices"][0]["message"] == message
+        assert reply["usage"]["prompt_tokens"] == 7 * len(sent)
+    judged = mw.BestOfN(mw.Chat(lm=FakeLM("Hi")), 1, mw.Judge("It is right."))
+    assert "I can't." not in (await post(judged)).text
+
+
+@pytest.mark.parametrize(
+    ("model", "part"),
+    [
+        ("anthropic/m", {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}),
+        ("openai/m", {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}}),
+        ("groq/m", {"type": "file", "file": {"file_data": "data:application/pdf;base64,AAAA"}}),
+    ],
+)
+async def test_a_part_that_the_model_lacks_is_refused_without_its_address(model, part):
+    provider(model, failure(400, "private.test has no such part"), base_url="https://private.test")
+    for module in mw.Chat(), qa():
+        response = await post(module, messages=[{"role": "user", "content": [part]}])
+        assert (response.status_code, "private" in response.text) == (400, False)
+
+
+async def test_a_system_message_reaches_any_module_or_is_refused():
+    async def rephrasing(question):
+        return await mw.Predict("topic -> answer")(question.upper())
+
+    async def without_a_model(question):
+        return mw.Prediction(answer=question)
+
+    messages = [{"role": "developer", "content": "Use French."}, *HELLO]
+    judge = FakeLM({"passes": True})
+    judged = mw.BestOfN(qa(), 1, mw.Judge("It is right.", lm=judge))
+    for module in judged, rephrasing, mw.ReAct("question -> answer", tools=[len_of]):
+        lm = use(
+            lambda r: (
+                ToolCall("finish", {"answer": "Salut"})
+                if "tools" in r.body
+                else {"answer": "Salut"}
+            )
+        )
+        assert content(await post(module, messages=messages)) == "Salut"
+        assert "Use French." in lm.requests[0].prompt
+    assert "French" not in json.dumps(judge.requests[0].body)
+    assert problem(await post(without_a_model, messages=messages)) == (400, "invalid_input")
+
+
+async def test_earlier_turns_are_trimmed_to_fit_and_kept_apart_in_the_cache():
+    def after_turn(text):
+        return [{"role": "user", "content": text}, {"role": "assistant", "content": "OK"}, *HELLO]
+
+    replies = ["Unreadable", {"answer": "A"}, {"answer": "B"}, Fault("context_overflow")]
+    lm = use(replies, cache=True)
+    asked = after_turn("First"), HELLO, after_turn("First"), after_turn("Long")
+    assert [content(await post(qa(), messages=each)) for each in asked] == list("ABAB")
+    assert [len(request.messages) for request in lm.requests] == [4, 6, 2, 4]
+
+
+async def test_a_tenant_is_named_by_its_keys_place_and_never_by_the_key():
+    async def tenant(question):
+        return mw.Prediction(answer=current().tenant)
+
+    key = {"authorization": "Bearer second"}
+    assert content(await post(mw.asgi({"m": tenant}, api_keys=["first", "second"]), key)) == "key-2"
+    assert re.fullmatch(r"local-\d+", content(await post(tenant, key)))
+
+
 class Typist:
     description = lowlevel.ModelDescription(name="typist")
 
@@ -506,6 +812,7 @@ def own_service(handler):
     return Starlette(routes=[Route(PATH, handler, methods=["POST"])])
 
 
+@every_loop
 async def test_an_event_stream_sends_drafts_with_the_settings_it_was_made_under():
     async def handler(request):
         with mw.context(lm=Typist()):
@@ -528,6 +835,7 @@ async def test_an_event_stream_filters_events_and_hides_the_text_of_errors():
         assert (f"event: {last}\n" in response.text, "Private" in response.text) == (True, False)
 
 
+@every_loop
 async def test_cancel_on_disconnect_ends_the_handler_and_leaves_it_the_body():
     async def handler(request):
         async with web.cancel_on_disconnect(request):

@@ -19,7 +19,7 @@ from .._modules.description import describe, walk
 from .._modules.module import ModuleLike, as_module
 from .._prediction import Prediction
 from .._prompting.messages import is_chat, show
-from .._protocols import Json, Tokens
+from .._protocols import Json, Tokens, finish_reason
 from .._runtime.scope import Wrapper, current, enter
 from .._text import to_json_bytes
 from .steering import Conversation, WithConversation, WithOptions, marked
@@ -67,17 +67,15 @@ class ServedModule:
             else:
                 pred = await self._predict(messages, options)
         except LMError as error:
-            if getattr(error, "refusal", None) is None or source_of_error(
-                error
-            ):  # A judge does not speak for it.
+            if error.refusal is None or source_of_error(error):  # A judge does not speak for it.
                 raise
             message = {"role": "assistant", "content": None, "refusal": error.refusal}
             return _answer(message, "stop", details(error))
         if not is_chat(pred):
             return _answer(_message_of_fields(pred), "stop", details(pred))
-        ending = pred.finish_reason
-        if pred.tool_calls and ending == "stop":
-            ending = "tool_calls"
+        # Clients know only OpenAI's words, and any other ending left the reply unfinished.
+        is_whole = pred.finish_reason in ("stop", "tool_calls")
+        ending = finish_reason(not is_whole, pred.tool_calls)
         extracted = None if pred.answer == pred.text else pred.answer
         return _answer(_message_of_chat(pred), ending, details(pred), extracted)
 
@@ -134,7 +132,7 @@ def _parts(messages: list[Json]) -> list[Any]:
     return [part for content in contents if isinstance(content, list) for part in content]
 
 
-def _answer(message: Json, finish_reason: str, found: Details, extracted: Any = None) -> Answer:
+def _answer(message: Json, ending: str, found: Details, extracted: Any = None) -> Answer:
     usage = found.usage
     tokens = Tokens(
         prompt=usage.prompt_tokens,
@@ -143,7 +141,7 @@ def _answer(message: Json, finish_reason: str, found: Details, extracted: Any = 
         reasoning=usage.reasoning_tokens,
     )
     shown = {
-        "answer": extracted,
+        "answer": json_or_repr(extracted),
         "reward": found.reward,
         "confidence": found.confidence,
         "field_confidence": found.field_confidence,
@@ -152,7 +150,7 @@ def _answer(message: Json, finish_reason: str, found: Details, extracted: Any = 
         "cost": usage.cost,
         "estimated_cost": usage.estimated_cost,
     }
-    return Answer(message, finish_reason, tokens, json_or_repr(shown))
+    return Answer(message, ending, tokens, shown)
 
 
 def _message_of_fields(pred: Prediction) -> Json:

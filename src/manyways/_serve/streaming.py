@@ -1,10 +1,12 @@
 """Keep a call and its client's connection together: each ends when the other does."""
 
+import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
 
 import anyio
+import sniffio
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import StreamingResponse
@@ -52,15 +54,28 @@ async def cancel_on_disconnect(request: Request) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Cancel the block and raise HungUp if the client hangs up."""
+
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        raise HungUp
+        scope.cancel()
 
-    async with task_group() as group:
-        group.start_soon(watch)
-        yield
-        group.cancel_scope.cancel()
+    with anyio.CancelScope() as scope:
+        if sniffio.current_async_library() == "asyncio":
+            # A task group would take a tenth of a call's CPU.
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+        else:
+            async with task_group() as group:
+                group.start_soon(watch)
+                yield
+                group.cancel_scope.cancel()
+    if scope.cancelled_caught:
+        raise HungUp
 
 
 class EventStream(StreamingResponse):
