@@ -320,11 +320,13 @@ async def test_bad_requests_are_refused_before_anything_is_sent():
         *{"temperature": "1", "max_tokens": 0, "messages": [], "model": None, "stream": 1}.items(),
         ("tools", [{"type": "web_search", "function": {"name": "a"}}]),
         ("response_format", {"type": "json_schema", "json_schema": "a"}),
+        ("response_format", {"type": "json_schema"}),
     ):
         response = await post(app, **{name: value})
         assert (response.status_code, response.json()["error"]["param"]) == (400, name)
     contents = 1, [{"text": 1}], [{"image_url": {"url": 1}}]
-    for message in {}, *({"role": "user", "content": each} for each in contents):
+    unnamed = {"role": "assistant", "tool_calls": [{"id": None, "function": {"name": "a"}}]}
+    for message in {}, unnamed, *({"role": "user", "content": each} for each in contents):
         assert problem(await post(app, messages=[message])) == (400, "invalid_input")
 
     class Endless(httpx.AsyncByteStream):

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import anyio
 import pydantic
@@ -59,6 +59,12 @@ class _Schema(_Strict):
 class _Format(_Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and not self.json_schema:
+            raise ValueError("`json_schema` is missing")
+        return self
 
 
 class _Reasoning(_Strict, extra="forbid"):

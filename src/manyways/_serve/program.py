@@ -19,7 +19,7 @@ from .._modules.description import describe, walk
 from .._modules.module import ModuleLike, as_module
 from .._prediction import Prediction
 from .._prompting.messages import is_chat, show
-from .._protocols import Json, Tokens, finish_reason
+from .._protocols import Json, Message, Tokens, finish_reason
 from .._runtime.scope import Wrapper, current, enter
 from .._text import to_json_bytes
 from .steering import Conversation, WithConversation, WithOptions, marked
@@ -80,14 +80,13 @@ class ServedModule:
         return _answer(_message_of_chat(pred), ending, details(pred), extracted)
 
     async def _chat(self, messages: list[Json], options: Json) -> Prediction:
-        for number, message in enumerate(messages, 1):
-            read_message(number, message)
+        _read(messages)
         *earlier, last = map(_unpacked, messages)
         wrapper = partial(WithOptions, options=options) if options else None
         return await self._call([*earlier, marked(last)], History(), wrapper)
 
     async def _predict(self, messages: list[Json], options: Json) -> Prediction:
-        turns = [read_message(number, each) for number, each in enumerate(messages, 1)]
+        turns = _read(messages)
         for name in options.keys() & {"tools", "response_format"}:
             raise InputError(f"This model has fixed outputs, so it takes no `{name}`.")
         if any(isinstance(part, dict) and "text" not in part for part in _parts(messages)):
@@ -125,6 +124,17 @@ def _is_history(annotation: Any) -> bool:
     if isinstance(annotation, str):  # It was written under `from __future__ import annotations`.
         return annotation.removesuffix(" | None").rpartition(".")[2] == "History"
     return History in (annotation, *typing.get_args(annotation))
+
+
+def _read(messages: list[Json]) -> list[Message]:
+    turns = [read_message(number, each) for number, each in enumerate(messages, 1)]
+    for number, turn in enumerate(turns, 1):
+        names = [name for call in turn.tool_calls for name in (call.id, call.name)]
+        if turn.role == "tool":
+            names.append(turn.tool_call_id)
+        if not all(isinstance(name, str) for name in names):
+            raise InputError(f"In message {number}, a tool call's id and name must be strings.")
+    return turns
 
 
 def _parts(messages: list[Json]) -> list[Any]:
@@ -196,7 +206,7 @@ def _unpacked(message: Json) -> Json:
 
 
 def _unpacked_call(call: Json) -> Json:
-    call_id, found, packed = str(call["id"]).partition(_CARRIED)
+    call_id, found, packed = call["id"].partition(_CARRIED)
     if not found:
         return call
     # A client that has cut the id short loses only the signature, as if another model had called.
