@@ -371,3 +371,30 @@ async def test_an_entry_that_an_earlier_runs_budget_cut_short_is_asked_for_again
         pred = await mw.Predict("question -> answer", lm=sim.lm(batch_api=True))(0)
     assert (len(pred.answer), sizes(sim)) == (2000, [1, 1])
     assert len(sim.requests[1].messages) == len(sim.requests[0].messages)
+
+
+@pytest.mark.parametrize(
+    ("api", "damage"),
+    [
+        ("chat", lambda line: line[: len(line) // 2]),
+        ("chat", lambda line: line[:5]),
+        ("chat", lambda line: line.replace(b'"body":', b'"lost":')),
+        ("responses", lambda line: line.replace(b'"body":', b'"body": null, "lost":')),
+        ("anthropic", lambda line: line[:-9] + b"\xff"),
+        ("anthropic", lambda line: line.replace(b'"message":', b'"lost":')),
+    ],
+)
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_damaged_line_of_results_fails_only_its_row(api, damage, anyio_backend):
+    def meddle(request, response):
+        if request.url.path.endswith(("/content", "/results")):
+            first, second, third = response.content.splitlines()
+            return httpx.Response(200, content=b"\n".join([first, damage(second), third]))
+        return None
+
+    Tick.expect(3)
+    with Simulator() as sim:
+        async with httpx.AsyncClient(transport=Meddling(meddle)) as client:
+            lm = sim.lm(api=api, batch_api=True, http_client=client, max_retries=0)
+            results = await mw.batch(qa(lm=lm), rows(3))
+    assert (sorted(result.error is None for result in results), sizes(sim)) == ([0, 1, 1], [3])

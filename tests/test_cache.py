@@ -145,3 +145,31 @@ async def test_a_cache_that_is_turned_on_later_keeps_to_the_size_that_was_given(
     assert len(lm.requests) == 2
     with pytest.raises(mw.ConfigurationError, match=r"limits must be mw\.Limits"):
         lm.update(limits=5)
+
+
+FORKS = """
+import os, sys, threading
+import manyways as mw
+from manyways.testing import FakeLM
+
+ask = mw.Predict("question -> answer", lm=FakeLM({"answer": "ok"}, cache=sys.argv[1]))
+ask.sync("first")
+
+
+def keep_writing():
+    for number in range(10**9):
+        ask.sync(str(number))
+
+
+threading.Thread(target=keep_writing, daemon=True).start()
+for number in range(15):
+    if not (child := os.fork()):
+        os._exit(ask.sync(f"child {number}").answer != "ok")
+    assert os.waitpid(child, 0)[1] == 0
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_a_fork_while_another_thread_uses_the_cache(tmp_path):
+    subprocess.run([sys.executable, "-c", FORKS, tmp_path / "cache.sqlite"], check=True, timeout=60)

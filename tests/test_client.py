@@ -1,4 +1,5 @@
 import email.utils
+import errno
 import json
 import os
 import subprocess
@@ -9,8 +10,10 @@ import anyio
 import httpx
 import pytest
 from helpers import CHAT, URL, Stopwatch, as_number, completion, failure, gather, qa, virtual_clock  # noqa: F401
+from wire_samples import served
 
 import manyways as mw
+from manyways.testing import Simulator
 
 
 def ask(**options):
@@ -352,3 +355,124 @@ os.wait()
 def test_a_child_forked_while_the_price_list_loads_can_price_its_calls():
     command = [sys.executable, "-c", FORK]
     assert subprocess.run(command, capture_output=True, text=True).stdout == "True\n"
+
+
+async def test_a_403_for_one_row_fails_that_row():
+    served(lambda request: failure(403) if b"DROP" in request.content else completion())
+    results = await mw.batch(qa(), [{"question": q} for q in ("DROP", "a", "b")], concurrency=1)
+    assert [result.error is None for result in results] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("response", "seconds"),
+    [
+        (failure(429, "Try again in 10 seconds."), 10),
+        (failure(429, "Please try again in 1m2.5s."), 62.5),
+        (failure(429, headers={"retry-after": "9"}, code="insufficient_quota"), 9),
+        (failure(498), 0.2),
+    ],
+)
+async def test_what_is_waited_for(response, seconds):
+    served(response, completion())
+    start = anyio.current_time()
+    assert (await qa()("Q")).answer == "ok"
+    assert anyio.current_time() - start >= seconds
+
+
+@pytest.mark.parametrize(
+    ("response", "kind", "permanent"),
+    [
+        (
+            failure(400, "input length and `max_tokens` exceed context limit"),
+            mw.ContextWindowError,
+            False,
+        ),
+        (failure(400, "It is longer than the maximum model length"), mw.ContextWindowError, False),
+        (
+            failure(400, "You have reached your specified API usage limits."),
+            mw.RateLimitError,
+            True,
+        ),
+        (failure(200, code="image_too_large"), mw.LMError, False),
+        (failure(200, code="image_file_not_found"), mw.LMError, False),
+        (failure(407), mw.LMError, True),
+    ],
+)
+async def test_what_is_not_retried(response, kind, permanent):
+    bodies = served(response)
+    with pytest.raises(kind) as raised:
+        await qa()("Q")
+    assert (raised.value.permanent, len(bodies)) == (permanent, 1)
+
+
+async def test_a_huge_error_is_read_only_in_part():
+    read = []
+
+    async def body():
+        for _ in range(300):
+            await anyio.lowlevel.checkpoint()
+            read.append(1)
+            yield b"x" * 2**16
+
+    served(lambda _: httpx.Response(400, content=body()))
+    with pytest.raises(mw.LMError, match="answered 400"):
+        await qa()("Q")
+    assert len(read) < 4
+
+
+def test_a_request_waits_for_a_socket(monkeypatch):
+    connect, refusals = anyio.connect_tcp, [OSError(errno.EMFILE, "Too many open files")] * 2
+
+    async def scarce(*address):
+        if refusals:
+            raise refusals.pop()
+        return await connect(*address)
+
+    monkeypatch.setattr(anyio, "connect_tcp", scarce)
+    with Simulator(replies={"answer": "ok"}) as server:
+        assert qa(lm=server.lm(max_retries=0)).sync("Q").answer == "ok"
+    assert not refusals
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "Input is too long for requested model.",
+        "This model's maximum prompt length is 131072 but the request contains 537812 tokens.",
+        "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096.",
+        "`inputs` must have less than 4096 tokens. Given: 5000",
+        "too many tokens: the total cannot be above 4081",
+        "Range of input length should be [1, 30720]",
+        "Your request exceeded model token limit: 8192",
+        "prompt token count of 130000 exceeds the limit of 128000",
+        "Input tokens exceed the configured limit of 272000 tokens.",
+        "The number of tokens to keep from the initial prompt is greater than the context length",
+        "Prompt exceeds max length",
+        "The conversation has 70,000 tokens, which do not fit.",
+        "Please shorten your prompt.",
+        "It exceeds the available context size",
+        "The input (9000 tokens) is longer than the model's context length (8192 tokens).",
+    ],
+)
+def test_an_overflow_is_known_in_other_words(said):
+    served(failure(400, said))
+    with pytest.raises(mw.ContextWindowError):
+        qa().sync("Q")
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "max_tokens is too large: 99999. This model supports at most 16384 completion tokens.",
+        "max_tokens: 200000 > 64000, which is the maximum allowed number of output tokens",
+        "Invalid 'input[3].call_id': string too long. Expected a maximum length of 64.",
+        "Invalid 'tools': array too long. Expected an array with maximum length 128.",
+        "messages.0.content.0.image: image exceeds 5 MB maximum",
+        "temperature must be <= 2",
+    ],
+)
+def test_something_else_that_is_too_large_is_no_overflow(said):
+    served(failure(400, said))
+    with pytest.raises(mw.LMError) as raised:
+        qa().sync("Q")
+    assert type(raised.value) is mw.LMError

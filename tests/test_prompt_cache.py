@@ -314,3 +314,22 @@ async def test_an_hours_cache_write_costs_double(price):
     body = {"content": [{"type": "text", "text": ANSWER}], "usage": usage}
     hosted("anthropic/claude-haiku-5-5", lambda _: httpx.Response(200, json=body), price=price)
     assert mw.details(await qa()("q")).usage.cost == pytest.approx((400 * 0.125 + 600 * 0.2) / 1e6)
+
+
+@pytest.mark.parametrize(
+    ("model", "marks"),
+    [("openrouter/anthropic/claude-sonnet-5.5", 2), ("openrouter/google/gemini-3.8-flash", 1)],
+)
+async def test_gemini_through_openrouter_has_no_mark_on_the_last_part(model, marks):
+    bodies = hosted(model, lambda _: completion(ANSWER), stream=False)
+    await mw.BestOfN(qa(instructions=LONG), 2, as_number)(LONG)
+    messages = bodies[0]["messages"]
+    assert (len(marked(messages[0])), len(marked(messages))) == (1, marks)
+
+
+@pytest.mark.parametrize(("model", "marks"), [("gpt-5.6", 1), ("mine", 1), ("gpt-5.4", 0)])
+async def test_azure_gets_openais_marks(model, marks):
+    reply = response("responses", False, text=ANSWER)
+    bodies = hosted(f"azure/{model}", lambda _: reply, base_url="https://team.openai.azure.com")
+    await qa(instructions=LONG)("q")
+    assert (len(marked(bodies[0])), "prompt_cache_options" in bodies[0]) == (marks, marks)

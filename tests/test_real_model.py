@@ -1,5 +1,6 @@
 """So small a model may write anything, so these assert what holds for any reply."""
 
+import math
 import socket
 import subprocess
 import sys
@@ -82,6 +83,31 @@ async def test_react_with_text_steps():
     assert all(
         s.observation == "green" for s in details.trajectory if s.tool == "look" and not s.failed
     )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_confidence_is_the_share_among_the_allowed_values(real_lm, stream):
+    lm = mw.LM(f"llamacpp/{real_lm.model}", base_url=real_lm.base_url, stream=stream, cache=True)
+    ask = mw.Predict(Colour, lm=lm, logprobs=True, temperature=0)
+    pred = await ask("grass")
+    details = mw.details(pred)
+    tokens = details.calls[0].response["choices"][0]["logprobs"]["content"]
+    top = next(token for token in tokens if token["token"] == pred.colour)["top_logprobs"]
+    shown = {each["token"]: math.exp(each["logprob"]) for each in top if each["token"] in COLOURS}
+    assert len(shown) > 1
+    share = shown[pred.colour] / sum(shown.values())
+    assert details.field_confidence == {"colour": pytest.approx(share, abs=0.1)}
+    assert mw.details(await ask("grass")).confidence == details.confidence
+
+
+async def test_confidence_of_text_in_another_script():
+    class Word(mw.Signature):
+        thing: str = mw.InputField()
+        word: Literal["緑色", "紅色"] = mw.OutputField()
+        note: str = mw.OutputField(max_length=10)
+
+    sure = mw.details(await mw.Predict(Word, logprobs=True)("grass")).field_confidence
+    assert (list(sure), all(0 < each <= 1 for each in sure.values())) == (["word", "note"], True)
 
 
 async def test_vote():

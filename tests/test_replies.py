@@ -7,12 +7,14 @@ import re
 from decimal import Decimal
 from typing import Any, Literal
 
+import httpx
 import pydantic
 import pytest
 import respx
 from helpers import CHAT, URL, completion, qa, use
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from wire_samples import claude, response, served
 
 import manyways as mw
 
@@ -277,3 +279,94 @@ def test_long_hostile_replies_do_not_hang(unit, frame):
     # Quadratic work on these would run into the suite's timeout.
     with pytest.raises(mw.ParseError, match=re.escape("Cannot read")):
         read(int, frame % (unit * (300_000 // len(unit))))
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        'def f():\n    return {"code": 200}',
+        '```python\nstatuses = [\n    1,\n    {"code": 200},\n]\n```',
+        'It sends a body such as {"code": 200} back.',
+        'send({"code": 200})',
+        'def f():\n    return jsonify(\n        {"code": 200}\n    )',
+        'res.send(404, {"code": 200});',
+        'A response `{"code": 200}` means success.',
+        'return None if x else {"code": 200}',
+        'lambda: {"code": 200}',
+    ],
+)
+async def test_an_object_in_code_or_an_example_is_not_the_answer(reply):
+    use(reply)
+    with pytest.raises(mw.ParseError):
+        await mw.Predict("task -> code")("Write it.")
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        ("<|channel>thought\n", "<channel|>"),
+        ("<seed:think>", "</seed:think>"),
+        ("◁think▷", "◁/think▷"),
+        ("<|begin_of_thought|>", "<|end_of_thought|>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ],
+)
+async def test_thinking_is_not_the_answer(marks):
+    use('Perhaps {"a": 3}.'.join(marks) + '{"a": 4}')
+    assert (await mw.Predict("q -> a: int")("Q")).a == 4
+
+
+async def test_an_answer_that_came_as_reasoning():
+    served(completion("", reasoning_content='{"answer": "ok"}'))
+    assert (await qa()("Q")).answer == "ok"
+
+
+async def test_a_refusal_to_reason_is_remembered():
+    refusal = claude("", "refusal", stop_details={"category": "reasoning_extraction"})
+    bodies = served(refusal, claude('{"explanation": "So.", "answer": "ok"}'), api="anthropic")
+    for _ in range(2):
+        assert await mw.ChainOfThought("q -> answer")("Q") == mw.Prediction(
+            reasoning="So.", answer="ok"
+        )
+    assert ["reasoning" in json.dumps(body) for body in bodies] == [True, False, False]
+
+
+async def test_a_refusal_shows_its_category_and_stays_text():
+    served(claude("No\n\x1b[2J", "refusal", stop_details={"category": "cyber"}), api="anthropic")
+    with pytest.raises(mw.LMError, match=r"\[cyber\] No \\x1b"):
+        await qa()("Q")
+
+
+def ended(api, reason):
+    if api == "chat":
+        return completion("Half", reason)
+    if api == "anthropic":
+        return claude("Half", reason)
+    body = response(api, False, text="Half").json()
+    status = "incomplete" if reason == "steered" else reason
+    about = {"status": status, "incomplete_details": {"reason": reason}}
+    return httpx.Response(200, json=body | about)
+
+
+@pytest.mark.parametrize(
+    ("api", "reason", "shown"),
+    [
+        *[("chat", reason, "stop") for reason in (None, "", "STOP", "eos", "end_turn")],
+        *[("chat", reason, "length") for reason in ("model_length", "MAX_TOKENS")],
+        *[("chat", r, r) for r in ("repetition", "RECITATION", "sensitive", "network_error", "x")],
+        *[("anthropic", r, r) for r in ("pause_turn", "schema_enforcement_failed", "novel")],
+        *[("responses", reason, reason) for reason in ("steered", "in_progress")],
+    ],
+)
+def test_only_a_normal_ending_makes_an_answer(api, reason, shown):
+    served(ended(api, reason), api=api)
+    pred = mw.Chat().sync("Q")
+    assert (pred.finish_reason, pred.answer) == (shown, "Half" if shown == "stop" else None)
+
+
+def test_after_an_unknown_ending_only_a_whole_reply_is_read():
+    served(completion('{"answer": "a"}', "novel"))
+    assert qa().sync("Q").answer == "a"
+    served(completion('First {"answer": "a"}. But wait', "novel"))
+    with pytest.raises(mw.ParseError, match="ended it with 'novel'"):
+        qa().sync("Q")

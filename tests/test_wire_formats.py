@@ -6,7 +6,7 @@ import pytest
 from helpers import URL, as_number, completion, failure, qa
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from wire_samples import check_request, event_stream, response, sample
+from wire_samples import check_request, event_stream, response, sample, served, streamed
 
 import manyways as mw
 
@@ -273,3 +273,37 @@ def test_a_corrupt_reply_gives_a_value_or_our_error(api, level, data):
 
 
 AGENT = mw.ReAct("q -> a", 2, tools=[weather])
+
+
+async def test_an_error_in_groqs_stream():
+    served(
+        streamed({"content": "Half"}, last={"x_groq": {"error": "over_capacity"}}), max_retries=0
+    )
+    with pytest.raises(mw.LMError, match="over_capacity"):
+        await mw.Chat()("Q")
+
+
+async def test_a_stream_that_closes_abruptly_after_its_end():
+    async def body():
+        yield streamed({"content": "Whole"}).content
+        raise httpx.RemoteProtocolError("incomplete chunked read")
+
+    bodies = served(
+        lambda _: httpx.Response(200, content=body(), headers={"content-type": "text/event-stream"})
+    )
+    assert ((await mw.Chat()("Q")).text, len(bodies)) == ("Whole", 1)
+
+
+async def test_a_stream_gives_its_first_choice_with_its_logprobs():
+    chunks = [
+        {
+            "id": "x",
+            "choices": [{"index": i, "delta": {"content": text}, "logprobs": {"content": [text]}}],
+        }
+        for i, text in ((0, "a"), (1, "X"), (0, "b"))
+    ]
+    served(streamed(*chunks))
+    pred = await mw.Chat()("Q")
+    response = mw.details(pred).calls[0].response
+    assert (pred.text, response["id"]) == ("ab", "x")
+    assert response["choices"][0]["logprobs"] == {"content": ["a", "b"]}

@@ -14,6 +14,8 @@ from openai.types.responses.response_create_params import (
 )
 from pydantic import TypeAdapter
 
+import manyways as mw
+
 ADAPTERS = {}
 # The oldest OpenAI SDK that we allow is older than this parameter. Newer ones check it.
 UNKNOWN_TO_SDK = {"prompt_cache_options"} - ResponseCreateParamsBase.__annotations__.keys()
@@ -155,3 +157,31 @@ def sample(api, text=None, call=None, cut_off=False):
 def response(api, stream, **reply):
     plain, events = sample(api, **reply)
     return event_stream(events) if stream else httpx.Response(200, json=plain)
+
+
+def served(*responses, model="m", **options):
+    """A model that gives these responses in turn, and then the last again."""
+    bodies = []
+
+    def answer(request):
+        bodies.append(json.loads(request.content))
+        response = responses[min(len(bodies), len(responses)) - 1]
+        return response(request) if callable(response) else response
+
+    client = httpx.AsyncClient(transport=httpx.MockTransport(answer))
+    options = {"base_url": "http://fake.invalid/v1", "api_key": "k", "price": (1, 1), **options}
+    mw.configure(lm=mw.LM(model, http_client=client, **options))
+    return bodies
+
+
+def streamed(*deltas, last=None):
+    events = [delta if "choices" in delta else {"choices": [{"delta": delta}]} for delta in deltas]
+    events.append(last or {"choices": [{"delta": {}, "finish_reason": "stop"}]})
+    text = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
+    return httpx.Response(200, text=text, headers={"content-type": "text/event-stream"})
+
+
+def claude(text, stop="end_turn", **more):
+    return httpx.Response(
+        200, json={"content": [{"type": "text", "text": text}], "stop_reason": stop, **more}
+    )
