@@ -11,6 +11,7 @@ from typing import Any
 from .._checks import one_of
 from .._details import Attempt, Produced, Span
 from .._errors import BudgetExceeded, ends_the_call
+from .._modules.comparer import defused
 from .._modules.description import ModuleDescription, walk
 from .._modules.module import Module
 from .._modules.predict import Predict
@@ -75,7 +76,7 @@ class Critic:
             attempt: A completed attempt whose reward was too low. Its run must still be open.
         """
         if attempt.feedback:
-            answer = trim(as_text(attempt.prediction), _ANSWER_CHARACTERS)
+            answer = defused(trim(as_text(attempt.prediction), _ANSWER_CHARACTERS))
             hint: Hint = f"{attempt.feedback}\n\nThat attempt's answer was:\n{answer}"
         else:
             hint = await self._write(inputs, attempt)
@@ -150,7 +151,8 @@ class Critic:
         goal = "higher is better" if threshold is None else f"needs {threshold:g}"
         report = {
             "program_inputs": show(inputs),
-            "steps": "\n".join(lines),
+            # The outputs are JSON, so this escape keeps them from closing the tag around them.
+            "steps": "\n".join(lines).replace("</", "<\\/"),
             "reward": f"{attempt.reward:g} ({goal})",
             **self._about_reward,
         }

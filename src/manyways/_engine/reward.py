@@ -13,7 +13,7 @@ from .._modules.module import Module
 from .._prediction import Out, Prediction
 from .._runtime.budget import cut_short, spent, within_deadline
 from .._runtime.invoke import invoke
-from .._runtime.row import WatchedRow, copied, find_column
+from .._runtime.row import WatchedRow, current_row, find_column, reward_args
 from .._runtime.scope import Steering, current
 from .._runtime.tracing import span
 from .._text import shorten
@@ -79,11 +79,11 @@ def judging(inputs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         inputs: The inputs of the call that is being judged.
     """
     scope = current()
-    args = copied({**scope.row, **inputs})
+    args = reward_args(inputs)
     try:
         with span("reward", "reward", steering=Steering()) as opened:
             with within_deadline(scope.accounts):
-                yield WatchedRow(args, scope.columns_read) if scope.row else args
+                yield args
             # A verdict that rests on a call which a budget cut short is not the true one.
             if cut_short(scope.accounts, opened):
                 raise spent(scope.accounts) or BudgetExceeded()
@@ -102,7 +102,7 @@ def declared_inputs(args: Mapping[str, Any], module: Module | None = None) -> di
         module: The module whose inputs to keep. The default is the one that is being judged.
     """
     module = module or current().judged
-    row = current().row
+    row = current_row()
     fields = describe(module).inputs if module else None
     if isinstance(args, WatchedRow):  # Leaving the other columns out is no use of them.
         args = args.unwatched()

@@ -1,6 +1,8 @@
 """Comparer: one request that reads several answers and writes the final one."""
 
-from collections.abc import Mapping, Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +10,7 @@ from .._details import with_details
 from .._errors import ConfigurationError
 from .._prediction import Prediction
 from .._prompting.conversation import with_turn
-from .._prompting.messages import as_text, is_chat, show
+from .._prompting.messages import as_text, is_chat, quoted, show
 from .._prompting.template import check_template, fill
 from .._signature.classes import SignatureLike
 from .._signature.inputs import Inputs, check_inputs
@@ -18,6 +20,10 @@ from .predict import ChainOfThought
 DEFAULT_TEMPLATE = (
     "Here are {M} attempts at the same task.\n\n{attempts_text}\n\n"
     "Compare their reasoning, correct any mistakes, and give the best final answer."
+)
+_HEADING = re.compile(r"==(?=\s*(?:attempt|answer)\s+\d)", re.I)
+_LIKE_A_PROMPT = re.compile(
+    r"^[^\w\n]*==|==\s*(?:attempt|answer)\s+\d|hint from an earlier attempt", re.I | re.M
 )
 
 
@@ -84,5 +90,18 @@ class Comparer(ChainOfThought):
         return "comparison"
 
 
+def defused(text: str, names: Iterable[str] = ()) -> str:
+    """An answer's text, fit to put under a heading in a prompt.
+
+    If it has what looks like a heading, a hint or a named field, it is quoted on one line.
+    """
+    seen = "\n".join(unicodedata.normalize("NFKC", text).splitlines())
+    if _LIKE_A_PROMPT.search(seen) or any(f"\n{name}:" in seen for name in names):
+        return _HEADING.sub(r"\\u003d\\u003d", quoted(text))
+    return text
+
+
 def _lines(answer: Prediction) -> list[str]:
-    return [as_text(answer)] if is_chat(answer) else [f"{k}: {show(v)}" for k, v in answer]
+    if is_chat(answer):
+        return [defused(as_text(answer))]
+    return [f"{name}: {defused(show(value), vars(answer))}" for name, value in answer]

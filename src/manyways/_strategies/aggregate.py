@@ -1,13 +1,15 @@
 """Aggregate: rounds of answers, each written after reading some of the round before."""
 
 import random
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from .._details import Attempt
+from .._engine import answers
+from .._engine.answers import Ballot
 from .._engine.strategy import Strategy
+from .._modules.comparer import defused
 from .._prediction import Prediction
 from ..lowlevel import (
     DEFAULT_TEMPERATURE,
@@ -18,7 +20,6 @@ from ..lowlevel import (
     Out,
     Run,
     StopReason,
-    answer_of,
     as_text,
     check_function,
     open_run,
@@ -75,34 +76,37 @@ class Aggregate(Strategy[Out]):
         self._reads = [[draw.sample(range(N), K) for _ in range(N)] for _ in range(rounds - 1)]
 
     async def forward(self, /, **inputs: Any) -> Prediction:
-        answers: dict[int, Hashable] = {}
+        # The vote of each attempt that has completed, by its index. It is None if it cast none.
+        votes: dict[int, Ballot | None] = {}
         async with open_run(self._concurrency) as run:
             rounds: list[dict[int, Attempt]] = [{} for _ in range(self.rounds)]
             rounds[0] = {place: self._add(run, inputs, place, []) for place in range(self.N)}
-            counted: set[int] = set()
             more = True
             while more:
                 async for attempt in run:
-                    for answer in await answer_of(attempt.prediction, self._key) or ():
-                        answers[attempt.index] = answer
-                    counted.add(attempt.index)
-                    self._extend(run, inputs, rounds, counted, answers)
-                more = self._extend(run, inputs, rounds, counted, answers)  # after failures
-            ballots = [[r[at] for at in sorted(r) if r[at].index in answers] for r in rounds]
+                    votes[attempt.index] = await answers.ballot_of(attempt.prediction, self._key)
+                    self._extend(run, inputs, rounds, votes)
+                more = self._extend(run, inputs, rounds, votes)  # Failures may have made room.
+            by_round = []
+            for attempts in rounds:
+                cast = [votes.get(attempts[place].index) for place in sorted(attempts)]
+                by_round.append(answers.counted([ballot for ballot in cast if ballot]))
             # The last round in which most attempts answered is the one that votes, so that a few
             # survivors of a later round do not overrule a whole earlier one.
-            voters = max(reversed(ballots), key=lambda each: min(len(each), self.N // 2 + 1))
-            if not voters:
-                return run.best()
-            tally = Counter(answers[attempt.index] for attempt in voters)
-            (winner, count), *_ = ranking = tally.most_common()
-            stop: StopReason = "agreement" if len(tally) == 1 and count > 1 else "exhausted"
-            return run.result(
-                next(attempt for attempt in voters if answers[attempt.index] == winner),
-                "budget" if run.out_of_budget else stop,
-                tally=dict(ranking),
-                confidence=count / self.N,
-            )
+            ballots = max(reversed(by_round), key=lambda each: min(len(each), self.N // 2 + 1))
+            return self._result(run, ballots) if ballots else run.best()
+
+    def _result(self, run: Run, ballots: list[Ballot]) -> Prediction:
+        winner = answers.winner(ballots)
+        tally = {label: len(side) for label, side in answers.tally(ballots, winner).items()}
+        stop: StopReason = "agreement" if len(tally) == 1 < len(ballots) else "exhausted"
+        return run.result(
+            next(attempt for attempt in run.attempts if attempt.prediction is winner.pred),
+            "budget" if run.out_of_budget else stop,
+            tally=tally,
+            confidence=next(iter(tally.values())) / self.N,
+            field_confidence=answers.field_confidence(winner.pred, ballots, self.N),
+        )
 
     def __describe__(self) -> ModuleDescription:
         about = super().__describe__()
@@ -115,17 +119,14 @@ class Aggregate(Strategy[Out]):
         run: Run,
         inputs: Mapping[str, Any],
         rounds: list[dict[int, Attempt]],
-        counted: set[int],
-        answers: Mapping[int, Hashable],
+        votes: Mapping[int, Ballot | None],
     ) -> bool:
         """Add the attempts whose sources are in, for each round that is known to disagree."""
         before = len(run.attempts)
         for last, new, reads in zip(rounds, rounds[1:], self._reads, strict=False):
-            done = {at: each for at, each in last.items() if each.index in counted}
+            done = {at: each for at, each in last.items() if each.index in votes}
             ended = done.keys() | {at for at, each in last.items() if each.status == "failed"}
-            # An attempt that gave no answer agrees with no other.
-            found = {answers.get(each.index, object()) for each in done.values()}
-            if len(found) < 2 or run.out_of_budget:
+            if not _disagree([votes[each.index] for each in done.values()]) or run.out_of_budget:
                 continue
             # A parent's children are added in order, or their rollout ids would vary with timing.
             held: set[int] = set()
@@ -140,7 +141,10 @@ class Aggregate(Strategy[Out]):
     def _add(
         self, run: Run, inputs: Mapping[str, Any], place: int, sources: list[Attempt]
     ) -> Attempt:
-        shown = [f"=== Answer {n} ===\n{as_text(a.prediction)}" for n, a in enumerate(sources, 1)]
+        shown = [
+            f"=== Answer {number} ===\n{defused(as_text(source.prediction))}"
+            for number, source in enumerate(sources, 1)
+        ]
         return run.add(
             self.module,
             inputs,
@@ -149,3 +153,9 @@ class Aggregate(Strategy[Out]):
             hint="\n\n".join([_MERGE, *shown]) if sources else None,
             parent=sources[0] if sources else None,
         )
+
+
+def _disagree(votes: list[Ballot | None]) -> bool:
+    """Whether there are two different answers. An attempt that gave none agrees with no other."""
+    given = [vote.answer for vote in votes if vote and vote.answer is not answers.NO_ANSWER]
+    return len(set(given)) + len(votes) - len(given) > 1

@@ -7,6 +7,7 @@ from typing import Any
 from .._details import Attempt
 from .._engine.strategy import Strategy
 from .._errors import ConfigurationError
+from .._modules.comparer import defused
 from .._prediction import Prediction
 from ..lowlevel import (
     DEFAULT_TEMPERATURE,
@@ -136,5 +137,5 @@ def _hint(attempt: Attempt | None) -> str | None:
     advice = attempt.feedback or "Find what is wrong or missing in it."
     return (
         f"Improve this answer, which scored {attempt.reward:g} out of 1. {advice}\n\n"
-        f"{as_text(attempt.prediction)}"
+        f"{defused(as_text(attempt.prediction))}"
     )
