@@ -11,11 +11,17 @@ from helpers import (
     command,
     qa,
     use,
-    virtual_clock,  # noqa: F401
+    virtual_options,
 )
 
 import manyways as mw
-from manyways.testing import FakeLM, Fault, Simulator
+from manyways.testing import Confident, FakeLM, Fault, Simulator
+
+
+@pytest.fixture(name="anyio_backend")
+def virtual_asyncio():
+    """The engine's own tests cover trio."""
+    return "asyncio", virtual_options("asyncio")
 
 
 def answers(*texts):
@@ -147,7 +153,35 @@ async def test_a_cascade_out_of_budget_returns_what_it_has():
     answers("cheap", "dear")
     with mw.context(budget=mw.Budget(requests=1)):
         pred = await mw.Cascade([qa(), qa()], lambda args, pred: False)("Q")
-    assert (pred.answer, mw.details(pred).stop_reason) == ("cheap", "budget")
+    found = mw.details(pred)
+    assert (pred.answer, found.stop_reason, found.stage) == ("cheap", "budget", 0)
+
+
+@pytest.mark.parametrize(("chances", "stage"), [((0.95, 0), 0), ((0.5, 0.95), 1), ((0.5, 0.5), 2)])
+async def test_a_cascade_takes_a_confidence_above_its_number(chances, stage):
+    lms = [
+        FakeLM(Confident({"answer": str(index)}, chance or 0.01), logprobs=True)
+        for index, chance in enumerate((*chances, 0.1))
+    ]
+    pred = await mw.Cascade([qa(lm=lm) for lm in lms], accept=0.9)("Q")
+    assert (pred.answer, mw.details(pred).stage) == (str(stage), stage)
+    assert [len(lm.requests) for lm in lms] == [index <= stage for index in range(3)]
+
+
+async def test_a_cascade_does_not_take_an_equal_or_unknown_confidence():
+    answers("a", "b", "dear", "a", "dear")
+    assert (await mw.Cascade([vote(2), qa()], accept=0.5)("Q")).answer == "dear"
+    with pytest.warns(UserWarning, match="logprobs"):
+        assert (await mw.Cascade([qa(), qa()], accept=0)("Q")).answer == "dear"
+    for accept in 90, -1, True, float("nan"):
+        with pytest.raises(mw.ConfigurationError, match="accept"):
+            mw.Cascade([qa(), qa()], accept)
+
+
+async def test_aggregate_returns_the_most_agreeing_of_the_winners():
+    use([{"a": "x", "b": b} for b in "122"])
+    pred = await mw.Aggregate(mw.Predict("q -> a, b"), 3, key=lambda p: p.a, concurrency=1)("Q")
+    assert (pred.b, mw.details(pred).field_confidence) == ("2", {"a": 1, "b": 2 / 3})
 
 
 def test_a_stage_that_could_never_be_taken():

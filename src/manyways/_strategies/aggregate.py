@@ -1,7 +1,7 @@
 """Aggregate: rounds of answers, each written after reading some of the round before."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
