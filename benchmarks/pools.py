@@ -1,8 +1,13 @@
-"""Replay pools of recorded samples through the real strategies, on a virtual clock."""
+"""Replay pools of recorded samples through the real strategies, on a virtual clock.
+
+Each pool is replayed twice: a question at a time, and as an extraction task in which four questions
+are the four fields of one record.
+"""
 
 import argparse
 import json
 import random
+import warnings
 from pathlib import Path
 from statistics import fmean
 
@@ -73,12 +78,68 @@ REASONING = {
 }
 
 
+FIELDS = ("first", "second", "third", "fourth")
+RECORD = "document -> " + ", ".join(f"{name}: str | None" for name in FIELDS)
+
+
+class Extracting:
+    """Gives a record with one sample of each of four questions. A missing answer is a null."""
+
+    description = lowlevel.ModelDescription(name="recorded")
+
+    def __init__(self, questions: list[Recorded]) -> None:
+        self.questions = questions
+
+    async def complete(self, request: lowlevel.Request) -> lowlevel.Reply:
+        attempt = request.rollout[-1] if request.rollout else 0
+        answers = [each.pool["answers"][each.order[attempt]] for each in self.questions]
+        return lowlevel.Reply(text=json.dumps(dict(zip(FIELDS, answers, strict=True))))
+
+
+async def as_one_record(questions: list[Recorded], build) -> tuple[list[str], int]:
+    pred = await build(mw.Predict(RECORD, lm=Extracting(questions)))("?")
+    return [pred[name] for name in FIELDS], mw.details(pred).usage.requests
+
+
+async def separately(questions: list[Recorded], build) -> tuple[list[str], int]:
+    preds = [await build(mw.Chat(lm=question))("?") for question in questions]
+    return [pred.answer for pred in preds], sum(mw.details(pred).usage.requests for pred in preds)
+
+
+EXTRACTIONS = {
+    "One sample": (as_one_record, lambda module: module),
+    "Vote(16) on the whole answer": (as_one_record, lambda module: mw.Vote(module, 16)),
+    'Vote(16, by="field")': (as_one_record, lambda module: mw.Vote(module, 16, by="field")),
+    "A separate Vote(16) on each question": (separately, lambda module: mw.Vote(module, 16)),
+}
+
+
+async def extract(rows: list[dict], shuffles: int, how, build) -> list[str]:
+    """It uses a pool's first model. Every strategy gets the same records and the same shuffles."""
+    figures = []
+    draw = random.Random(0)
+    for _ in range(shuffles):
+        shuffled = draw.sample(rows, len(rows))
+        for start in range(0, len(rows) - len(FIELDS) + 1, len(FIELDS)):
+            record = shuffled[start : start + len(FIELDS)]
+            pools = [next(iter(row.get("models", {"": row}).values())) for row in record]
+            answers, requests = await how([Recorded(pool, draw) for pool in pools], build)
+            right = [answer == row["truth"] for answer, row in zip(answers, record, strict=True)]
+            figures.append([fmean(right), all(right), requests])
+    fields, records, requests = map(fmean, zip(*figures, strict=True))
+    return [f"{fields:.1%}", f"{records:.1%}", f"{requests:.1f}"]
+
+
 async def main(pools: dict[str, list[dict]], shuffles: int) -> None:
     for name, rows in pools.items():
         builds = REASONING if "models" in rows[0] else JUDGED
         print(name, *rows[0].get("models", ()))
         report = [[label, *await measure(rows, shuffles, build)] for label, build in builds.items()]
         table(["Strategy", "Accuracy", "Samples", "Judged", "Seconds", "Tokens"], report)
+        report = [
+            [label, *await extract(rows, shuffles, *way)] for label, way in EXTRACTIONS.items()
+        ]
+        table(["Extraction", "Fields right", "Records right", "Requests"], report)
 
 
 if __name__ == "__main__":
@@ -91,5 +152,6 @@ if __name__ == "__main__":
         path.stem: [json.loads(line) for line in path.read_text("utf-8").splitlines()]
         for path in sorted(options.folder.glob(f"{options.only}.jsonl"))
     }
+    warnings.filterwarnings("ignore", "No two attempts agreed")
     clock = trio.testing.MockClock(autojump_threshold=0)
     trio.run(main, found, options.shuffles, clock=clock)

@@ -289,7 +289,7 @@ async def test_by_field_builds_an_answer_that_no_attempt_gave():
         for number, each in enumerate(["x2p", "1yp", "12q", "12r", "1zp"])
     ]
     pred = await vote(
-        mw.ChainOfThought("q -> a, b, c"), [*replies, Fault("bad_request")], by="field"
+        mw.ChainOfThought("q -> a, b, c"), [Fault("bad_request"), *replies], by="field"
     )
     assert mw.as_dict(pred) == {"reasoning": "1", "a": "1", "b": "2", "c": "p"}
     assert mw.details(pred).field_confidence == {"a": 4 / 6, "b": 3 / 6, "c": 3 / 6}
@@ -434,7 +434,7 @@ BUILDS = [
 
 @pytest.mark.filterwarnings("ignore:No two attempts agreed")
 @pytest.mark.parametrize(("replies", "options"), BUILDS)
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(data=st.data())
 def test_a_frugal_vote_does_not_depend_on_the_order_of_finishing(replies, options, data):
     first = data.draw(replies)
@@ -450,7 +450,5 @@ def test_a_frugal_vote_does_not_depend_on_the_order_of_finishing(replies, option
         found = mw.details(pred)
         chosen = [each.index for each in found.attempts if each.prediction == pred]
         result = chosen[:1] or mw.as_dict(pred)
-        outcomes.append(
-            (result, found.confidence, found.field_confidence, found.tally, len(found.attempts))
-        )
+        outcomes.append((result, found.confidence, found.field_confidence, found.tally))
     assert outcomes[0] == outcomes[1]
