@@ -33,6 +33,8 @@ DEFAULT_TEMPERATURE = Default(0.7)
 class MultiChainComparison(Module[Out]):
     """Make M attempts, then one call that reads them and writes the final answer.
 
+    The result has `reasoning` and the signature's outputs. The comparison's answer is not scored.
+
     Args:
         signature: The task, such as `"question -> answer"`.
         inner_module: What each attempt runs. The default is `ChainOfThought(signature)`.
@@ -40,7 +42,8 @@ class MultiChainComparison(Module[Out]):
         temperature: The attempts' temperature, or a list as for `BestOfN`. The comparison does not
             use it.
         comparison_template: The comparison's prompt. It may use `{M}`, `{attempts_text}` and the
-            names of the inputs.
+            names of the inputs. `{M}` counts only the attempts that completed. Write `{{` and `}}`
+            for literal braces.
         config: Model parameters for the attempts and the comparison.
         lm: The model, or a list as for `BestOfN`. The model of the last attempt that completed
             makes the comparison.

@@ -25,6 +25,7 @@ class Refine(Repeating[Out]):
     """Return the first of N attempts whose reward reaches the threshold, or else the best.
 
     The attempts run one after another. Between them, a model writes a hint for each predictor.
+    If that request fails, the error is logged and the next attempt keeps the previous hint.
 
     Args:
         module: What each attempt runs.

@@ -47,7 +47,8 @@ class Vote(Repeating[Out]):
         confidence: It stops once the leader is the true mode with this probability, or cannot be
             caught. With None and a reward, it makes all N.
         reward_fn: Weighs each vote by its score, which must not be negative. It is called only
-            if the answers differ. The counts, not the weights, decide when to stop.
+            if the answers differ. The counts, not the weights, decide when to stop. The totals are
+            in `details.weights`. Votes that a budget left unscored weigh the mean of the others.
         schedule: "frugal" starts only the attempts that could settle the vote, and counts them in
             the order in which they started. "fast" starts all that it may, and counts them as they
             finish, which favours short answers.
