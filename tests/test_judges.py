@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
-from helpers import qa, run_virtual, timed, use
+from helpers import as_number, qa, run_virtual, timed, use
 
 import manyways as mw
 from manyways import lowlevel
@@ -234,3 +234,21 @@ def test_drawn_matches_go_to_the_first_answer_whatever_the_timing(answers, step)
     timed(*[(9 + step * place, answer) for place, answer in enumerate(answers)])
     pred = run_virtual("asyncio", mw.Tournament(qa(), len(answers), draw), "Q")
     assert (pred.answer, played) == (answers[0], set(answers) - {"0.5"})
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda **options: mw.BestOfN(qa(), 4, as_number, **options),
+        lambda **options: mw.Vote(qa(), 4, confidence=None, reward_fn=as_number, **options),
+        lambda **options: mw.Aggregate(qa(), 4, rounds=1, **options),
+        lambda **options: mw.TreeSearch(qa(), 4, as_number, **options),
+    ],
+)
+async def test_a_list_of_models_or_temperatures_means_the_same_everywhere(build):
+    lms = [FakeLM({"answer": "0"}), FakeLM({"answer": "1"})]
+    await build(lm=lms, temperature=[0.1, 0.2])("Q")
+    sent = [[request.body["temperature"] for request in lm.requests] for lm in lms]
+    assert sent == [[0.1], [0.2] * 3]
+    with pytest.raises(mw.ConfigurationError, match="empty"):
+        build(lm=[])

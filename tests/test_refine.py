@@ -5,6 +5,7 @@ import pytest
 from helpers import as_number, qa, statuses, use
 
 import manyways as mw
+from manyways import lowlevel
 from manyways.testing import FakeLM, Fault
 
 
@@ -53,6 +54,19 @@ async def test_a_predictor_built_inside_a_function_gets_hints_and_lends_its_mode
     lm = FakeLM([{"answer": "0"}, {"predict": "HINT"}, {"answer": "1"}])
     await mw.Refine(lambda question: qa(lm=lm).sync(question), 2, as_number, 1)("q")
     assert "HINT" in lm.requests[2].prompt
+
+
+async def test_a_program_with_no_predictor_is_advised_as_one_step():
+    def answer(question):
+        return mw.Prediction(answer="0")
+
+    lm = use({"program": "HINT"})
+    critic = lowlevel.Critic(lowlevel.as_module(answer))
+    async with lowlevel.open_run() as run:
+        run.add(answer, {"question": "q"}, reward_fn=as_number)
+        hint = await critic.advise({"question": "q"}, await anext(run))
+    assert hint(None) == "HINT"
+    assert 'The program returned: {"answer": "0"}' in lm.requests[0].prompt
 
 
 async def test_a_score_with_feedback_needs_no_extra_call():

@@ -219,12 +219,11 @@ def _outputs_ballot(pred: Prediction) -> Ballot | None:
 
 
 def _chat_ballot(pred: Prediction) -> Ballot | None:
-    if pred.finish_reason == "length":
-        return None
+    is_whole = pred.finish_reason in ("stop", "tool_calls")
     if pred.tool_calls:
-        return _calls_ballot(pred)
+        return _calls_ballot(pred) if is_whole else None
     if is_missing(pred.answer):
-        return None if is_missing(pred.text) else Ballot(pred, NO_ANSWER, {})
+        return Ballot(pred, NO_ANSWER, {}) if is_whole and not is_missing(pred.text) else None
     value = read_json(pred.answer) if isinstance(pred.answer, str) else None
     if value is None:
         value = pred.answer
@@ -285,7 +284,9 @@ class _Watched(Prediction):
         return super().__getitem__(name)
 
 
-def _as_outputs(base: Prediction, fields: dict[str, Any], outputs: Mapping[str, Field]) -> Any:
+def _as_outputs(
+    base: Prediction, fields: dict[str, Any], outputs: Mapping[str, Field]
+) -> Prediction:
     for name, declared in outputs.items():
         # A single value came whole from some attempt, but a merged list may be too short.
         if declared.annotation is not ... and isinstance(fields.get(name), list | set | dict):

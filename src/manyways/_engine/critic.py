@@ -91,11 +91,12 @@ class Critic:
 
     async def _write(self, inputs: Mapping[str, Any], attempt: Attempt) -> Hint:
         trace = attempt.trace
-        if not trace or requests_left(current().accounts) < 2:  # keep the last one for an attempt
+        lm = self._lm or attempt.lm or (trace[-1].lm if trace else None)
+        if lm is None or requests_left(current().accounts) < 2:  # Keep the last for an attempt.
             return None
-        steps = self._name_steps(_in_call_order(trace))
+        # A command or another framework's agent has no predictors, so it is advised as one step.
+        steps = self._name_steps(_in_call_order(trace)) or {None: ("program", [])}
         report = self._report(inputs, attempt, steps)
-        lm = self._lm or attempt.lm or trace[-1].lm
         # Its own rollout id, or a cache would repeat the advice that has just failed to help.
         rollout = (*current().steering.rollout, *attempt.rollout)
         try:
@@ -112,7 +113,13 @@ class Critic:
         by_predictor = {key: written[name].strip() for key, (name, _) in steps.items()}
         hints = (f"{name}: {hint}" for name, hint in written if hint.strip())
         attempt.feedback = "\n".join(hints) or None
-        return lambda predictor: by_predictor.get(id(predictor), by_predictor.get(_task(predictor)))
+
+        def hint_for(predictor: Module | None) -> str | None:
+            if predictor is None:
+                return by_predictor.get(None, attempt.feedback)
+            return by_predictor.get(id(predictor), by_predictor.get(_task(predictor)))
+
+        return hint_for
 
     def _name_steps(self, trace: Sequence[Produced]) -> dict[Hashable, tuple[str, list[Produced]]]:
         held = walk(self._module, lambda parent, name, child: isinstance(child, Module))
@@ -137,14 +144,16 @@ class Critic:
         steps: Mapping[Hashable, tuple[str, list[Produced]]],
     ) -> dict[str, str]:
         lines = []
+        last: Mapping[str, Any] = {}
         for name, runs in steps.values():
-            spec = runs[0].predictor.signature
-            lines.append(f"{name} ({spec}) {spec.instructions}".strip())
+            if runs:
+                spec = runs[0].predictor.signature
+                lines.append(f"{name} ({spec}) {spec.instructions}".strip())
             for run in runs:
                 if run.inputs != inputs:
                     lines.append(f"  was given: {show(run.inputs)}")
                 lines.append(f"  produced: {show(run.outputs)}")
-        last = runs[-1].outputs
+                last = run.outputs
         if attempt.prediction is not None and vars(attempt.prediction) != last:
             lines.append(f"The program returned: {show(attempt.prediction)}")
         threshold = attempt.threshold

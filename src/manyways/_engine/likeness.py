@@ -219,7 +219,7 @@ def _overlap(one: _Parts, other: _Parts) -> float:
 def _kind(value: Any) -> Hashable:
     """Records or lists of one type can be merged. Any other value goes only with its equals."""
     if fields_of(value) is not None or isinstance(value, list | Set):
-        return type(value)
+        return id(type(value))
     return (canonical(value),)
 
 

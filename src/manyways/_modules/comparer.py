@@ -2,16 +2,16 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from .._checks import suggestion
 from .._details import with_details
 from .._errors import ConfigurationError
 from .._prediction import Prediction
 from .._prompting.conversation import with_turn
 from .._prompting.messages import as_text, is_chat, quoted, show
-from .._prompting.template import check_template, fill
 from .._signature.classes import SignatureLike
 from .._signature.inputs import Inputs, check_inputs
 from .description import ModuleDescription
@@ -21,6 +21,8 @@ DEFAULT_TEMPLATE = (
     "Here are {M} attempts at the same task.\n\n{attempts_text}\n\n"
     "Compare their reasoning, correct any mistakes, and give the best final answer."
 )
+# Braces around quotes or commas, as in JSON, are text and need no escaping.
+_PLACEHOLDER = re.compile(r"\{\{|\{\s*+([^{}\"',]*+)\}|\}\}?")
 _HEADING = re.compile(r"==(?=\s*(?:attempt|answer)\s+\d)", re.I)
 _LIKE_A_PROMPT = re.compile(
     r"^[^\w\n]*==|==\s*(?:attempt|answer)\s+\d|hint from an earlier attempt", re.I | re.M
@@ -43,7 +45,7 @@ class Comparer(ChainOfThought):
             raise ConfigurationError(
                 "The template has its own M and attempts_text; rename the input."
             )
-        self._template = check_template(
+        self._template = _check_template(
             DEFAULT_TEMPLATE if template is None else template, ("M", "attempts_text", *names)
         )
 
@@ -74,7 +76,7 @@ class Comparer(ChainOfThought):
             for name in self.signature.input_fields
         }
         values.update(M=str(len(answers)), attempts_text="\n\n".join(blocks))
-        prompt = fill(self._template, values)
+        prompt = _fill(self._template, values)
         images = checked.images if "[image 1]" in prompt or "[file 1]" in prompt else []
         pred = await self._answer(Inputs({"prompt": prompt}, images, checked.history))
         return with_details(pred, history=with_turn(checked, vars(pred)))
@@ -105,3 +107,33 @@ def _lines(answer: Prediction) -> list[str]:
     if is_chat(answer):
         return [defused(as_text(answer))]
     return [f"{name}: {defused(show(value), vars(answer))}" for name, value in answer]
+
+
+def _check_template(template: object, names: Collection[str]) -> str:
+    if not isinstance(template, str) or not template.strip():
+        raise ConfigurationError("comparison_template must be a string with some text.")
+    _fill(template, dict.fromkeys(names, ""))
+    return template
+
+
+def _fill(template: str, values: Mapping[str, str]) -> str:
+    """In one pass, so that braces in the values stay text."""
+    doubled = 0  # "}}" is an escape only where it closes a "{{"
+
+    def substitute(part: re.Match[str]) -> str:
+        nonlocal doubled
+        if part[0] == "{{" or (part[0] == "}}" and doubled):
+            doubled += 1 if part[0] == "{{" else -1
+            return part[0][0]
+        if part[1] is None:
+            return part[0]
+        name = part[1].strip()
+        if name not in values:
+            raise ConfigurationError(
+                f"comparison_template has an unknown placeholder {part[0]}."
+                f"{suggestion(name, values)} It may use {', '.join(f'{{{n}}}' for n in values)}; "
+                "double the braces to keep them as text."
+            )
+        return values[name]
+
+    return _PLACEHOLDER.sub(substitute, template)

@@ -1,25 +1,26 @@
 """Aggregate: rounds of answers, each written after reading some of the round before."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from .._details import Attempt
 from .._engine import answers
 from .._engine.answers import Ballot
+from .._engine.attempts import item_for, listed
 from .._engine.strategy import Strategy
 from .._modules.comparer import defused
 from .._prediction import Prediction
 from ..lowlevel import (
     DEFAULT_TEMPERATURE,
-    Model,
     Models,
     ModuleDescription,
     ModuleLike,
     Out,
     Run,
     StopReason,
+    Temperatures,
     as_text,
     check_function,
     open_run,
@@ -44,8 +45,8 @@ class Aggregate(Strategy[Out]):
         rounds: The most rounds, the first included.
         key: What counts as the same answer, as for `Vote`.
         concurrency: The most attempts at the same time.
-        temperature: The attempts' temperature.
-        lm: A model, or a list of models that take turns within each round.
+        temperature: As for `BestOfN`. A list applies within each round.
+        lm: As for `BestOfN`. A list applies within each round.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class Aggregate(Strategy[Out]):
         *,
         key: Callable[[Out], Any] | None = None,
         concurrency: int = 8,
-        temperature: float | None = DEFAULT_TEMPERATURE,
+        temperature: Temperatures = DEFAULT_TEMPERATURE,
         lm: Models = None,
     ) -> None:
         super().__init__(module, attempts=whole_number("N", N) * whole_number("rounds", rounds))
@@ -70,7 +71,8 @@ class Aggregate(Strategy[Out]):
         self._key = key
         self._concurrency = whole_number("concurrency", concurrency)
         self._temperature = temperature
-        self._lms: Sequence[Model | None] = (lm or [None]) if isinstance(lm, Sequence) else [lm]
+        self._temperatures = listed("temperature", temperature)
+        self._lms = listed("lm", lm)
         # Drawn in advance, so that an attempt waits only for the K that it reads.
         draw = random.Random(0)
         self._reads = [[draw.sample(range(N), K) for _ in range(N)] for _ in range(rounds - 1)]
@@ -148,8 +150,8 @@ class Aggregate(Strategy[Out]):
         return run.add(
             self.module,
             inputs,
-            lm=self._lms[place % len(self._lms)],
-            params={"temperature": self._temperature},
+            lm=item_for(self._lms, place),
+            params={"temperature": item_for(self._temperatures, place)},
             hint="\n\n".join([_MERGE, *shown]) if sources else None,
             parent=sources[0] if sources else None,
         )

@@ -11,6 +11,7 @@ from .._details import details, with_details
 from .._engine.reward import Score, own_score
 from .._engine.strategy import Strategy
 from .._errors import BudgetExceeded, ConfigurationError
+from .._modules.description import side_effects_in
 from .._prediction import Prediction
 from ..lowlevel import (
     ModuleDescription,
@@ -58,7 +59,7 @@ class Cascade(Strategy[Out]):
             self._accept = float(accept)
         elif accept is not None:
             check_function("accept", accept)
-        if sum(_has_side_effects(describe(stage)) for stage in self._stages) > 1:
+        if sum(bool(side_effects_in(stage)) for stage in self._stages) > 1:
             raise ConfigurationError(
                 "More than one stage has side effects, which a cascade could repeat. Let one stage "
                 "have them, or act on the result."
@@ -121,11 +122,6 @@ class Cascade(Strategy[Out]):
         if isinstance(verdict, Prediction):
             raise ConfigurationError("accept returned a whole prediction. Return True or False.")
         return verdict.value >= 1 if isinstance(verdict, Score) else bool(verdict)
-
-
-def _has_side_effects(about: ModuleDescription) -> bool:
-    children = map(describe, about.children.values())
-    return bool(about.side_effects) or any(map(_has_side_effects, children))
 
 
 def _may_be_sure(about: ModuleDescription) -> bool:

@@ -5,17 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 from .._details import Attempt
+from .._engine.attempts import item_for, listed
 from .._engine.strategy import Strategy
 from .._errors import ConfigurationError
 from .._modules.comparer import defused
 from .._prediction import Prediction
 from ..lowlevel import (
     DEFAULT_TEMPERATURE,
-    Model,
+    Models,
     ModuleDescription,
     ModuleLike,
     Out,
     RewardFn,
+    Temperatures,
     as_text,
     check_function,
     open_run,
@@ -75,8 +77,8 @@ class TreeSearch(Strategy[Out]):
         reward_fn: Scores an answer from 0 to 1. A `Score`'s feedback goes into the hint.
         threshold: The reward at which to stop.
         concurrency: The most attempts at the same time. With more, each is chosen knowing less.
-        temperature: The attempts' temperature.
-        lm: The attempts' model.
+        temperature: As for `BestOfN`.
+        lm: As for `BestOfN`.
     """
 
     def __init__(
@@ -87,8 +89,8 @@ class TreeSearch(Strategy[Out]):
         threshold: float | None = None,
         *,
         concurrency: int = 4,
-        temperature: float | None = DEFAULT_TEMPERATURE,
-        lm: Model | None = None,
+        temperature: Temperatures = DEFAULT_TEMPERATURE,
+        lm: Models = None,
     ) -> None:
         super().__init__(module, attempts=whole_number("N", N))
         check_function("reward_fn", reward_fn)
@@ -97,7 +99,8 @@ class TreeSearch(Strategy[Out]):
         self._reward_fn = reward_fn
         self._concurrency = whole_number("concurrency", concurrency)
         self._temperature = temperature
-        self._lm = lm
+        self._temperatures = listed("temperature", temperature)
+        self._lms = listed("lm", lm)
 
     async def forward(self, /, **inputs: Any) -> Prediction:
         tree = _Tree()
@@ -106,13 +109,14 @@ class TreeSearch(Strategy[Out]):
             while not run.out_of_budget and ended < self.N:
                 while len(run.attempts) < min(self.N, ended + self._concurrency):
                     parent = tree.choose()
+                    index = len(run.attempts)
                     run.add(
                         self.module,
                         inputs,
                         reward_fn=self._reward_fn,
                         threshold=self.threshold,
-                        lm=self._lm,
-                        params={"temperature": self._temperature},
+                        lm=item_for(self._lms, index),
+                        params={"temperature": item_for(self._temperatures, index)},
                         hint=_hint(parent),
                         parent=parent,
                         speculative=self.threshold is not None,
