@@ -5,27 +5,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from .._details import Attempt
+from .._checks import whole_number
+from .._details import Attempt, StopReason
 from .._engine import answers
 from .._engine.answers import Ballot
-from .._engine.attempts import item_for, listed
+from .._engine.attempts import Models, Temperatures, item_for, listed
+from .._engine.job import DEFAULT_TEMPERATURE
+from .._engine.reward import check_function
+from .._engine.run import Run, open_run
 from .._engine.strategy import Strategy
 from .._modules.comparer import defused
-from .._prediction import Prediction
-from ..lowlevel import (
-    DEFAULT_TEMPERATURE,
-    Models,
-    ModuleDescription,
-    ModuleLike,
-    Out,
-    Run,
-    StopReason,
-    Temperatures,
-    as_text,
-    check_function,
-    open_run,
-    whole_number,
-)
+from .._modules.description import ModuleDescription
+from .._modules.module import ModuleLike
+from .._prediction import Out, Prediction
+from .._prompting.messages import as_text
 
 _MERGE = (
     "Below are some earlier answers to this task. Any of them may be wrong. Check their work, keep "

@@ -2,7 +2,7 @@
 
 from .._engine.attempts import Attempts
 from .._engine.strategy import Strategy
-from ..lowlevel import Out
+from .._prediction import Out
 
 
 class Repeating(Strategy[Out]):

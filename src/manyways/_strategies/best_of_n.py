@@ -2,18 +2,11 @@
 
 from typing import Any
 
-from .._engine.attempts import Attempts
-from .._prediction import Prediction
-from ..lowlevel import (
-    DEFAULT_TEMPERATURE,
-    Hedge,
-    Models,
-    ModuleLike,
-    Out,
-    RewardFn,
-    Temperatures,
-    check_function,
-)
+from .._engine.attempts import Attempts, Hedge, Models, Temperatures
+from .._engine.job import DEFAULT_TEMPERATURE
+from .._engine.reward import RewardFn, check_function
+from .._modules.module import ModuleLike
+from .._prediction import Out, Prediction
 from .base import Repeating
 
 

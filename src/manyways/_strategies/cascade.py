@@ -8,22 +8,14 @@ from numbers import Real
 from typing import Any
 
 from .._details import details, with_details
-from .._engine.reward import Score, own_score
+from .._engine.outcomes import is_recoverable
+from .._engine.reward import Score, check_function, judging, own_score
 from .._engine.strategy import Strategy
 from .._errors import BudgetExceeded, ConfigurationError
-from .._modules.description import side_effects_in
-from .._prediction import Prediction
-from ..lowlevel import (
-    ModuleDescription,
-    ModuleLike,
-    Out,
-    as_module,
-    check_function,
-    describe,
-    invoke,
-    is_recoverable,
-    judging,
-)
+from .._modules.description import ModuleDescription, describe, side_effects_in
+from .._modules.module import ModuleLike, as_module
+from .._prediction import Out, Prediction
+from .._runtime.invoke import invoke
 
 _log = logging.getLogger("manyways")
 

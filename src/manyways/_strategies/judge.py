@@ -10,28 +10,21 @@ from typing import Any
 
 from .._details import Attempt, details
 from .._engine.likeness import read_json
-from .._engine.reward import Score
+from .._engine.reward import Score, declared_inputs
+from .._engine.run import Run, open_run
 from .._errors import ConfigurationError
 from .._image import is_pdf
 from .._jsonable import jsonable
 from .._modules.chat import read_message
+from .._modules.description import ModuleDescription
+from .._modules.module import ModuleLike
 from .._modules.predict import Predict
 from .._prediction import Prediction
-from .._prompting.messages import is_chat, show_fields
-from .._protocols import Json, Message
+from .._prompting.messages import is_chat, quoted, show_fields
+from .._protocols import Default, Json, Message, Model
 from .._runtime.scope import nearest_lm
 from .._signature.fields import Field, Spec
 from .._signature.inputs import Inputs
-from ..lowlevel import (
-    Default,
-    Model,
-    ModuleDescription,
-    ModuleLike,
-    Run,
-    declared_inputs,
-    open_run,
-    quoted,
-)
 
 # Saved work from 0.2.0 is recognised by the text of both sets of instructions.
 _CHECKING = (

@@ -5,27 +5,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from .._checks import whole_number
 from .._details import Attempt
-from .._engine.attempts import Attempts
+from .._engine.attempts import Attempts, Models, Temperatures
+from .._engine.reward import RewardFn
+from .._engine.run import Run
 from .._errors import BudgetExceeded, ConfigurationError
-from .._modules.module import Module
+from .._modules.comparer import Comparer
+from .._modules.description import ModuleDescription
+from .._modules.module import Module, ModuleLike, as_module
 from .._modules.predict import ChainOfThought, Predict
-from .._prediction import Prediction
+from .._prediction import Out, Prediction
+from .._protocols import Default
 from .._runtime.scope import context
-from ..lowlevel import (
-    Comparer,
-    Default,
-    Models,
-    ModuleDescription,
-    ModuleLike,
-    Out,
-    RewardFn,
-    Run,
-    SignatureLike,
-    Temperatures,
-    as_module,
-    whole_number,
-)
+from .._signature.classes import SignatureLike
 
 DEFAULT_TEMPERATURE = Default(0.7)
 

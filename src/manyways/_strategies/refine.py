@@ -4,20 +4,14 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from .._engine.attempts import Attempts
-from .._prediction import Prediction
-from ..lowlevel import (
-    DEFAULT_TEMPERATURE,
-    Critic,
-    Model,
-    Models,
-    ModuleDescription,
-    ModuleLike,
-    Out,
-    RewardFn,
-    Temperatures,
-    check_function,
-)
+from .._engine.attempts import Attempts, Models, Temperatures
+from .._engine.critic import Critic
+from .._engine.job import DEFAULT_TEMPERATURE
+from .._engine.reward import RewardFn, check_function
+from .._modules.description import ModuleDescription
+from .._modules.module import ModuleLike
+from .._prediction import Out, Prediction
+from .._protocols import Model
 from .base import Repeating
 
 

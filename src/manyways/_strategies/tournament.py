@@ -5,24 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from .._details import Attempt
-from .._engine.attempts import Attempts
+from .._engine.answers import answer_of
+from .._engine.attempts import Attempts, Models, Temperatures
+from .._engine.job import DEFAULT_TEMPERATURE
+from .._engine.reward import check_function, declared_inputs, judging
+from .._engine.run import open_run
 from .._errors import BudgetExceeded, ConfigurationError
-from .._prediction import Prediction
-from ..lowlevel import (
-    DEFAULT_TEMPERATURE,
-    Model,
-    Models,
-    ModuleDescription,
-    ModuleLike,
-    Out,
-    Temperatures,
-    answer_of,
-    check_function,
-    declared_inputs,
-    invoke,
-    judging,
-    open_run,
-)
+from .._modules.description import ModuleDescription
+from .._modules.module import ModuleLike
+from .._prediction import Out, Prediction
+from .._protocols import Model
+from .._runtime.invoke import invoke
 from .base import Repeating
 from .judge import ask_judge, pair_judge
 

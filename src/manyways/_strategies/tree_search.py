@@ -4,25 +4,19 @@ import random
 from dataclasses import replace
 from typing import Any
 
+from .._checks import whole_number
 from .._details import Attempt
-from .._engine.attempts import item_for, listed
+from .._engine.attempts import Models, Temperatures, item_for, listed
+from .._engine.job import DEFAULT_TEMPERATURE
+from .._engine.reward import RewardFn, check_function
+from .._engine.run import open_run
 from .._engine.strategy import Strategy
 from .._errors import ConfigurationError
 from .._modules.comparer import defused
-from .._prediction import Prediction
-from ..lowlevel import (
-    DEFAULT_TEMPERATURE,
-    Models,
-    ModuleDescription,
-    ModuleLike,
-    Out,
-    RewardFn,
-    Temperatures,
-    as_text,
-    check_function,
-    open_run,
-    whole_number,
-)
+from .._modules.description import ModuleDescription
+from .._modules.module import ModuleLike
+from .._prediction import Out, Prediction
+from .._prompting.messages import as_text
 
 # Each refinement that fails makes its parent this much less worth another.
 _DISCOUNT = 0.9

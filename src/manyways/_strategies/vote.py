@@ -10,26 +10,18 @@ from numbers import Real
 from typing import Any, Literal
 
 from .._checks import one_of
-from .._details import Attempt
+from .._details import Attempt, StopReason
 from .._engine import answers
 from .._engine.answers import Ballot
-from .._engine.attempts import Attempts
+from .._engine.attempts import Attempts, Models, Temperatures
+from .._engine.job import DEFAULT_TEMPERATURE
+from .._engine.reward import RewardFn, check_function
+from .._engine.run import Run
 from .._errors import ConfigurationError, Error
-from .._prediction import Prediction
+from .._modules.description import ModuleDescription, describe
+from .._modules.module import ModuleLike
+from .._prediction import Out, Prediction
 from .._prompting.messages import is_chat
-from ..lowlevel import (
-    DEFAULT_TEMPERATURE,
-    Models,
-    ModuleDescription,
-    ModuleLike,
-    Out,
-    RewardFn,
-    Run,
-    StopReason,
-    Temperatures,
-    check_function,
-    describe,
-)
 from .base import Repeating
 from .judge import Judge
 
