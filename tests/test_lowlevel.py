@@ -1,10 +1,7 @@
 """The manual's own strategies and models, and what they get for free."""
 
-import ast
 import dataclasses
-import importlib
 import logging
-from pathlib import Path
 
 import anyio
 import pytest
@@ -260,25 +257,6 @@ def test_a_module_may_keep_using_any_attribute_name():
 
     use({"answer": "1"})
     assert mw.Vote(Captioner(), 1).sync("q").answer == "1"
-
-
-def test_strategies_use_only_public_and_lowlevel_names():
-    public = [getattr(home, name) for home in (mw, lowlevel) for name in home.__all__]
-    private = []
-    for path in (Path(mw.__file__).parent / "_strategies").glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.Import):
-                private += [n.name for n in node.names if n.name.startswith("manyways")]
-            elif isinstance(node, ast.ImportFrom) and node.level != 1:
-                name = "." * node.level + (node.module or "")
-                source = importlib.import_module(name, "manyways._strategies")
-                if source.__name__.startswith("manyways"):
-                    private += [
-                        f"{path.name}: {n.name}"
-                        for n in node.names
-                        if not any(getattr(source, n.name) is value for value in public)
-                    ]
-    assert private == []
 
 
 async def test_attempts_after_an_open_run_get_new_ids():

@@ -123,9 +123,14 @@ async def test_each_call_gets_a_fresh_prediction():
     assert (pred == shared, pred is shared, mw.details(shared).reward) == (True, False, None)
 
 
-async def test_a_module_must_return_a_prediction():
-    with pytest.raises(mw.ConfigurationError, match="returned a str"):
-        await mw.BestOfN(lambda: "text", 3, as_number)()
+async def test_a_module_must_return_a_prediction_but_a_function_may_return_anything():
+    class Forgetful(mw.Module):
+        def forward(self):
+            return "3"
+
+    with pytest.raises(mw.ConfigurationError, match=r"Forgetful\.forward returned a str"):
+        await mw.BestOfN(Forgetful(), 3, as_number)()
+    assert await mw.BestOfN(lambda: "3", 3, as_number)() == mw.Prediction(answer="3")
 
 
 async def test_plain_code_keeps_context_variables_both_ways():

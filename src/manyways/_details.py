@@ -173,7 +173,7 @@ class Span:
             yield from child.below()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Details:
     """How a prediction, or an error, came about.
 
@@ -268,13 +268,22 @@ def with_details(pred: Prediction, **changes: Any) -> Prediction:
     """A fresh prediction with the same fields and amended details."""
     fresh = object.__new__(type(pred))
     vars(fresh).update(vars(pred))
-    setattr(fresh, DETAILS, replace(details(pred), **changes))
+    setattr(fresh, DETAILS, _amended(details(pred), changes))
     return fresh
 
 
 def add_details(error: BaseException, **changes: Any) -> None:
     # Through vars(), which also works on a frozen exception class.
-    vars(error)[DETAILS] = replace(details(error), **changes)
+    vars(error)[DETAILS] = _amended(details(error), changes)
+
+
+def _amended(old: Details, changes: Mapping[str, Any]) -> Details:
+    """`dataclasses.replace`, which is several times slower, and would run thrice in each call."""
+    if not changes.keys() <= vars(old).keys():
+        return replace(old, **changes)  # It raises the error.
+    new = object.__new__(Details)
+    vars(new).update(vars(old), **changes)
+    return new
 
 
 def _not_a_prediction(function: str, value: object) -> InputError:

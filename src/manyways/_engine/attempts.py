@@ -4,7 +4,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from .._checks import instance_of, number, one_of, whole_number
@@ -108,8 +108,7 @@ class Attempts:
         """An attempt has passed if its reward is at least this."""
         return self._threshold
 
-    @asynccontextmanager
-    async def start(self, inputs: Mapping[str, Any]) -> AsyncIterator[Run]:
+    def start(self, inputs: Mapping[str, Any]) -> AbstractAsyncContextManager[Run]:
         """Run the attempts for one call. Leaving the block cancels those still running.
 
         Args:
@@ -129,17 +128,22 @@ class Attempts:
         # exception is a budget too small for N attempts and N judges: starting them all would
         # leave nothing with which to score them.
         tight = self._reward_fn is not None and requests_left(current().accounts) < 2 * self._N
-        inputs, rollouts = self._own(inputs), Rollouts(self, inputs)
+        rollouts = Rollouts(self, inputs)
+        inputs = self._own(inputs)
         plan = Plan(
             jobs=(self._job(index, inputs, rollouts) for index in range(self._N)),
             count=self._N,
             needed=self._N if self._threshold is None and not tight else 1,
             models=self._lms,
         )
-        async with Run(rules, rollouts, plan) as run:
+        run = Run(rules, rollouts, plan)
+        return self._learning_from(run) if hedge == "auto" else run
+
+    @asynccontextmanager
+    async def _learning_from(self, run: Run) -> AsyncIterator[Run]:
+        async with run:
             yield run
-        if hedge == "auto":
-            self._hedging.learn(run.attempts)
+        self._hedging.learn(run.attempts)
 
     def __describe__(self) -> ModuleDescription:
         models = [lm for lm in self._lms if lm is not None]

@@ -24,8 +24,8 @@ import itertools
 import math
 import warnings
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Self
@@ -45,7 +45,7 @@ from .._prediction import Prediction
 from .._protocols import Model
 from .._runtime.budget import cut_short
 from .._runtime.loops import Signal, now, task_group
-from .._runtime.rank import Backlog, Rank
+from .._runtime.rank import Rank
 from .._runtime.scope import check_lm, current, enter, threads_for
 from .._runtime.tracing import emit
 from .job import DEFAULT_TEMPERATURE, Hint, Job, Rollouts, make
@@ -120,7 +120,7 @@ class Run:
         self._semaphore = anyio.Semaphore(rules.concurrency)
         # Anything that could change what `__anext__` would do must set this.
         self._changed = Signal()
-        self._backlog = current().backlog or Backlog(waiting=False)
+        self._backlog = current().backlog
         # How many speculative attempts may be open, and when a hedge will allow one more.
         self._spare = rules.spare
         self._hedge_at = math.inf
@@ -135,7 +135,6 @@ class Run:
         self._order = LaunchOrder()
         if not rules.ordered:
             self._order = FinishOrder(self._span.path if self._span else ())
-        self._block = self._running()
 
     def add(
         self,
@@ -294,27 +293,28 @@ class Run:
         self._outcomes.count(attempt, None)
 
     async def __aenter__(self) -> Self:
-        await self._block.__aenter__()
+        self._group = await task_group().__aenter__()
+        if self._backlog:
+            self._backlog.listeners.add(self._changed.set)
         return self
 
-    async def __aexit__(self, *exc_info: Any) -> bool | None:
-        return await self._block.__aexit__(*exc_info)
-
-    @asynccontextmanager
-    async def _running(self) -> AsyncIterator[None]:
-        self._backlog.listeners.add(self._changed.set)
+    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        if error is None and (len(self._ended) < len(self._open) or self._helpers):
+            self._group.cancel_scope.cancel()
+        helper_error = self._helper_error
         try:
-            async with task_group() as self._group:
-                yield
-                if self._helper_error:
-                    raise self._helper_error
-                self._group.cancel_scope.cancel()
-            await self._order.close(task.attempt for task in self._open.values())
-        except Exception as error:
-            add_details(error, attempts=self.attempts)
+            swallowed = await self._group.__aexit__(kind, error, traceback)
+            if error is None:
+                if helper_error:
+                    raise helper_error
+                await self._order.close(task.attempt for task in self._open.values())
+            return swallowed
+        except Exception as raised:
+            add_details(raised, attempts=self.attempts)
             raise
         finally:
-            self._backlog.listeners.discard(self._changed.set)
+            if self._backlog:
+                self._backlog.listeners.discard(self._changed.set)
             # Only a critic reads the traces, and a batch would keep them alive for every row.
             for attempt in self.attempts:
                 attempt.trace.clear()
@@ -389,7 +389,7 @@ class Run:
             return True
         # From here on the job is a bet, and three things can rule it out. The first is a batch
         # with rows still to start. Those are sure to be needed, so no capacity is spare.
-        if self._backlog.waiting:
+        if self._rows_are_waiting():
             return False
         # The second is the hedge, which limits how many bets are open. In an ordered run, an
         # attempt that has ended and is waiting for its turn still counts. Otherwise one slow
@@ -404,6 +404,9 @@ class Run:
         # the budget. That shows that there is no spare capacity, and another would only queue
         # behind it. This is what makes a busy service pay a sequential bill.
         return not any(task.rank.parked and task.job.lm is job.lm for task in self._open.values())
+
+    def _rows_are_waiting(self) -> bool:
+        return self._backlog is not None and self._backlog.waiting
 
     def _record(self, job: Job, parent: Attempt | None = None) -> Attempt:
         attempt = Attempt(index=len(self.attempts), started=now(), parent=parent)
@@ -467,7 +470,7 @@ class Run:
 
     def _may_be_cancelled(self, job: Job) -> bool:
         """Whether it could lose a race. Its requests then stream, if that lets us stop them."""
-        if self._rules.concurrency == 1 or self._backlog.waiting:
+        if self._rules.concurrency == 1 or self._rows_are_waiting():
             return False
         bets = job.speculative and (self._spare > 0 or self._rules.delay < math.inf)
         rivals = job.threshold is not None and len(self._open) > 1

@@ -7,7 +7,7 @@ from typing import Any
 from .._checks import whole_number
 from .._errors import ConfigurationError
 from .._modules.description import ModuleDescription, attributes, describe, is_part
-from .._modules.module import Module, ModuleLike, as_module
+from .._modules.module import Module, ModuleLike, as_module, is_ours
 from .._prediction import Out
 
 
@@ -60,7 +60,10 @@ class Strategy(Module[Out]):
         )
 
     def _bind_any(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        return describe(self.module).bind(args, kwargs)
+        module = self.module
+        if is_ours(type(module).__describe__):  # This is the same, at a fraction of the CPU.
+            return module._bind(args, kwargs)  # noqa: SLF001
+        return describe(module).bind(args, kwargs)
 
 
 def _own_settings(strategy: Strategy[Any]) -> dict[str, Any]:

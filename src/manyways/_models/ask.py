@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from .._errors import ConfigurationError, LMError, NotSent
 from .._protocols import Json, Message, Model, Reply, Request, Tokens
-from .._runtime.budget import open_request, within_deadline
+from .._runtime.budget import open_request
 from .._runtime.loops import now
 from .._runtime.records import record, refuse_if_stopping, request_span, usage_of
 from .._runtime.scope import current, using
@@ -111,7 +111,7 @@ async def _metered(model: Model, request: Request) -> Reply:
     """Ask a model that keeps no records of its own, and enter each try as one request."""
     accounts = current().accounts
     room = Room()
-    with within_deadline(accounts), open_request(accounts):
+    with open_request(accounts):
         while True:
             reply, limit = await _try_once(model, request, room)
             if not room.was_too_small(limit, reply):

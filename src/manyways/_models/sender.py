@@ -15,7 +15,7 @@ from .._limits.limiter import Permit
 from .._limits.limits import Limits, limiter_of
 from .._limits.quota import NOTHING, Load
 from .._protocols import Json, ModelDescription, Reply, Request, Tokens
-from .._runtime.budget import Charge, open_request, within_deadline
+from .._runtime.budget import Charge, open_request
 from .._runtime.loops import now
 from .._runtime.records import (
     is_stopping,
@@ -141,7 +141,7 @@ class Sender:
 
         while True:
             try:
-                with within_deadline(scope.accounts), open_request(scope.accounts):
+                with open_request(scope.accounts):
                     reply = await with_retries(traced, self.max_retries, request.patient)
             except _Repaired as repaired:
                 # This does not count as a retry. Each repair leaves out something new, so the

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias
 
 from .._checks import is_from_dspy
 from .._details import Call, Span, add_details, details, with_details
@@ -20,7 +20,6 @@ from .._signature.fields import Field
 from .._signature.inputs import check_names, name_arguments, with_defaults
 from .description import ModuleDescription, Part, attributes, describe, is_part
 
-Parameters: TypeAlias = Mapping[str, inspect.Parameter]
 _FIXED = ("demos", "config", "instructions", "reward_fn", "fail_count", "concurrency", "lm")
 # As they are written under `from __future__ import annotations`.
 _BUILT_IN = {kind.__name__: kind for kind in (str, int, float, bool)}
@@ -63,11 +62,13 @@ class Module(Generic[Out]):
         """
         forward = forward_of(self)
         held = list(attributes(self))
-        named, takes_any = _named_parameters(forward)
+        named, takes_any = _parameters(forward)
         children = {name: value for name, value in held if is_part(value)}
         helpers = _helpers(children)
         return ModuleDescription(
-            inputs=None if takes_any and not named else {p.name: _as_field(p) for p in named},
+            inputs=None
+            if takes_any and not named
+            else {name: _as_field(p) for name, p in named.items()},
             children=children,
             models=[value for _, value in held if is_model(value)],
             settings={"code": None if is_ours(forward) else forward},
@@ -98,7 +99,7 @@ class Module(Generic[Out]):
         with call_in_progress(), span(self._span_kind, self._span_name(), **changes) as opened:
             try:
                 forward = forward_of(self)
-                args, kwargs = arguments_for(_parameters(forward), self._bind(args, kwargs))
+                args, kwargs = arguments_for(_parameters(forward).named, self._bind(args, kwargs))
                 if is_ours(forward):
                     result = await invoke(forward, *args, **kwargs)
                 else:
@@ -141,14 +142,15 @@ class Module(Generic[Out]):
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """A call's arguments by name, with defaults filled in."""
         forward = forward_of(self)
-        named, takes_any = _named_parameters(forward)
+        named, takes_any = _parameters(forward)
         if takes_any and not named:
             return self._bind_any(args, kwargs)
-        inputs = name_arguments([p.name for p in named if p.kind < p.KEYWORD_ONLY], args, kwargs)
-        inputs |= {
-            p.name: p.default for p in named if p.name not in inputs and p.default is not p.empty
-        }
-        names = [p.name for p in named]
+        positional = [name for name, p in named.items() if p.kind < p.KEYWORD_ONLY]
+        inputs = name_arguments(positional, args, kwargs)
+        for name, parameter in named.items():
+            if parameter.default is not parameter.empty:
+                inputs.setdefault(name, parameter.default)
+        names = list(named)
         decorated = hasattr(forward, "__wrapped__")  # a decorator may supply some
         check_names(inputs, {*names, *inputs} if takes_any else names, () if decorated else names)
         return inputs
@@ -239,13 +241,6 @@ def as_module(module: ModuleLike[Any], name: str = "module") -> Module:
     raise ConfigurationError(f"{name} must be a mw.Module or a function. {advice}")
 
 
-def _named_parameters(forward: Callable[..., Any]) -> tuple[list[inspect.Parameter], bool]:
-    """The parameters that have names, and whether it also takes `**inputs`."""
-    everything = _parameters(forward).values()
-    named = [p for p in everything if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return named, any(p.kind is p.VAR_KEYWORD for p in everything)
-
-
 def _as_field(parameter: inspect.Parameter) -> Field:
     hint = parameter.annotation
     default = parameter.default
@@ -255,12 +250,24 @@ def _as_field(parameter: inspect.Parameter) -> Field:
     )
 
 
-def _parameters(forward: Callable[..., Any]) -> Parameters:
+class _Parameters(NamedTuple):
+    named: Mapping[str, inspect.Parameter]
+    # Whether it also takes `**inputs`.
+    takes_any: bool
+
+
+def _parameters(forward: Callable[..., Any]) -> _Parameters:
     if inspect.ismethod(forward) and inspect.isfunction(forward.__func__):
         return _method_parameters(forward.__func__)
-    return inspect.signature(forward).parameters
+    return _read_parameters(forward)
 
 
 @functools.lru_cache(maxsize=1024)
-def _method_parameters(function: Callable[..., Any]) -> Parameters:
-    return inspect.signature(function.__get__(object())).parameters
+def _method_parameters(function: Callable[..., Any]) -> _Parameters:
+    return _read_parameters(function.__get__(object()))
+
+
+def _read_parameters(function: Callable[..., Any]) -> _Parameters:
+    everything = inspect.signature(function).parameters.values()
+    named = {p.name: p for p in everything if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    return _Parameters(named, any(p.kind is p.VAR_KEYWORD for p in everything))

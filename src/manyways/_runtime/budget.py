@@ -372,14 +372,22 @@ class Charge:
             return not self._forced
 
 
+def open_request(accounts: Sequence[Account]) -> AbstractContextManager[None]:
+    """The block in which a request is waited for. It ends at the nearest deadline.
+
+    The request is counted from the start, so that others leave it a share of the caps.
+    """
+    return _opened(accounts) if accounts else nullcontext()
+
+
 @contextmanager
-def open_request(accounts: Sequence[Account]) -> Iterator[None]:
-    """Count a request from when it is asked for, so that others leave it a share of the caps."""
+def _opened(accounts: Sequence[Account]) -> Iterator[None]:
     with _lock:
         for account in accounts:
             account.open += 1
     try:
-        yield
+        with within_deadline(accounts):
+            yield
     finally:
         with _lock:
             for account in accounts:

@@ -5,14 +5,13 @@ import math
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
 from contextvars import Context, ContextVar
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
+import anyio.lowlevel
 import sniffio
-from anyio.abc import TaskGroup
 from anyio.lowlevel import RunVar, current_token
 
 T = TypeVar("T")
@@ -55,7 +54,10 @@ def threadsafe_scheduler() -> Callable[..., Any]:
 
     It raises RuntimeError once the loop has closed.
     """
-    loop: Any = current_token().native_token
+    return _scheduler(current_token().native_token)
+
+
+def _scheduler(loop: Any) -> Callable[..., Any]:
     schedule: Callable[..., Any] = getattr(loop, "run_sync_soon", None) or loop.call_soon_threadsafe
     return schedule
 
@@ -83,36 +85,63 @@ def start_in_background(function: Callable[[], Awaitable[None]]) -> None:
 class Signal:
     """An event that any thread may set, and that one task waits for and clears."""
 
+    __slots__ = ("_is_set", "_waiter")
+
     def __init__(self) -> None:
-        self._schedule = threadsafe_scheduler()
-        self._thread = threading.get_ident()
-        self._token = current_token()
-        self._event = anyio.Event()
+        self._is_set = False
+        self._waiter: _Waiter | None = None
 
     def set(self) -> bool:
         """False if the waiter's loop has closed."""
-        with suppress(RuntimeError):  # a signal handler or a callback is in no task
-            if threading.get_ident() == self._thread and current_token() == self._token:
-                self._event.set()
-                return True
+        # We set the flag and then look for a waiter, and `wait` does the reverse. So one of the two
+        # always sees the other.
+        self._is_set = True
+        waiter = self._waiter
+        return waiter is None or waiter.wake()
+
+    def clear(self) -> None:
+        self._is_set = False
+
+    async def wait(self, until: float = math.inf) -> bool:
+        """False if the time came first."""
+        waiter = self._waiter = _Waiter()
         try:
-            self._schedule(lambda: self._event.set())
+            if self._is_set:
+                await anyio.lowlevel.checkpoint()
+            elif until == math.inf:
+                await waiter.event.wait()
+            else:
+                with anyio.move_on_after(until - now()):
+                    await waiter.event.wait()
+        finally:
+            self._waiter = None
+        return self._is_set or waiter.event.is_set()
+
+
+class _Waiter:
+    __slots__ = ("_loop", "_thread", "event")
+
+    def __init__(self) -> None:
+        self.event = anyio.Event()
+        self._loop: Any = current_token().native_token
+        self._thread = threading.get_ident()
+
+    def wake(self) -> bool:
+        try:
+            if threading.get_ident() == self._thread and _is_running(self._loop):
+                self.event.set()
+            else:
+                _scheduler(self._loop)(self.event.set)
         except RuntimeError:
             return False
         return True
 
-    def clear(self) -> None:
-        if self._event.is_set():
-            self._event = anyio.Event()
 
-    async def wait(self, until: float = math.inf) -> bool:
-        """False if the time came first."""
-        if until == math.inf:
-            await self._event.wait()
-        else:
-            with anyio.move_on_after(until - now()):
-                await self._event.wait()
-        return self._event.is_set()
+def _is_running(loop: object) -> bool:
+    try:
+        return current_token().native_token is loop
+    except RuntimeError:  # A signal handler or a callback is in no task.
+        return False
 
 
 class Items(Generic[T]):
@@ -128,7 +157,15 @@ class Items(Generic[T]):
         return await self._take()
 
 
+# The task that we started, and that this code runs in unless it has started tasks of its own.
 _own_task: ContextVar[int | None] = ContextVar("manyways.own_task", default=None)
+
+
+def _asyncio_task() -> "asyncio.Task[Any] | None":
+    try:
+        return asyncio.current_task()
+    except RuntimeError:  # trio
+        return None
 
 
 def cancellation_is_stray() -> bool:
@@ -136,43 +173,53 @@ def cancellation_is_stray() -> bool:
 
     That can be told only in a task that we started, which no one else can call cancel() on.
     """
-    if _own_task.get() != anyio.get_current_task().id or sniffio.current_async_library() == "trio":
+    task = _asyncio_task()
+    if task is None or id(task) != _own_task.get() or task.cancelling():
         return False
-    task = asyncio.current_task()
-    return not (task and task.cancelling()) and anyio.current_effective_deadline() > -math.inf
+    return anyio.current_effective_deadline() > -math.inf
 
 
 class Group:
-    def __init__(self, group: TaskGroup) -> None:
-        self.cancel_scope = group.cancel_scope
-        self.exit: BaseException | None = None
-        self._group = group
+    """A task group that raises its first error as itself, not in an ExceptionGroup."""
+
+    async def __aenter__(self) -> Self:
+        self._group = anyio.create_task_group()
+        self._exit: SystemExit | None = None
+        await self._group.__aenter__()
+        self.cancel_scope = self._group.cancel_scope
+        return self
+
+    async def __aexit__(self, *exc_info: Any) -> bool:
+        error: BaseException | None = None
+        swallowed = False
+        try:
+            swallowed = bool(await self._group.__aexit__(*exc_info))
+        except BaseExceptionGroup as errors:
+            error = errors.exceptions[0]
+        error = self._exit or error
+        if error is None:
+            return swallowed
+        # Raising it here would make the block's own error its context.
+        context = error.__context__
+        try:
+            raise error
+        finally:
+            error.__context__ = context
 
     def start_soon(self, function: Callable[..., Awaitable[Any]], *args: Any) -> None:
-        self._group.start_soon(self._run, function, args)
+        self._group.start_soon(self._run, function, args, name="manyways")
 
     async def _run(self, function: Callable[..., Awaitable[Any]], args: tuple[Any, ...]) -> None:
-        _own_task.set(anyio.get_current_task().id)
+        _own_task.set(id(_asyncio_task()))
         try:
             await function(*args)
-        except SystemExit as error:  # from a child task, asyncio would stop the whole loop
-            self.exit = error
+        except SystemExit as error:  # From a child task, asyncio would stop the whole loop.
+            self._exit = error
             self.cancel_scope.cancel()
 
 
-@asynccontextmanager
-async def task_group() -> AsyncIterator[Group]:
-    """A task group that raises its first error as itself, not in an ExceptionGroup."""
-    try:
-        async with anyio.create_task_group() as tasks:
-            group = Group(tasks)
-            yield group
-    except BaseExceptionGroup as errors:
-        first: BaseException | None = group.exit or errors.exceptions[0]
-    else:
-        first = group.exit
-    if first is not None:
-        raise first
+def task_group() -> Group:
+    return Group()
 
 
 async def to_the_end(function: Callable[[], Awaitable[T]]) -> T:

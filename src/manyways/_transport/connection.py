@@ -46,13 +46,16 @@ def kind_for(request: httpx.Request, route: Route) -> "type[Direct | Stock]":
 
 
 def _stock_is_patched() -> bool:
-    """Mocks such as respx, and tracers, patch these methods, and must not miss our requests."""
     pool = getattr(sys.modules.get("httpcore"), "AsyncConnectionPool", httpx.AsyncHTTPTransport)
-    for method in httpx.AsyncHTTPTransport.handle_async_request, pool.handle_async_request:
-        home = method.__globals__.get("__name__", "") if type(method) is FunctionType else ""
-        if not home.startswith(("httpx.", "httpcore.")):
-            return True
-    return False
+    transport = httpx.AsyncHTTPTransport
+    return is_patched(transport.handle_async_request) or is_patched(pool.handle_async_request)
+
+
+def is_patched(method: object) -> bool:
+    """Mocks such as respx, and tracers, patch httpx's methods, and must not miss our requests."""
+    if type(method) is not FunctionType:
+        return True
+    return not method.__globals__.get("__name__", "").startswith(("httpx.", "httpcore."))
 
 
 class Direct(httpx.AsyncBaseTransport):

@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 from anyio.lowlevel import RunVar
 
-from .connection import CONNECT_SECONDS, ON_SENT
+from .connection import CONNECT_SECONDS, ON_SENT, is_patched
 from .pool import ConnectionPool
 from .route import Route
 
@@ -21,6 +21,14 @@ class _NoCookies(httpx.Cookies):
 class _Client(httpx.AsyncClient):
     # Tenants share the client, so it must not carry cookies from one to the next.
     cookies: Any = _NoCookies()
+
+    async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+        if ON_SENT not in request.extensions or is_patched(httpx.AsyncClient.send):
+            return await super().send(request, **options)
+        # A request from `post` needs no authentication flow, redirects or cookies.
+        response = await self._transport.handle_async_request(request)
+        response.request = request
+        return response
 
 
 def post(
