@@ -90,6 +90,15 @@ def test_strategies_and_sizes_for_a_signature(shell):
     assert set(shell.figure("reward").values()) == {0.5}
 
 
+def test_a_judge_picks_and_the_truth_scores(shell):
+    shell.rows("wrong")
+    arguments = SIGNATURE, "in.csv", "--strategy", "best-of-n", "-n", "2", "--judge", "Right."
+    assert "only the judge's opinion" in shell.run(*arguments)[1]
+    assert set(shell.figure("reward").values()) == {1}
+    assert "only the judge's" not in shell.run(*arguments, "--match", "label")[1]
+    assert set(shell.figure("reward").values()) == {0}
+
+
 @pytest.mark.parametrize("arguments", [[], ["job.py:careful", "in.csv"]])
 @pytest.mark.slow
 def test_with_no_model_it_simulates(shell, arguments):

@@ -130,21 +130,18 @@ async def test_percentiles_say_when_rows_are_too_few(count, starred):
     assert re.findall(r"(p\d\d) needs", " ".join(result.notes)) == starred.split()
 
 
-def test_the_speedup_interval_is_paired_and_covers_the_truth():
+async def test_the_speedup_interval_is_paired_by_row():
     chance = random.Random(0)
-
-    async def interval():
-        size = [chance.lognormvariate(0, 0.7) for _ in range(16)]  # rows differ far more than runs
-        variants = {
-            name: taking(lambda n, pace=pace: pace * size[n] * chance.lognormvariate(0, 0.1))
-            for name, pace in (("slow", 2), ("fast", 1))
-        }
-        result = await mw.compare(variants, rows(16), concurrency=16, progress=False)
-        return result.variants["fast"].speedup_interval
-
-    intervals = [run_virtual("asyncio", interval) for _ in range(200)]
-    assert 178 <= sum(low <= 2 <= high for low, high in intervals) <= 198
-    assert max(high / low for low, high in intervals) < 1.5
+    size = [chance.lognormvariate(0, 0.7) for _ in range(16)]  # Rows differ far more than runs.
+    slow = [2 * each * chance.lognormvariate(0, 0.1) for each in size]
+    variants = {"slow": taking(slow.__getitem__), "fast": taking(size.__getitem__)}
+    result = await mw.compare(variants, rows(16), concurrency=16, progress=False)
+    # Resampling whole rows gives the same interval by another method.
+    draws = [chance.choices(range(16), k=16) for _ in range(2000)]
+    ratios = sorted(sum(slow[n] for n in draw) / sum(size[n] for n in draw) for draw in draws)
+    low, high = result.variants["fast"].speedup_interval
+    assert (low, high) == pytest.approx((ratios[50], ratios[-50]), abs=0.03)
+    assert low < 2 < high < 1.2 * low
 
 
 async def test_repeats_of_a_row_do_not_narrow_the_intervals():
@@ -207,7 +204,7 @@ async def test_it_says_the_most_it_may_cost_before_any_request(capsys):
 
     use(reply, price=(1000, 4000), max_tokens=20)
     result = await mw.compare(mw.BestOfN(qa(), 3, passes, 1), rows(2))
-    requests, dollars = re.search(r"At most (\d+) requests.*\$([\d.]+)", said[0]).groups()
+    requests, dollars = re.search(r"At most (\d+) requests.*\$(\d+\.\d+)", said[0]).groups()
     usages = [variant.usage for variant in result.variants.values()]
     assert int(requests) == sum(usage.requests for usage in usages) == 36
     assert float(dollars) / 4 < sum(usage.cost for usage in usages) <= float(dollars)
@@ -219,6 +216,16 @@ async def test_free_is_not_confused_with_unknown():
     timed((2, "fail"), (1, "pass"), price=(0, 0))
     variants = {"free": mw.BestOfN(qa(), 2, passes, 1), "unpriced": qa(lm=FakeLM({"answer": "a"}))}
     assert re.search(r"1,000 calls +\$0 +unknown", str(await mw.compare(variants, rows(1))))
+
+
+async def test_a_program_whose_spend_nobody_counted_is_not_shown_as_free():
+    variants = {"ours": qa(lm=FakeLM({"answer": "1"}, price=(1, 1))), "agent": taking(1)}
+    variants["voting"] = mw.Vote(taking(1), 3)
+    result = await mw.compare(variants, rows(2), as_number)
+    assert re.search(r"1,000 calls +\$0\.\d+ +unknown +unknown", str(result))
+    assert has_note(result, "what agent, voting spent, so that is unknown")
+    by_spend = re.findall("&lt;svg.*?&lt;/svg", result._repr_html_())[0]
+    assert ("ours" in by_spend, "agent" in by_spend) == (True, False)
 
 
 async def test_waiting_for_the_limiter_is_pointed_out():

@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import itertools
 import json
 import math
 import random
@@ -11,6 +12,8 @@ import signal
 import subprocess
 import sys
 import threading
+import zlib
+from collections import Counter
 from functools import partial
 from html.parser import HTMLParser
 from itertools import permutations
@@ -25,8 +28,8 @@ from helpers import command, qa, run_virtual, use
 
 import manyways as mw
 from manyways import blocking, lowlevel
-from manyways._experiments import tune as tuning
-from manyways.testing import FakeLM, Fault, Simulator
+from manyways._experiments import replay
+from manyways.testing import Confident, FakeLM, Fault, Simulator
 
 FROZEN = Path(__file__).parent / "frozen"
 SIGNATURE = "question -> answer"
@@ -75,7 +78,11 @@ class Table:
         billed = lowlevel.Tokens(prompt=10, completion=tokens)
         self.bill += self.description.cost(billed)
         await anyio.sleep(tokens)
-        return lowlevel.Reply(text=answer or "!", reasoning=str(reward), tokens=billed)
+        said = {"text": answer or "!"}
+        if isinstance(answer, tuple):
+            call = lowlevel.ToolRequest(id="1", name=answer[0], arguments=json.dumps(answer[1]))
+            said = {"text": "", "tool_calls": [call]}
+        return lowlevel.Reply(**said, reasoning=str(reward), tokens=billed)
 
     def module(self):
         async def extract(text):
@@ -120,16 +127,59 @@ def report():
 # The replay
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_every_setting_is_replayed_exactly_as_its_real_module_runs(seed, monkeypatch):
-    draw, size = random.Random(seed), 9
+def some_text(draw):
+    answers = draw.choice([["right"] * 5 + ["a"], ["right", "Right", "a", "?", None], [None, "?"]])
+    return lambda: draw.choice(answers)
+
+
+def some_record(draw):
+    def answer():
+        fields = {name: draw.choice(["right", "right", "Right", "a", "b"]) for name in "xy"}
+        fields["z"] = draw.sample(["right", "a", "b"], draw.randrange(3))
+        return draw.choice([json.dumps(fields)] * 9 + [None])
+
+    return answer
+
+
+def some_call(draw):
+    def answer():
+        arguments = {"x": draw.choice(["right", "a"]), "note": draw.randrange(99)}
+        return draw.choice([("do", arguments)] * 3 + [("undo", arguments), "right", "no"])
+
+    return answer
+
+
+async def field_x(pred):
+    return json.loads(pred.text)["x"]
+
+
+async def mentions_right(row, pred):
+    """It tells apart any two results that a vote might choose between."""
+    text = pred.text + "".join(str(call["function"]) for call in pred.tool_calls or ())
+    return text.count("right") + zlib.crc32(text.encode()) % 7 / 10
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [
+        (some_text, None),
+        (some_record, None),
+        (some_record, field_x),
+        (some_call, None),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:No two attempts")
+def test_every_setting_is_replayed_exactly_as_its_real_module_runs(kind, key, monkeypatch):
+    draw, size = random.Random(0), 9
 
     def line():
-        answers = draw.choice([["right"] * 5 + ["a"], ["right", "a", "b", "?", None], [None, "?"]])
-        times = draw.sample(range(10, 1000, 10), size)
-        return [(draw.choice(answers), draw.randrange(4) / 4, time) for time in times]
+        answer, times = kind(draw), draw.sample(range(10, 1000, 10), size)
+        return [(answer(), draw.randrange(4) / 4, time) for time in times]
 
-    small, large = (Table(*each, [line() for _ in range(4)]) for each in (("s", 1), ("l", 9)))
+    small, large = (
+        Table(*each, [line() for _ in range(6 if kind is some_text else 3)])
+        for each in (("s", 1), ("l", 9))
+    )
     judge = Table("judge", 2, [[("yes", 0, 3)]])
 
     async def reward(args, pred):
@@ -139,7 +189,7 @@ def test_every_setting_is_replayed_exactly_as_its_real_module_runs(seed, monkeyp
     async def outcome(module, row):
         start, before = anyio.current_time(), small.bill + large.bill + judge.bill
         try:
-            score = await is_right(row, await module(row["messages"]))
+            score = await mentions_right(row, await module(row["messages"]))
         except ValueError:
             score = 0
         return score, small.bill + large.bill + judge.bill - before, anyio.current_time() - start
@@ -153,16 +203,122 @@ def test_every_setting_is_replayed_exactly_as_its_real_module_runs(seed, monkeyp
 
     # Every order is the one in which they were drawn, so that there is no noise to allow for.
     monkeypatch.setattr(
-        tuning,
-        "_shuffled",
-        lambda columns, orders, _: type(columns)(*(np.repeat(c, orders, 0) for c in columns)),
+        replay, "shuffles", lambda rows, size, orders, _: np.tile(range(size), (rows * orders, 1))
     )
-    report = blocking.tune(run_virtual("asyncio", draw_pool), is_right)
+    monkeypatch.setattr(replay, "_MOST_ORDERS", 1)
+    report = blocking.tune(run_virtual("asyncio", draw_pool), mentions_right, key=key)
     settings = [s for s in report.settings if s.model == "small" and s.N in (1, 2, 3, 6, 9)]
     assert len({s.strategy for s in settings}) == 5
+    assert any(s.by == "field" for s in settings) == (kind is some_record and not key)
     for setting, real in zip(settings, run_virtual("trio", run_all, settings), strict=True):
         wanted = [fmean(column) for column in zip(*real, strict=True)]
         assert [setting.score, setting.cost, setting.seconds] == pytest.approx(wanted), setting.code
+
+
+class Ticket(mw.Signature):
+    question: str = mw.InputField()
+    x: str = mw.OutputField()
+    y: str = mw.OutputField()
+    z: str = mw.OutputField()
+
+
+def each_wrong_once(**options):
+    """No attempt has all three fields right, and each field is right in two out of three."""
+    return cycling(*({**dict.fromkeys("xyz", "right"), name: "no"} for name in "xyz"), **options)
+
+
+async def all_fields(row, pred):
+    checks = {name: pred[name] == "right" for name in "xyz"}
+    return mw.Score(all(checks.values()), checks=checks)
+
+
+async def test_a_vote_by_field_is_found_where_no_single_answer_is_right():
+    module = mw.Predict(Ticket, lm=each_wrong_once())
+    report = await mw.tune(await mw.sample(module, rows(3), 3), all_fields)
+    best = report.best()
+    assert (best.label, best.score) == ("vote of 3 by field", 1)
+    assert best.field_scores == dict.fromkeys("xyz", 1)
+    whole = find(report, "vote", 3)
+    assert (whole.score, whole.field_scores) == (0, pytest.approx(dict.fromkeys("xyz", 2 / 3)))
+    assert re.search(r"one call +66.7% +66.7% +66.7%", str(report))
+    pred = await eval(best.code, {"mw": mw, "module": module})("q")
+    assert mw.as_dict(pred) == dict.fromkeys("xyz", "right")
+
+
+async def test_a_metric_that_makes_requests_is_not_asked_about_merged_answers():
+    pool = await mw.sample(mw.Predict(Ticket, lm=each_wrong_once()), rows(1), 3)
+    lm = FakeLM({"passes": True})
+    report = await mw.tune(pool, mw.Judge("It is right.", lm=lm))
+    assert (len(lm.requests), {s.by for s in report.settings}) == (3, {"answer"})
+    assert "by field were not tried" in " ".join(report.notes)
+
+
+@pytest.mark.parametrize("temperature", [None, 0])
+async def test_one_cheap_call_is_recommended_where_its_confidence_tells(temperature, tmp_path):
+    def cheap(request):
+        row = int(re.search(r"q(\d+)", request.prompt)[1])
+        if row % 5:
+            return Confident({"answer": "right"}, 0.999 + row / 1e5)
+        return Confident({"answer": "no"}, 0.6 + row / 1000)
+
+    models = {
+        "cheap": FakeLM(cheap, logprobs=True, price=(1, 1)),
+        "strong": FakeLM({"answer": "right"}, price=(50, 50)),
+    }
+    modules = {name: qa(lm=lm) for name, lm in models.items()}
+    await mw.sample(modules, rows(40), 2, temperature=temperature, checkpoint=tmp_path / "pool")
+    pool = await mw.sample(
+        modules, rows(40), 2, temperature=temperature, checkpoint=tmp_path / "pool"
+    )
+    report = await mw.tune(pool, is_right)
+    cascades = [s for s in report.settings if s.accept is not None]
+    for setting in cascades[0], cascades[2], cascades[-1]:
+        for module in setting.module, eval(setting.code, {"mw": mw, **modules}):
+            real = await mw.evaluate(module, rows(40), is_right)
+            assert (setting.score, setting.cost) == pytest.approx(
+                (real.score, real.usage.cost / 40)
+            )
+    best = report.best()
+    assert best.accept is not None
+    assert best.score > 0.95
+    assert best.cost < find(report, "once", model="strong").cost / 3
+
+
+async def test_a_program_whose_spend_nobody_counted_is_not_ranked_as_free():
+    async def agent(question):
+        return mw.Prediction(answer="right")
+
+    modules = {"agent": agent, "ours": qa(lm=cycling("right", price=(1, 1)))}
+    report = await mw.tune(await mw.sample(modules, rows(2), 2), is_right)
+    assert (report.unit, min(s.cost for s in report.settings)) == ("samples", 1)
+    assert "what agent spent, so that is unknown" in " ".join(report.notes)
+
+
+async def test_the_judge_is_measured_check_by_check(tmp_path):
+    def verdict(request):
+        is_strict = "Strict." in request.prompt
+        return {
+            "passes": ("right" in request.prompt and "q0" not in request.prompt) or not is_strict
+        }
+
+    module, path = qa(lm=cycling("right", "no")), tmp_path / "pool"
+    judge = mw.Judge("Strict.", "Lax.", lm=FakeLM(verdict))
+    await mw.sample(module, rows(4), 2, reward_fn=judge, checkpoint=path)
+    report = await mw.tune(await anyio.to_thread.run_sync(mw.Pool.load, path), is_right)
+    found = {e.check: (e.wrong, e.false_pass, e.right, e.false_fail) for e in report.error_rates}
+    strict = 4, 0, 4, 0.25
+    assert found == {"reward at least 1": strict, "Strict.": strict, "Lax.": (4, 1, 4, 0)}
+    assert re.search(r"Lax\. +100.0% \(51% to 100%\) +0.0% \(0% to 49%\)", str(report))
+    assert report.as_dict()["error_rates"][1]["false_fail"] == 0.25
+    assert (await mw.tune(await mw.sample(module, rows(1), 2), is_right)).error_rates == []
+
+
+def test_copies_of_a_rows_sample_do_not_narrow_the_judges_intervals():
+    lines = [[("a", int(n % 4 == 0), 5)] for n in range(20)]
+    once, often = (report_on([line * n for line in lines]).error_rates[0] for n in (1, 8))
+    assert (once.false_pass, often.false_pass, often.wrong) == (0.25, 0.25, 160)
+    assert often.false_pass_interval == pytest.approx(once.false_pass_interval)
+    assert (once.right, once.false_fail, once.false_fail_interval) == (0, None, None)
 
 
 def test_scores_are_the_mean_over_all_orders_of_the_samples():
@@ -539,6 +695,39 @@ def test_training_data_is_in_openais_form_without_duplicates_or_cut_off_replies(
     assert read_lines(path) == [{"prompt": prompt, "chosen": [best], "rejected": [worst]}]
 
 
+def test_tool_calls_are_exported_as_chat_templates_take_them(tmp_path):
+    def turn(name, arguments, content):
+        call = {"id": "1", "type": "function", "function": {"name": name, "arguments": arguments}}
+        return {"role": "assistant", "content": content, "tool_calls": [call]}
+
+    class Calling:
+        description = lowlevel.ModelDescription(name="m")
+
+        async def complete(self, request):
+            arguments = ['{"a": 1, "b": 2}', '{"b":2,"a":1}', '{"a": 0}', '{"a": '][
+                request.rollout[0]
+            ]
+            return lowlevel.Reply(
+                tool_calls=[lowlevel.ToolRequest(id="1", name="add", arguments=arguments)], text=""
+            )
+
+    def reward(args, pred):
+        return {'{"a": 0}': 0.5, '{"a": ': 0}.get(pred.tool_calls[0]["function"]["arguments"], 1)
+
+    asked, result = (
+        {"role": "user", "content": "Hi"},
+        {"role": "tool", "tool_call_id": "1", "content": "x"},
+    )
+    messages = [asked, turn("look", '{"q": "é"}', None), result]
+    pool = blocking.sample(mw.Chat(lm=Calling()), [{"messages": messages}], 4, reward_fn=reward)
+    prompt, best = [asked, turn("look", {"q": "é"}, ""), result], turn("add", {"a": 1, "b": 2}, "")
+    pool.export(tmp_path / "chat.jsonl", "chat")
+    assert read_lines(tmp_path / "chat.jsonl") == [{"messages": [*prompt, best]}]
+    pool.export(tmp_path / "pairs.jsonl", "pairs")
+    pair = {"prompt": prompt, "chosen": [best], "rejected": [turn("add", {"a": 0}, "")]}
+    assert read_lines(tmp_path / "pairs.jsonl") == [pair]
+
+
 def test_a_row_with_no_good_reply_gives_no_training_data(tmp_path):
     use(["oops", {"answer": "right"}, {"answer": "=1+1"}])
     pool = blocking.sample(qa(), rows(2), 1, reward_fn=is_right, concurrency=1)
@@ -568,6 +757,7 @@ def test_training_data_is_each_rows_best_though_its_samples_have_different_promp
 @pytest.fixture
 def folder(tmp_path):
     (tmp_path / "rows.csv").write_text("question,truth\nWhy?,pass\nHow?,pass\n")
+    (tmp_path / "mine.py").write_text("")
     return tmp_path
 
 
@@ -579,7 +769,7 @@ def test_the_command_resumes_adds_a_model_and_gives_code_that_runs(folder):
     with Simulator() as sim:
         first = tune_command(sim, "--model", "small", "-n", "2", "--judge", "It is right.")
         code, said = command(folder, *first, "--dry-run")
-        assert (code, sim.requests, list(folder.iterdir())) == (0, [], [folder / "rows.csv"])
+        assert (code, sim.requests, list(folder.glob("*.jsonl"))) == (0, [], [])
         assert "Samples to draw from small: 4" in said
         assert "At most 16 requests" in said
         assert command(folder, *first, "--budget-requests", "5", "--concurrency", "1")[0] == 4
@@ -610,6 +800,11 @@ def test_the_command_resumes_adds_a_model_and_gives_code_that_runs(folder):
         (["--model", "a", "--match", "gold"], "no column 'gold'"),
         (["--model", "a", "-o", "p.jsonl", "--export-chat", "p.jsonl"], "p.jsonl is named twice"),
         ([], "need --model"),
+        (["--model", "a", "--param", "seed=1", "--param", "seed=2"], "add each to a model's name"),
+        (["--model", "a api_key=secret"], "Give api_key with --param"),
+        (["--model", "a", "--judge-model", "b"], "goes with --judge"),
+        (["--model", "a", "--match", "question"], "the same output"),
+        (["--model", "a", "-o", "mine.py"], "not written by tune"),
     ],
 )
 def test_a_mistake_in_the_command_costs_nothing(folder, more, said):
@@ -633,6 +828,56 @@ def test_the_command_exports_by_the_metric_and_from_stored_rewards(folder):
     assert (code, "no rewards" in said, len(sim.requests)) == (0, False, 8)
     replies = [each["messages"][-1]["content"] for each in read_lines(folder / "chat.jsonl")]
     assert [json.loads(text)["answer"] for text in replies] == ["pass", "pass"]
+
+
+def test_one_model_is_tried_with_different_parameters_and_another_judges(folder):
+    models = (
+        "--model",
+        "m reasoning_effort=low",
+        "--model",
+        "m reasoning_effort=high temperature=0.5",
+    )
+    judge = "--judge", "Right.", "--judge-model", "j price=[2, 2]"
+    more = "-n", "2", "--price", "1", "1", "--param", "api_key=secret", "-o", "r.json"
+    with Simulator() as sim:
+        code, said = command(folder, *tune_command(sim, *models, *judge, *more))
+        assert code == 0, said
+        bodies = [request.body for request in sim.requests]
+        sent = Counter((b["model"], b.get("reasoning_effort"), b["temperature"]) for b in bodies)
+        assert sent == {("m", "low", 1): 4, ("m", "high", 0.5): 4, ("j", None, 0): 8}
+        saved = json.loads((folder / "r.json").read_text())
+        high = [s for s in saved["settings"] if s["model"] == models[3]]
+        eval(next(s["code"] for s in high if s["strategy"] == "best-of-n"), {"mw": mw}).sync("Why?")
+        assert {(r.body["model"], r.body["temperature"]) for r in sim.requests[16:]} == {
+            ("m", 0.5),
+            ("j", 0),
+        }
+    assert (saved["unit"], saved["error_rates"][0]["check"]) == ("dollars", "Right.")
+    assert not any("secret" in path.read_text() for path in folder.glob("*.json*"))
+
+
+@pytest.mark.parametrize("program", ["question -> x, y, z", "code/job.py:extract"])
+def test_the_recommended_setting_is_a_file_that_batch_runs(folder, program):
+    def reply(request):
+        return dict.fromkeys("xyz", "right") | {"xyz"[next(turns) % 3]: "no", "reasoning": ""}
+
+    turns = itertools.count()
+    (folder / "code").mkdir()
+    (folder / "code/job.py").write_text(
+        'import manyways as mw\nextract = mw.Predict("question -> x, y, z")'
+    )
+    (folder / "rows.csv").write_text("question,x,Y,z\nWhy?,right,right,right\n")
+    with Simulator(replies=reply) as sim:
+        model = "--model", "m", "--base-url", sim.url, "--concurrency", "1"
+        arguments = "tune", program, "rows.csv", *model, "--match", "x", "--match", "Y", "-n", "3"
+        for _ in range(2):
+            code, said = command(folder, *arguments, "-o", "best.py", "--min-score", "1")
+            assert code == 0, said
+        assert re.search(r"each field +x +y +z", said)
+        code, said = command(folder, "batch", "best.py", "rows.csv", "-o", "out.jsonl")
+    assert (code, len(sim.requests)) == (0, 6), said
+    outputs = read_lines(folder / "out.jsonl")[0]["outputs"]
+    assert [outputs[name] for name in "xyz"] == ["right"] * 3
 
 
 def test_bench_compares_several_models(folder):

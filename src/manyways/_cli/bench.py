@@ -17,7 +17,6 @@ from .._modules.module import Module, forward_of
 from .._modules.predict import Predict
 from .._runtime.scope import context
 from .._strategies.best_of_n import BestOfN
-from .batch import batch
 from .console import (
     INTERRUPTED,
     OUT_OF_BUDGET,
@@ -28,40 +27,62 @@ from .console import (
     say,
     show_warnings_plainly,
 )
-from .input_file import InputFile
-from .loading import load_named
-from .models import OnModel, several_models
+from .loading import load_named, split_target
 from .options import (
     COUNT,
     FILE,
+    REWARDED,
+    SINGLE,
+    STRATEGIES,
+    Command,
     budget_from,
+    budget_options,
+    by_option,
     check_outputs,
     check_report_paths,
-    for_each_model,
+    escalate_option,
+    input_options,
+    judge_option,
+    match_option,
     pick,
+    program_option,
+    prompt_options,
+    quiet_option,
+    several_model_options,
 )
-from .programs import REWARDED, SINGLE, STRATEGIES, ProgramOptions, reward_for
+from .programs import ProgramOptions, reward_for
+from .rows import InputFile
+from .variants import OnModel, several_models
 
 _DEMO_ROWS = 60
-_MODEL_OPTIONS = ("model", "base_url", "param", "price", "cached_price", "rpm", "tpm")
-_AS_IN_BATCH = (
-    *("limit", "maps", "instructions", "match", "judge", "param", "rpm", "extract", "escalate"),
-    *("tpm", "budget_requests", "budget_tokens", "budget_cost", "budget_seconds", "separator"),
-    *("encoding", "header_line", "sheet", "quiet"),
-)
+_MODEL_OPTIONS = ("model", "base_url", "param", "logprobs", "price", "cached_price", "rpm", "tpm")
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("arguments", metavar="[PROGRAM... INPUT]", nargs=-1)
 @click.option("-o", "--output", type=FILE, multiple=True, help="Also write .html or .json.")
 @click.option("--dry-run", is_flag=True, help="Only say the most it can cost.")
 @click.option("-y", "--yes", is_flag=True, help="Start without asking.")
 @click.option("--repeats", type=COUNT, default=1, metavar="N", help="Calls for each row [1].")
 @click.option("--concurrency", type=COUNT, default=4, metavar="N", help="Concurrent rows [4].")
-@click.option("--strategy", type=click.Choice(STRATEGIES), multiple=True, help="For a signature.")
-@click.option("-n", "attempts", type=COUNT, multiple=True, metavar="N", help="Its attempts [5].")
 @click.option("--metric", metavar="FILE.py:NAME", help="Score with this function (row, pred).")
-@for_each_model
+@program_option(
+    "--strategy",
+    type=click.Choice(STRATEGIES),
+    multiple=True,
+    metavar="NAME",
+    help=f"{', '.join(STRATEGIES)}.",
+)
+@program_option("-n", "attempts", type=COUNT, multiple=True, metavar="N", help="Its attempts [5].")
+@by_option
+@escalate_option
+@judge_option
+@match_option
+@prompt_options
+@several_model_options
+@input_options
+@budget_options
+@quiet_option
 def bench(**options: Any) -> None:
     """Set latency, spend and reward side by side, on the rows of a file.
 
@@ -113,9 +134,6 @@ def bench(**options: Any) -> None:
     sys.exit(code)
 
 
-bench.params += [option for option in batch.params if option.name in _AS_IN_BATCH]
-
-
 def _set_up(options: dict[str, Any]) -> tuple[Bench, list[Any]]:
     if len(options["arguments"]) == 1:
         raise ConfigurationError("Give a program, then a file of rows: job.py:solve rows.csv.")
@@ -164,7 +182,9 @@ def _programs(programs: list[str], options: dict[str, Any]) -> dict[str, Module]
     choices = programs, options["strategy"] or [None], options["attempts"] or [None]
     if any(len(set(among)) < len(among) for among in choices):
         raise ConfigurationError("A program, a --strategy or an -n is given twice.")
-    short = [name if "->" in name else name.rpartition(":")[2] for name in programs]
+    if options["by"] and "vote" not in options["strategy"]:
+        raise ConfigurationError("--by goes with --strategy vote.")
+    short = [name if "->" in name else split_target(name)[1] for name in programs]
     modules: dict[str, Module] = {}
     for program, strategy, n in product(*choices):
         if strategy in SINGLE and len(choices[1]) > 1:
@@ -177,9 +197,13 @@ def _programs(programs: list[str], options: dict[str, Any]) -> dict[str, Module]
             program=program,
             strategy=strategy,
             attempts=n,
+            by=options["by"] if strategy == "vote" else None,
             instructions=options["instructions"],
             match=options["match"] if rewarded and not options["judge"] else None,
-            **{name: options[name] for name in ("extract", "escalate", "param")},
+            **{
+                name: options[name]
+                for name in ("extract", "escalate", "accept", "logprobs", "param")
+            },
             base_url=next(iter(options["base_url"]), None),
             judge=options["judge"] if rewarded else None,
         ).load()
@@ -196,8 +220,8 @@ def _on_models(variants: dict[str, Module], options: dict[str, Any]) -> dict[str
     if len(models) < 2:
         return variants
     return {
-        f"{name} {model}".strip(): OnModel(module, lm)
-        for model, lm in models.items()
+        f"{name} {text}".strip(): OnModel(module, model.lm)
+        for text, model in models.items()
         for name, module in variants.items()
     }
 
@@ -206,10 +230,13 @@ def _metric(variants: dict[str, Module], options: dict[str, Any]) -> RewardFn | 
     if options["metric"]:
         return forward_of(load_named(options["metric"]))
     module = next(iter(variants.values()))
-    built_with_it = options["strategy"] and set(options["strategy"]) <= set(REWARDED)
-    built_with_it = built_with_it and not (options["match"] and options["judge"])
-    built_with_it = built_with_it and not {"weighted-vote", "tournament"} & {*options["strategy"]}
-    if built_with_it or not (options["match"] or options["judge"]):
+    if not (options["match"] or options["judge"]):
+        return None
+    # These return the reward that they picked by, which then need not be asked for again.
+    report_their_reward = set(REWARDED) - {"weighted-vote", "tournament"}
+    picks_and_scores_differ = options["match"] and options["judge"]
+    strategies = set(options["strategy"])
+    if strategies and strategies <= report_their_reward and not picks_and_scores_differ:
         return None
     if not describe(module).outputs:
         raise ConfigurationError("This program has no signature. Score it with --metric.")

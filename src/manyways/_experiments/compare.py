@@ -6,32 +6,28 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import anyio.to_thread
 
 from .._checks import one_of, whole_number
-from .._datasets.forecast import ASSUMED_CAP, first_request, most_spent, size_of, wording
+from .._datasets.forecast import forecast
 from .._datasets.program import all_models, has_answering_model, program_name
 from .._datasets.progress import Progress
 from .._datasets.row_call import (
-    call_row,
     details_of,
-    fails_every_row,
-    gave_no_verdict,
     is_unreachable,
-    score_row,
 )
-from .._datasets.rows import inputs_from, usable_rows
-from .._details import Attempt, Call, details
+from .._datasets.rows import usable_rows
+from .._details import Attempt, details
 from .._engine.outcomes import highest
 from .._engine.reward import RewardFn, check_function
 from .._errors import BudgetExceeded, ConfigurationError
-from .._models.params import output_cap
 from .._modules.description import describe, refuse_side_effects, walk
 from .._modules.module import Module, ModuleLike, as_module
 from .._prediction import Prediction
-from .._protocols import Json, Tokens
+from .._protocols import Tokens
 from .._result import Result
 from .._runtime.bridge import call_in_progress
 from .._runtime.budget import spent
@@ -40,9 +36,22 @@ from .._runtime.records import queue_times
 from .._runtime.row import Row
 from .._runtime.scope import context, current, enter
 from .._text import error_text
-from .._usage import Usage, add_up
+from .._usage import add_up
 from .comparison import Comparison, Sample, caveats, summarize
 from .report import score_name
+from .trials import Trial, run_row, score_of_failure, score_row
+
+T = TypeVar("T")
+
+_SIMULATOR = "simulated"
+_LATENCY = 0.25
+_PASS_RATE = 0.3
+_BUSY = 0.3
+SIMULATED = (
+    f"No model is configured, so the simulator stands in. Its median latency is {_LATENCY} s, its "
+    f'price is made up, and it answers "pass" (or true, or 1) {_PASS_RATE:.0%} of the time and '
+    'else "fail". The figures say nothing of a real model.'
+)
 
 
 async def compare(
@@ -108,72 +117,6 @@ def _at_each_pace(module: Module) -> Paced:
     return Paced({pace: module for pace in ("sequential", "concurrent", "hedged") if pace in paces})
 
 
-_SIMULATOR = "simulated"
-_LATENCY = 0.25
-_PASS_RATE = 0.3
-_BUSY = 0.3
-SIMULATED = (
-    f"No model is configured, so the simulator stands in. Its median latency is {_LATENCY} s, its "
-    f'price is made up, and it answers "pass" (or true, or 1) {_PASS_RATE:.0%} of the time and '
-    'else "fail". The figures say nothing of a real model.'
-)
-
-
-@dataclass
-class Trial:
-    """One variant on one row."""
-
-    module: Module
-    index: int
-    row: Row
-    result: Result = field(init=False)
-    sample: Sample = field(init=False)
-    # The error of the metric's own model, if that gave no verdict.
-    unjudged: Exception | None = None
-
-    async def run(self) -> None:
-        result = await call_row(self.module, describe(self.module).inputs, self.index, self.row)
-        if result.error is not None:
-            _raise_if_fatal(result.error)
-        found = details_of(result)
-        if found.stop_reason == "budget" and (cut := spent(current().accounts)):
-            raise cut  # its latency and reward are the budget's, not the variant's
-        self.result = result
-        self.sample = Sample(
-            row=self.index,
-            seconds=result.seconds,
-            usage=result.usage,
-            queued=next(queue_times(found.span), 0.0) if found.span else 0.0,
-            error=None if result.error is None else error_text(result.error),
-        )
-
-    async def judge(self, metric: RewardFn | None) -> None:
-        if self.result.prediction is None:
-            return
-        found = details_of(self.result)
-        leaders = _leaders(self.module, self.result.prediction)
-        reward = found.reward
-        rewards = {each.index: each.reward for each in leaders if each}
-        try:
-            if metric:
-                reward = await self._score(metric, self.result.prediction)
-                rewards = dict.fromkeys(rewards, reward)
-                for index in list(rewards)[:-1]:  # the last leader is the result
-                    if pred := found.attempts[index].prediction:
-                        rewards[index] = await self._score(metric, pred)
-        except Exception as error:
-            _raise_if_fatal(error)
-            self.unjudged = error if gave_no_verdict(error) else None
-            self.sample = replace(self.sample, error=f"the metric's {error_text(error)}")
-        else:
-            by_n = [rewards[each.index] if each else None for each in leaders]
-            self.sample = replace(self.sample, reward=reward, reward_by_n=by_n)
-
-    async def _score(self, metric: RewardFn, pred: Prediction) -> float:
-        with enter(judged=self.module):  # A `Judge` shows its model that module's inputs.
-            return await score_row(metric, self.row, pred)
-
-
 @dataclass
 class Bench:
     variants: Mapping[str, Module]
@@ -197,7 +140,7 @@ class Bench:
         self.simulated = self._stand_in = not has_answering_model(*self.variants.values())
         self._rows: list[tuple[int, Row]] = []
         self._models: dict[str, None] = {}
-        self._judges: list[Call] = []
+        self._metric_requests = 0
         self._unjudged: list[Exception] = []
         self._cpu = defaultdict[str, float](float)
         self._wall = defaultdict[str, float](float)
@@ -221,13 +164,17 @@ class Bench:
         usable, notes = await usable_rows(rows, list(self.variants.values()))
         self._rows = list(usable.items())
         self.notes += notes
-        inputs = defaultdict[Module, list[dict[str, Any]]](list)
-        for module in self.variants.values():
-            fields = describe(module).inputs
-            inputs[module] += [inputs_from(row, fields) for row in usable.values()]
-        spend, asked = await worst_case(inputs, self.repeats, self.judged)
+        found = []
+        with enter(cache=False):
+            for module in self.variants.values():
+                found.append(await forecast(module, usable.values(), self.repeats, self.judged))
+        spend = found[0].words(*found[1:])
         # A function may call a model that cannot be seen from outside.
+        asked = {each.request.body["model"] for each in found if each.request}
         self.simulated = self.simulated and asked <= {_SIMULATOR}
+        # Loading the price list later would slow the first variant.
+        for lm in all_models(*self.variants.values()):
+            await anyio.to_thread.run_sync(lm.description.cost, Tokens(prompt=0, completion=0))
         each = f"{self.repeats * len(self._rows):,} calls each of {', '.join(self.variants)}."
         return "\n".join([each, *self.notes, SIMULATED if self.simulated else spend])
 
@@ -246,37 +193,75 @@ class Bench:
         self, number: int, rows: Sequence[tuple[int, Row]], progress: Progress
     ) -> None:
         # One variant at a time, so that none is slowed by another's load.
-        trials: dict[str, list[Trial]] = {}
-        made: list[Call] = []
+        results: dict[str, list[Result]] = {}
         for name in _order(list(self.variants), number):
-            trials[name] = [Trial(self.variants[name], *row) for row in rows]
             cpu = time.process_time()
             wall = now()
             with enter(pace=name if isinstance(self.variants, Paced) else None):
-                await _together(Trial.run, trials[name], made)
+                results[name] = await _together(partial(run_row, self.variants[name]), rows)
             self._cpu[name] += time.process_time() - cpu
             self._wall[name] += now() - wall
             if not self.calls:
-                _check_reachable(trials[name])
-        for turn in trials.values():
-            await _together(lambda trial: trial.judge(self.metric), turn, self._judges)
+                _check_reachable(results[name])
+        turns = {}
+        for name, turn in results.items():
+            turns[name] = await _together(self._measure, [(name, result) for result in turn])
         # Only whole rounds count, so that every variant has had the same rows.
-        for across in zip(*trials.values(), strict=True):
-            unjudged = [trial.unjudged for trial in across if trial.unjudged]
-            if unjudged:  # A missing verdict is not a low score, so the row is left out for all.
-                self._unjudged.append(unjudged[0])
-                continue
-            self.calls += 1
-            for name, trial in zip(trials, across, strict=True):
-                self._samples[name].append(trial.sample)
-            usage = add_up(trial.sample.usage for trial in across)
-            error = next((t.result.error for t in across if t.result.error is not None), None)
-            progress.add(Result(index=across[0].index, inputs={}, usage=usage, error=error))
-        self._models |= dict.fromkeys(call.model for call in made)
+        for across in zip(*turns.values(), strict=True):
+            self._keep(dict(zip(turns, across, strict=True)), progress)
+
+    async def _measure(self, name: str, result: Result) -> tuple[Trial, Sample]:
+        found = details_of(result)
+        sample = Sample(
+            row=result.index,
+            seconds=result.seconds,
+            usage=result.usage,
+            queued=next(queue_times(found.span), 0.0) if found.span else 0.0,
+        )
+        if result.error is not None:
+            return Trial(result), replace(sample, error=error_text(result.error))
+        assert result.prediction is not None
+        module = self.variants[name]
+        leaders = _leaders(module, result.prediction)
+        if self.metric is None:
+            by_n = [each.reward if each else None for each in leaders]
+            return Trial(result), replace(sample, reward=found.reward, reward_by_n=by_n)
+        # The last leader is the result itself.
+        preds = {each.index: each.prediction for each in leaders if each and each.prediction}
+        last = leaders[-1].index if leaders and leaders[-1] else -1
+        preds[last] = result.prediction
+        scores = {}
+        for index, pred in reversed(preds.items()):
+            verdict = await score_row(self.metric, module, result.inputs, pred)
+            self._metric_requests += verdict.usage.requests
+            if isinstance(verdict.error, BudgetExceeded) and spent(current().accounts):
+                raise verdict.error
+            if verdict.error is not None:
+                said = f"the metric's {error_text(verdict.error)}"
+                return Trial(result, verdict), replace(sample, error=said)
+            scores[index] = verdict.value
+        by_n = [scores[each.index] if each else None for each in leaders]
+        return Trial(result), replace(sample, reward=scores[last], reward_by_n=by_n)
+
+    def _keep(self, row: Mapping[str, tuple[Trial, Sample]], progress: Progress) -> None:
+        """Record one row's calls. If a verdict is missing, the row is left out for all."""
+        trials = [trial for trial, _ in row.values()]
+        for trial in trials:
+            if trial.verdict.error is not None and trial.verdict.is_missing:
+                self._unjudged.append(trial.verdict.error)
+                return
+        self.calls += 1
+        for name, (trial, sample) in row.items():
+            self._samples[name].append(sample)
+            self._models |= dict.fromkeys(call.model for call in details_of(trial.result).calls)
+        usage = add_up(trial.result.usage for trial in trials)
+        error = next((trial.result.error for trial in trials if trial.result.error), None)
+        progress.add(Result(index=trials[0].result.index, inputs={}, usage=usage, error=error))
 
     def result(self) -> Comparison:
-        baseline, *_ = everything = list(self._samples.values())
-        floor = min(0.0, *(s.reward or 0.0 for samples in everything for s in samples))
+        everything = list(self._samples.values())
+        baseline = everything[0]
+        floor = score_of_failure(s.reward for samples in everything for s in samples)
         variants = {}
         for name, module in self.variants.items():
             variants[name] = summarize(
@@ -304,8 +289,9 @@ class Bench:
                 f"time, which adds to the latency of {', '.join(busy)}. Lower concurrency to see "
                 "less of that."
             )
-        if self._judges:
-            notes.append(f"The metric's own {len(self._judges):,} requests are not in the table.")
+        if self._metric_requests:
+            count = self._metric_requests
+            notes.append(f"The metric's own {count:,} requests are not in the table.")
         return Comparison(
             variants=variants,
             rows=min(self.calls, len(self._rows)),
@@ -317,33 +303,32 @@ class Bench:
         )
 
 
-async def _together(
-    step: Callable[[Trial], Awaitable[None]], trials: Sequence[Trial], ledger: list[Call]
-) -> None:
+async def _together(step: Callable[..., Awaitable[T]], arguments: Sequence[Any]) -> list[T]:
     # Not a batch, which holds speculation back and so would hide what is being measured.
-    with enter(ledgers=(*current().ledgers, ledger)):
-        async with task_group() as group:
-            for trial in trials:
-                group.start_soon(step, trial)
+    done: dict[int, T] = {}
+
+    async def run(place: int) -> None:
+        done[place] = await step(*arguments[place])
+
+    async with task_group() as group:
+        for place in range(len(arguments)):
+            group.start_soon(run, place)
+    return [done[place] for place in sorted(done)]
 
 
 def _order(names: Sequence[str], number: int) -> list[str]:
     """A Williams design: over 2n rounds, each has every place, and follows each other, as often."""
     n = len(names)
-    (shift, backwards) = divmod(number, 2)
+    shift, backwards = divmod(number, 2)
     zigzag = [(k + 1) // 2 if k % 2 else -k // 2 for k in range(n)]
-    return [names[(shift + k) % n] for k in zigzag][:: -1 if backwards else 1]
+    order = [names[(shift + k) % n] for k in zigzag]
+    return order[::-1] if backwards else order
 
 
-def _check_reachable(trials: Sequence[Trial]) -> None:
-    errors = [trial.result.error for trial in trials]
+def _check_reachable(results: Sequence[Result]) -> None:
+    errors = [result.error for result in results]
     if errors[0] is not None and all(map(is_unreachable, errors)):
         raise errors[0]
-
-
-def _raise_if_fatal(error: Exception) -> None:
-    if fails_every_row(error) or (isinstance(error, BudgetExceeded) and spent(current().accounts)):
-        raise error
 
 
 def _leaders(module: Module, pred: Prediction) -> Sequence[Attempt | None]:
@@ -368,49 +353,3 @@ def _leaders(module: Module, pred: Prediction) -> Sequence[Attempt | None]:
     before = found.attempts[: last.index]
     plain = all(a.index == i and a.parent is None for i, a in enumerate(found.attempts))
     return leaders if plain and all(a.status != "cancelled" for a in before) else []
-
-
-# Rows on which to try for a first request, since some may be faulty or need no model.
-_TRIES = 3
-
-
-async def worst_case(
-    inputs: Mapping[Module, Sequence[Mapping[str, Any]]], repeats: int, judged: bool
-) -> tuple[str, set[str]]:
-    """The most that these modules could spend, each on its inputs, and the models asked first."""
-    spends = list[Usage]()
-    capped = True
-    asked = set[str]()
-    for module, rows in inputs.items():
-        for lm in all_models(module):  # or loading the price list would slow the first variant
-            await anyio.to_thread.run_sync(lm.description.cost, Tokens(prompt=0, completion=0))
-        if found := await _first(module, rows):
-            asked.add(found[0]["model"])
-            count = repeats * len(rows)
-            size = repeats * sum(map(size_of, rows))
-            spends.append(most_spent(module, *found, count, size, judged))
-            capped = capped and bool(output_cap(found[0]))
-    if not spends:
-        return "The first rows make no request, so the cost cannot be told.", asked
-    most = add_up(spends)
-    priced = all(spend.cost is not None for spend in spends)
-    cost = f"${most.cost:,.2f}" if priced else "an unknown cost (the model has no price)"
-    length = "as long as allowed" if capped else f"{ASSUMED_CAP:,} tokens long (set max_tokens)"
-    opening, left_out = wording(*inputs)
-    return (
-        f"{opening} {most.requests:,} requests, {most.prompt_tokens + most.completion_tokens:,} "
-        f"tokens and {cost},\nif every attempt is made, asked for twice, and {length}.\n{left_out}"
-    ), asked
-
-
-async def _first(
-    module: Module, rows: Sequence[Mapping[str, Any]]
-) -> tuple[Json, Mapping[str, Any]] | None:
-    for inputs in rows[:_TRIES]:
-        try:
-            if request := await first_request(module, inputs):
-                return request.body, inputs
-        except Exception as error:
-            if fails_every_row(error):
-                raise
-    return None

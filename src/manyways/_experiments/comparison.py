@@ -12,6 +12,7 @@ from .._text import shorten
 from .._usage import Usage, add_up
 from .plot import Mark, Point
 from .report import Document, Legend, Notes, Plot, Reportable, SmallPlots, Table, figure
+from .trials import is_uncounted, tokens_in, uncounted_note
 
 FORMAT = 1
 # The share of a variant's time spent in our limiter's queue, above which that is worth saying.
@@ -104,11 +105,6 @@ def summarize(
 def calls_needed(percentile: int) -> int:
     """With fewer, the true percentile is above even the slowest call more than 1 time in 20."""
     return math.ceil(math.log(0.05) / math.log(percentile / 100))
-
-
-def if_all_billed(usage: Usage) -> float:
-    """The factor on tokens and cost if each request that reported none cost what the rest did."""
-    return usage.requests / max(1, usage.requests - usage.unmetered)
 
 
 def _rewards(samples: Sequence[Sample], floor: float) -> list[float]:
@@ -205,30 +201,52 @@ def caveats(variants: dict[str, Variant]) -> Iterator[str]:
                 f"{name}: calls waited {waited / variant.calls:.2f} s on average for the model's "
                 "limits. For the latency of an idle service, lower concurrency."
             )
-    if any(variant.usage.unmetered for variant in variants.values()):
+    uncounted = [name for name, variant in variants.items() if _is_uncounted(variant)]
+    if uncounted:
+        yield uncounted_note(uncounted)
+    if any(each.usage.unmetered and not _is_uncounted(each) for each in variants.values()):
         yield (
             "Cancelled requests report no usage, and may still be billed. A cost marked 'about' "
-            "is an estimate that counts them in full, as the top of a range of tokens does."
+            "is an estimate that counts them in full, as the top of a range of tokens does. One "
+            "marked 'at least' leaves out something that could not be counted."
         )
+
+
+def _is_uncounted(variant: Variant) -> bool:
+    return is_uncounted(variant.usage) and variant.failures < variant.calls
+
+
+def _cost(variant: Variant) -> str:
+    usage = variant.usage
+    if usage.estimated_cost is None:
+        return "unknown"
+    dollars = f"${figure(1000 * usage.estimated_cost / variant.calls)}"
+    if usage.estimated_cost != usage.cost:
+        return f"about {dollars}"
+    if usage.unpriced or (usage.unmetered and usage.cost):
+        return f"at least {dollars}"
+    return dollars
+
+
+def _tokens(variant: Variant) -> str:
+    """A range, if some requests reported none. Its top is if each took what the others did."""
+    usage = variant.usage
+    if not tokens_in(usage):
+        return "unknown"
+    reported = tokens_in(usage) / variant.calls
+    factor = usage.requests / max(1, usage.requests - usage.unmetered)
+    return " to ".join(dict.fromkeys([figure(reported), figure(reported * factor)]))
 
 
 def _column(variant: Variant, score_name: str) -> dict[str, str]:
     usage = variant.usage
     calls = variant.calls
-    tokens = (usage.prompt_tokens + usage.completion_tokens) / calls
+    is_hidden = _is_uncounted(variant) and not usage.requests
 
     def seconds(value: float | None, percentile: int = 1) -> str:
         weak = calls - variant.failures < calls_needed(percentile)
         return "" if value is None else f"{'*' * weak}{figure(value)} s"
 
-    def spent(value: float) -> str:
-        ends = dict.fromkeys(figure(value * f) for f in (1, if_all_billed(usage)))
-        return "unknown" if 0 < usage.unmetered == usage.requests else " to ".join(ends)
-
-    cost = "unknown" if usage.requests else ""
-    if usage.estimated_cost is not None:
-        mark = "about " if usage.estimated_cost != usage.cost else ""
-        cost = f"{mark}${figure(1000 * usage.estimated_cost / calls)}"
     # The spaces at the ends keep the labels of the intervals apart.
     return {
         score_name: "" if variant.reward is None else f"{variant.reward:,.3f}",
@@ -241,22 +259,31 @@ def _column(variant: Variant, score_name: str) -> dict[str, str]:
         "  p99": seconds(variant.latency_p99, 99),
         "Speed-up": "" if variant.speedup is None else f"{figure(variant.speedup)}x",
         "  95% interval": " to ".join(map(figure, variant.speedup_interval or ())),
-        "Requests a call": figure(usage.requests / calls),
-        "Tokens a call": spent(tokens),
-        "Cost of 1,000 calls": cost,
+        "Requests a call": "unknown" if is_hidden else figure(usage.requests / calls),
+        "Tokens a call": _tokens(variant),
+        "Cost of 1,000 calls": _cost(variant),
         "Failed calls": f"{variant.failures:,}",
     }
 
 
 def _bills(result: Comparison) -> tuple[str, list[list[float]]]:
-    """An axis of spend, and each variant's place on it: the estimate, then what was reported."""
-    usages = [(variant.usage, variant.calls) for variant in result.variants.values()]
-    if any(usage.cost is None for usage, _ in usages) or not any(u.cost for u, _ in usages):
-        return "Requests a call", [[usage.requests / calls] for usage, calls in usages]
-    return "Dollars for 1,000 calls", [
-        [1000 * (cost or 0) / calls for cost in (usage.estimated_cost, usage.cost)]
-        for usage, calls in usages
-    ]
+    """An axis of spend, and each variant's place on it: the estimate, then what was reported.
+
+    A variant whose spend is unknown has no place.
+    """
+    counted = [each for each in result.variants.values() if not _is_uncounted(each)]
+    costs = [each.usage.cost for each in counted]
+    in_dollars = None not in costs and any(costs)
+    bills = []
+    for variant in result.variants.values():
+        usage = variant.usage
+        spend: list[float] = []
+        if in_dollars and usage.cost is not None:
+            spend = [1000 * (usage.estimated_cost or 0.0), 1000 * usage.cost]
+        elif not in_dollars and usage.requests:
+            spend = [usage.requests]
+        bills.append([each / variant.calls for each in spend])
+    return ("Dollars for 1,000 calls" if in_dollars else "Requests a call"), bills
 
 
 def _value(result: Comparison) -> Plot:
@@ -273,7 +300,7 @@ def _value(result: Comparison) -> Plot:
         x_label=axis,
         y_label=result.score_name,
         y_from_zero=False,
-        otherwise=_UNSCORED,
+        otherwise="No variant has both a score and a known spend.",
     )
 
 
@@ -308,7 +335,7 @@ def _spend(result: Comparison) -> Plot:
         marks=marks,
         x_label=axis,
         y_label="Mean seconds",
-        otherwise="No call was answered.",
+        otherwise="No variant has both an answer and a known spend.",
     )
 
 

@@ -4,21 +4,18 @@ import math
 import os
 import statistics
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from .._datasets.fingerprint import OnChange
-from .._datasets.row_call import fails_every_row, gave_no_verdict, score_row
 from .._datasets.runner import RowsJob, collect
 from .._datasets.summary import percentile, score_interval
-from .._details import Call
 from .._engine.reward import RewardFn, check_function
-from .._errors import BudgetExceeded, InputError
-from .._modules.module import ModuleLike
+from .._errors import InputError
+from .._modules.module import ModuleLike, as_module
 from .._result import Result
-from .._runtime.scope import current, enter
 from .._text import error_text
 from .._usage import Usage, add_up, dollars
+from .trials import Trial, score_of_failure, score_row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,14 +98,28 @@ async def evaluate(
             `ConfigurationError`, "redo" runs them again, and "keep" keeps them.
     """
     check_function("metric", metric, "row, pred")
+    module = as_module(module)
+    failed: set[int] = set()
+
+    async def add_score(result: Result) -> Result:
+        trial = Trial(result)
+        if result.prediction is not None:
+            trial = Trial(result, await score_row(metric, module, result.inputs, result.prediction))
+        if trial.has_failed:
+            failed.add(result.index)
+        usage = add_up([result.usage, trial.verdict.usage])
+        return replace(result, score=trial.verdict.value, error=trial.error, usage=usage)
+
     job = RowsJob(module, rows, concurrency, checkpoint, progress, max_errors, patience, on_change)
-    results = await collect(replace(job, then=partial(_scored, metric)))
+    results = await collect(replace(job, then=add_score))
     if not results:
         raise InputError("There are no rows to evaluate.")
     answered = [result.score for result in results if result.score is not None]
     # With no answer to go by, even 0 might be better than what the metric gives to any answer.
-    floor = min(0.0, *answered) if answered else -math.inf
-    results = [replace(each, score=floor) if _has_failed(each) else each for each in results]
+    floor = score_of_failure(answered) if answered else -math.inf
+    for index, result in enumerate(results):
+        if result.index in failed:
+            results[index] = replace(result, score=floor)
     scores = [result.score for result in results if result.score is not None] or [floor]
     seconds = [result.seconds for result in results]
     return Evaluation(
@@ -119,24 +130,3 @@ async def evaluate(
         latency_p95=percentile(seconds, 95),
         results=results,
     )
-
-
-def _has_failed(result: Result) -> bool:
-    if result.error is None or isinstance(result.error, BudgetExceeded):
-        return False
-    return result.prediction is None or not gave_no_verdict(result.error)
-
-
-async def _scored(metric: RewardFn, result: Result) -> Result:
-    if result.prediction is None:
-        return result
-    calls: list[Call] = []
-    try:
-        with enter(ledgers=(*current().ledgers, calls)):
-            value = await score_row(metric, result.inputs, result.prediction)
-        result = replace(result, score=value)
-    except Exception as error:
-        if fails_every_row(error):
-            raise
-        result = replace(result, error=error)
-    return replace(result, usage=add_up([result.usage, *(call.usage for call in calls)]))

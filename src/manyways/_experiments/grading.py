@@ -1,115 +1,102 @@
-"""A pool as arrays: each sample's score by the metric, its answer, its cost and its time."""
+"""A pool as arrays: each sample's grade by the metric, its vote, its cost and its time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._datasets.row_call import fails_every_row, gave_no_verdict, score_row
-from .._datasets.runner import RowsJob, run
-from .._engine.answers import answer_of
+from .._datasets.runner import batch
+from .._engine import answers
+from .._engine.answers import Ballot
 from .._engine.reward import RewardFn
 from .._errors import Error, InputError
 from .._modules.description import ModuleDescription
 from .._prediction import Prediction
-from .._runtime.scope import enter
 from .._signature.fields import Field
 from .._text import error_text, to_json
 from .._usage import Usage
 from .._values import readable
 from .pool import Pool
 from .pool_file import Sample, awaits_reward
-from .replay import FAILED, NO_VOTE, Array, Columns
+from .trials import is_uncounted, score_of_failure, score_row, tokens_in, uncounted_note
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+# In place of an answer's number: a sample that has no vote, and one that failed.
+NO_VOTE = -1
+FAILED = -2
+# The grade of a sample that failed, or on which the metric raised.
+NO_GRADE = 0
 
 
-@dataclass
-class Graded:
-    """The rows that have enough samples from every model. Each model has a line for each row."""
+class Columns(NamedTuple):
+    """One model's samples: a line for each row or run, and a column for each sample."""
 
-    rows: list[int]
-    samples: dict[str, list[list[Sample]]]
-    columns: dict[str, Columns] = field(default_factory=dict)
-    unit: str = "dollars"
-    # The score of a failure: 0, or the lowest of all if that is negative.
-    floor: float = 0.0
-    notes: list[str] = field(default_factory=list)
+    # The number that the `Grader` gave to its score.
+    grade: Array
+    # Equal answers of a row have the same number.
+    answer: Array
+    # These two are NaN where there is none.
+    reward: Array
+    confidence: Array
+    # The cost if its prompt is already in the provider's cache, and if it is a call's only one.
+    cost: Array
+    cost_alone: Array
+    # What the first sample of a call costs more than the others, since it fills that cache.
+    cost_of_first: Array
+    seconds: Array
+    judge_cost: Array
+    judge_seconds: Array
 
 
-async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) -> Graded:
-    graded = _even_part(pool)
-    shapes = {name: (len(lines), len(lines[0])) for name, lines in graded.samples.items()}
-    scores = {name: np.full(shape, np.nan) for name, shape in shapes.items()}
-    answers = {name: np.full(shape, FAILED) for name, shape in shapes.items()}
-    errors: list[Exception] = []
+class Grader:
+    """It scores predictions by the metric, and gives each different result a number: its grade."""
 
-    async def score_of(name: str, row: Mapping[str, Any], pred: Prediction) -> float:
-        try:
-            with enter(judged=_Taking(pool.programs[name].inputs)):
-                return await score_row(metric, row, pred)
-        except Exception as error:
-            if fails_every_row(error) or gave_no_verdict(error):
-                raise
-            errors.append(error)
-            return np.nan
+    def __init__(self, pool: Pool, metric: RewardFn) -> None:
+        self._pool = pool
+        self._metric = metric
+        # A grade stands for a score, and the checks that were met.
+        self._grades: dict[tuple[float | None, frozenset[str]], int] = {(None, frozenset()): 0}
+        self._known: dict[tuple[int, str], int] = {}
+        self.checks: dict[str, None] = {}
+        self.errors: list[Exception] = []
+        self.requests = 0
 
-    async def number_of(pred: Prediction, numbers: dict[Hashable, int]) -> int:
-        vote = await answer_of(pred, key)
-        return NO_VOTE if vote is None else numbers.setdefault(vote, len(numbers))
-
-    async def grade_row(line: int) -> Prediction:
+    async def grade(self, row: int, model: str, pred: Prediction) -> int:
         # The metric may be a model, so it is asked about equal predictions only once.
-        known: dict[str, tuple[float, int]] = {}
-        numbers: dict[Hashable, int] = {}
-        for name, lines in graded.samples.items():
-            for column, each in enumerate(lines[line]):
-                if each.prediction is None:
-                    continue
-                text = to_json(readable(vars(each.prediction)))
-                if text not in known:
-                    pred = each.prediction
-                    row = pool.rows[each.row]
-                    known[text] = (
-                        await score_of(name, row, pred),
-                        await number_of(pred, numbers),
-                    )
-                scores[name][line, column], answers[name][line, column] = known[text]
-        return Prediction()
+        key = row, to_json(readable(vars(pred)))
+        if key not in self._known:
+            self._known[key] = await self._ask(row, model, pred)
+        return self._known[key]
 
-    lines = [{"line": line} for line in range(len(graded.rows))]
-    async with run(RowsJob(grade_row, lines, None, progress=False)) as results:
-        async for result in results:
-            if result.error is not None:
-                raise result.error
-    scored = not all(np.isnan(each).all() for each in scores.values())
-    if errors and not scored:
-        raise Error(f"No sample could be scored: {error_text(errors[0], 300)}") from errors[0]
-    if not scored:
-        raise Error(f"Every sample failed. The first: {pool.samples[0].error}")
-    if any(np.isinf(each).any() for each in scores.values()):
-        raise InputError("The metric returned an infinite score, so there is no mean to compare.")
-    if errors:
-        graded.notes.append(
-            f"The metric raised on {len(errors):,} different predictions, which count as "
-            f"failed. The first error: {error_text(errors[0], 200)}"
-        )
-    graded.floor = min(float(np.nanmin(each, initial=0)) for each in scores.values())
-    scores = {name: np.nan_to_num(each, nan=graded.floor) for name, each in scores.items()}
-    graded.unit = _unit(graded.samples)
-    for name, samples in graded.samples.items():
-        graded.columns[name] = _columns(samples, scores[name], answers[name], graded.unit)
-    return graded
+    def known(self, row: int, pred: Prediction) -> int | None:
+        return self._known.get((row, to_json(readable(vars(pred)))))
 
+    async def _ask(self, row: int, model: str, pred: Prediction) -> int:
+        module = _Taking(self._pool.programs[model].inputs)
+        verdict = await score_row(self._metric, module, self._pool.rows[row], pred)
+        self.requests += verdict.usage.requests
+        if verdict.error is not None:
+            if verdict.is_missing:
+                raise verdict.error
+            self.errors.append(verdict.error)
+            return NO_GRADE
+        if verdict.value in (np.inf, -np.inf):
+            raise InputError("The metric returned an infinite score, so there is no mean.")
+        self.checks.update(dict.fromkeys(verdict.checks))
+        met = frozenset(name for name, passed in verdict.checks.items() if passed)
+        return self._grades.setdefault((verdict.value, met), len(self._grades))
 
-async def rewarded_by(pool: Pool, metric: RewardFn) -> Pool:
-    """The pool with the metric's scores in place of its rewards."""
-    graded = await grade(pool, metric, None)
-    samples = []
-    for name, lines in graded.samples.items():
-        for line, scores in zip(lines, graded.columns[name].score.tolist(), strict=True):
-            samples += [replace(each, reward=x) for each, x in zip(line, scores, strict=True)]
-    return Pool(pool.rows, samples, pool.programs)
+    def scores(self) -> Array:
+        """Each grade's score."""
+        values = [value for value, _ in self._grades]
+        return np.array([score_of_failure(values), *values[1:]])
+
+    def met(self, check: str) -> Array:
+        """Whether each grade meets a check."""
+        return np.array([check in met for _, met in self._grades])
 
 
 class _Taking(NamedTuple):
@@ -122,7 +109,70 @@ class _Taking(NamedTuple):
         return ModuleDescription(inputs=fields)
 
 
-def _even_part(pool: Pool) -> Graded:
+@dataclass
+class Graded:
+    """The rows that have enough samples from every model. Each model has a line for each row."""
+
+    pool: Pool
+    grader: Grader
+    rows: list[int]
+    samples: dict[str, list[list[Sample]]]
+    ballots: dict[str, list[list[Ballot | None]]] = field(default_factory=dict)
+    columns: dict[str, Columns] = field(default_factory=dict)
+    unit: str = "dollars"
+    notes: list[str] = field(default_factory=list)
+
+
+async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) -> Graded:
+    grader = Grader(pool, metric)
+    graded = Graded(pool, grader, *_even_part(pool), notes=list(pool.notes))
+    if len(graded.rows) < len(pool.rows):
+        graded.notes.append(
+            f"Only {len(graded.rows):,} of the {len(pool.rows):,} rows have all of their samples, "
+            "so the others are left out. Run it again to draw the rest."
+        )
+    grades = {}
+    for name, lines in graded.samples.items():
+        grades[name] = np.full((len(lines), len(lines[0])), NO_GRADE)
+        graded.ballots[name] = [[None] * len(line) for line in lines]
+
+    async def grade_row(line: int) -> Prediction:
+        for name, lines in graded.samples.items():
+            for column, each in enumerate(lines[line]):
+                if each.prediction is not None:
+                    grades[name][line, column] = await grader.grade(each.row, name, each.prediction)
+                    ballot = await answers.ballot_of(each.prediction, key)
+                    graded.ballots[name][line][column] = ballot
+        return Prediction()
+
+    jobs = [{"line": line} for line in range(len(graded.rows))]
+    for result in await batch(grade_row, jobs, progress=False):
+        if result.error is not None:
+            raise result.error
+    if all((each == NO_GRADE).all() for each in grades.values()):
+        if grader.errors:
+            first = grader.errors[0]
+            raise Error(f"No sample could be scored: {error_text(first, 300)}") from first
+        raise Error(f"Every sample failed. The first: {pool.samples[0].error}")
+    _choose_unit(graded)
+    for name, samples in graded.samples.items():
+        numbers = list(map(_answer_numbers, samples, graded.ballots[name]))
+        graded.columns[name] = _columns(samples, grades[name], np.array(numbers), graded.unit)
+    return graded
+
+
+async def rewarded_by(pool: Pool, metric: RewardFn) -> Pool:
+    """The pool with the metric's scores in place of its rewards."""
+    graded = await grade(pool, metric, None)
+    scores = graded.grader.scores()
+    samples = []
+    for name, lines in graded.samples.items():
+        for line, rewards in zip(lines, scores[graded.columns[name].grade].tolist(), strict=True):
+            samples += [replace(each, reward=x) for each, x in zip(line, rewards, strict=True)]
+    return Pool(pool.rows, samples, pool.programs)
+
+
+def _even_part(pool: Pool) -> tuple[list[int], dict[str, list[list[Sample]]]]:
     """An interrupted pool is ragged. Each model's N is the one that keeps most of its samples."""
     found = defaultdict[str, dict[int, list[Sample]]](lambda: defaultdict(list))
     for each in pool.samples:
@@ -141,36 +191,61 @@ def _even_part(pool: Pool) -> Graded:
             f"The pool has no row with samples from every model. Draw more of it.{first}"
         )
     kept = sorted(rows)
-    samples = {name: [found[name][row][:n] for row in kept] for name, n in drawn.items()}
-    graded = Graded(kept, samples, notes=list(pool.notes))
-    if len(kept) < len(pool.rows):
+    return kept, {name: [found[name][row][:n] for row in kept] for name, n in drawn.items()}
+
+
+def _answer_numbers(samples: list[Sample], ballots: list[Ballot | None]) -> list[int]:
+    counted = answers.counted([ballot for ballot in ballots if ballot])
+    known: dict[Hashable, int] = {}
+    numbers = []
+    for sample, ballot in zip(samples, ballots, strict=True):
+        if sample.prediction is None:
+            numbers.append(FAILED)
+        elif ballot and ballot in counted:
+            numbers.append(known.setdefault(ballot.answer, len(known)))
+        else:
+            numbers.append(NO_VOTE)
+    return numbers
+
+
+def _choose_unit(graded: Graded) -> None:
+    """Take the best unit in which every model's spend is known, so that none passes for free."""
+    answered: dict[str, list[Usage]] = {}
+    every: list[Usage] = []
+    for name, lines in graded.samples.items():
+        samples = [each for line in lines for each in line]
+        answered[name] = [each.usage for each in samples if each.prediction is not None]
+        every += [usage for each in samples for usage in (each.usage, each.judge_usage)]
+    models = {name: usages for name, usages in answered.items() if usages}
+    uncounted = [name for name, usages in models.items() if all(map(is_uncounted, usages))]
+    priced = all(usage.estimated_cost is not None for usage in every if tokens_in(usage))
+    if uncounted:
+        graded.unit = "samples"
+        graded.notes.append(f"Costs are in samples. {uncounted_note(uncounted)}")
+    elif not (priced and any(usage.estimated_cost for usage in every)):
+        has_tokens = all(any(map(tokens_in, usages)) for usages in models.values())
+        graded.unit = "tokens" if has_tokens else "samples"
         graded.notes.append(
-            f"Only {len(kept):,} of the {len(pool.rows):,} rows have all of their samples, so the "
-            "others are left out. Run it again to draw the rest."
+            f"Costs are in {graded.unit}, since a model has no price or all are free."
         )
-    return graded
+    partly = [
+        name
+        for name, usages in models.items()
+        if any(usage.unmetered and usage.estimated_cost == usage.cost for usage in usages)
+    ]
+    if partly and graded.unit != "samples":
+        graded.notes.append(
+            f"Part of what {', '.join(partly)} spent could not be counted, so the true cost is "
+            "higher than shown."
+        )
 
 
-def _unit(samples: Mapping[str, list[list[Sample]]]) -> str:
-    """Dollars, unless some model or judge has no price or all of them are free."""
-    every = [each for lines in samples.values() for line in lines for each in line]
-    usages = [usage for each in every for usage in (each.usage, each.judge_usage)]
-    priced = all(usage.estimated_cost is not None for usage in usages if _tokens(usage))
-    if priced and any(usage.estimated_cost for usage in usages):
-        return "dollars"
-    return "tokens" if any(map(_tokens, usages)) else "samples"
-
-
-def _tokens(usage: Usage) -> int:
-    return usage.prompt_tokens + usage.completion_tokens
-
-
-def _columns(samples: list[list[Sample]], score: Array, answer: Array, unit: str) -> Columns:
+def _columns(samples: list[list[Sample]], grade: Array, answer: Array, unit: str) -> Columns:
     def each(value: Callable[[Sample], float | None]) -> Array:
         return np.array([[value(sample) for sample in line] for line in samples], float)
 
     def spent(usage: Usage) -> float:
-        return (usage.estimated_cost or 0.0) if unit == "dollars" else _tokens(usage)
+        return {"dollars": usage.estimated_cost, "tokens": tokens_in(usage)}.get(unit) or 0.0
 
     billed = each(lambda sample: 1 if unit == "samples" else spent(sample.usage))
     saving = each(lambda sample: sample.cache_saving) * (unit == "dollars")
@@ -183,9 +258,10 @@ def _columns(samples: list[list[Sample]], score: Array, answer: Array, unit: str
     cold = np.take_along_axis(discount, first, 1)
     warm = (discount.sum(1, keepdims=True) - cold) / (size - 1) if size > 1 else cold
     return Columns(
-        score=score,
+        grade=grade,
         answer=answer,
         reward=each(lambda sample: sample.reward),
+        confidence=each(lambda sample: sample.confidence),
         cost=billed + discount - warm,
         # A single call does not pay to store its input.
         cost_alone=billed + discount - np.take_along_axis(saving, first, 1),

@@ -1,5 +1,6 @@
 """Pool: the samples that `sample` drew, and their exports."""
 
+import json
 import math
 import os
 from collections import defaultdict
@@ -13,7 +14,6 @@ from .._datasets.journal import encode_line
 from .._errors import ConfigurationError, Error
 from .._files import refuse_to_overwrite
 from .._protocols import Json
-from .._text import to_json
 from .._usage import Usage, add_up, dollars
 from .._values import readable
 from .pool_file import Program, Sample, Store, as_judged_by, awaits_reward
@@ -25,6 +25,7 @@ class Pool:
     Attributes:
         rows: The rows, by their position among those given to `sample`.
         samples: Every attempt, failures included, in order of row, model and attempt.
+        out_of_budget: Whether a budget ran out before all of them were drawn and scored.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Pool:
         self.samples = samples
         self.programs = programs
         self.notes = notes
+        self.out_of_budget = False
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -72,7 +74,8 @@ class Pool:
     ) -> int:
         """Write training data or a table, and return the number of records written.
 
-        Training data leaves out duplicates, failures and replies that were cut off.
+        Training data leaves out duplicates, failures, replies that were cut off, and conversations
+        with a tool call whose arguments are not a JSON object.
 
         Args:
             path: A `.jsonl` file. For "samples" it may also be `.csv` or `.parquet`.
@@ -93,9 +96,9 @@ class Pool:
         if kind == "chat" and not judged and any(map(self._awaits_reward, self.samples)):
             raise ConfigurationError("No sample has been scored yet. Draw the pool again first.")
         if kind == "samples":
-            return write_table(self.rows, self.samples, path)
-        examples = chats if kind == "chat" else pairs
-        return write_lines(examples(self.samples, min_reward), path)
+            return _write_table(self.rows, self.samples, path)
+        examples = _chats if kind == "chat" else _pairs
+        return _write_lines(examples(self.samples, min_reward), path)
 
     def _awaits_reward(self, sample: Sample) -> bool:
         return awaits_reward(sample, self.programs[sample.model])
@@ -110,7 +113,7 @@ class Pool:
         )
 
 
-def chats(samples: Sequence[Sample], min_reward: float | None) -> Iterator[Json]:
+def _chats(samples: Sequence[Sample], min_reward: float | None) -> Iterator[Json]:
     rewards = [each.reward for each in samples if each.reward is not None]
     lowest = min(rewards, default=1)
     highest = max(rewards, default=1)
@@ -122,18 +125,53 @@ def chats(samples: Sequence[Sample], min_reward: float | None) -> Iterator[Json]
             continue
         for each in group:
             if _reward(each) >= least and each.prompt:
-                yield each.prompt | {"messages": [*each.prompt["messages"], each.reply]}
+                messages = _for_training(*each.prompt["messages"], each.reply)
+                yield each.prompt | {"messages": messages}
 
 
-def pairs(samples: Sequence[Sample], min_reward: float | None) -> Iterator[Json]:
+def _pairs(samples: Sequence[Sample], min_reward: float | None) -> Iterator[Json]:
     least = -math.inf if min_reward is None else min_reward
     for group in _grouped(samples, lambda each: id(each.prompt), judged=True):
         best = group[0]
         worst = group[-1]
         if best.prompt and _reward(best) > _reward(worst) and _reward(best) >= least:
             tools = {"tools": best.prompt["tools"]} if "tools" in best.prompt else {}
-            prompt = best.prompt["messages"]
-            yield {"prompt": prompt, "chosen": [best.reply], "rejected": [worst.reply], **tools}
+            yield {
+                "prompt": _for_training(*best.prompt["messages"]),
+                "chosen": _for_training(best.reply),
+                "rejected": _for_training(worst.reply),
+                **tools,
+            }
+
+
+def _for_training(*messages: Any) -> list[Json]:
+    """As chat templates take them: content is never null, and arguments are an object."""
+    converted = []
+    for message in messages:
+        message = message | {"content": message.get("content") or ""}
+        if message.get("tool_calls"):
+            message["tool_calls"] = list(map(_call_for_training, message["tool_calls"]))
+        converted.append(message)
+    return converted
+
+
+def _call_for_training(call: Json) -> Json:
+    function = {"name": call["function"]["name"], "arguments": _arguments(call)}
+    return {"id": call["id"], "type": "function", "function": function}
+
+
+def _arguments(call: Json) -> Json | None:
+    """None if they are not a JSON object."""
+    try:
+        arguments = json.loads(call["function"]["arguments"].strip() or "{}")
+    except ValueError:
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def _has_broken_call(*messages: Json) -> bool:
+    calls = [call for message in messages for call in message.get("tool_calls") or ()]
+    return any(_arguments(call) is None for call in calls)
 
 
 def _grouped(
@@ -142,13 +180,18 @@ def _grouped(
     """The different whole replies, in groups, each from the highest reward to the lowest."""
     different: dict[tuple[int, str], Sample] = {}
     for each in samples:
-        if each.reply and (each.reward is not None or not judged):
-            # Each tool call has an id of its own, which does not make it another reply.
-            calls = [call["function"] for call in each.reply.get("tool_calls", ())]
-            text = (each.reply["content"] or "").strip()
-            if text or calls:
-                # The pool holds each prompt once, so equal prompts are one object.
-                different.setdefault((id(each.prompt), to_json([text, calls])), each)
+        if not (each.prompt and each.reply) or (judged and each.reward is None):
+            continue
+        if _has_broken_call(*each.prompt["messages"], each.reply):
+            continue
+        (reply,) = _for_training(each.reply)
+        # Each tool call has an id of its own, which does not make it another reply.
+        calls = [call["function"] for call in reply.get("tool_calls") or ()]
+        text = reply["content"].strip()
+        if text or calls:
+            # The pool holds each prompt once, so equal prompts are one object.
+            said = json.dumps([text, calls], sort_keys=True)
+            different.setdefault((id(each.prompt), said), each)
     groups = defaultdict[int, list[Sample]](list)
     for each in different.values():
         groups[key(each)].append(each)
@@ -160,7 +203,7 @@ def _reward(sample: Sample) -> float:
     return sample.reward or 0.0
 
 
-def write_lines(records: Iterable[Json], path: Path) -> int:
+def _write_lines(records: Iterable[Json], path: Path) -> int:
     if path.suffix.lower() != ".jsonl":
         raise ConfigurationError(f"Cannot export to {path}: name a .jsonl file.")
     lines = [encode_line(each) for each in records]
@@ -172,7 +215,7 @@ def write_lines(records: Iterable[Json], path: Path) -> int:
     return len(lines)
 
 
-def write_table(
+def _write_table(
     rows: Mapping[int, Mapping[str, Any]], samples: Sequence[Sample], path: Path
 ) -> int:
     def lines() -> Iterator[Json]:
@@ -183,7 +226,7 @@ def write_table(
 
     if path.suffix.lower() == ".jsonl":
         flat = ({**each.pop("result"), **each} for each in lines())
-        return write_lines(flat, path)
+        return _write_lines(flat, path)
     export.check_export(path)
     export.export(lines, path, {})
     return len(samples)
@@ -191,6 +234,7 @@ def write_table(
 
 def _figures(sample: Sample) -> Json:
     figures = {name: getattr(sample, name) for name in ("row", "model", "attempt", "error")}
+    figures["confidence"] = sample.confidence
     figures["reward"] = readable(sample.reward)
     for prefix in "", "judge_":
         usage = getattr(sample, f"{prefix}usage")

@@ -31,6 +31,8 @@ from .._text import fold_name, to_json_bytes
 from .._usage import Usage
 from .._values import Rebuilder, readable, stored_outputs
 
+FORMAT = "pool-1"
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sample:
@@ -44,7 +46,9 @@ class Sample:
         error: Why the module or the reward function failed.
         usage: What the module spent.
         seconds: How long the module took.
+        confidence: Its `details.confidence`, if the module gave one.
         reward: What the reward function gave it.
+        checks: Whether it met each of the reward's checks, if that has any.
         judge_usage: What the reward function spent.
         judge_seconds: How long the reward function took.
     """
@@ -56,7 +60,9 @@ class Sample:
     error: str | None = None
     usage: Usage = field(default_factory=Usage)
     seconds: float = 0.0
+    confidence: float | None = None
     reward: float | None = None
+    checks: Mapping[str, bool] | None = None
     judge_usage: Usage = field(default_factory=Usage)
     judge_seconds: float = 0.0
     # The dollars that its first request saved by reading the provider's prompt cache, and those
@@ -83,8 +89,16 @@ def as_judged_by(sample: Sample, judge: str | None) -> Sample:
     """The sample without the score that some other reward function gave it."""
     if sample.prediction is None or sample.judged_by == judge:
         return sample
-    unjudged: Json = {"reward": None, "error": None, "judged_by": None, "judge_seconds": 0.0}
-    return replace(sample, judge_usage=Usage(), redraw=False, **unjudged)
+    return replace(
+        sample,
+        reward=None,
+        checks=None,
+        error=None,
+        judged_by=None,
+        judge_usage=Usage(),
+        judge_seconds=0.0,
+        redraw=False,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,12 +128,11 @@ def awaits_reward(sample: Sample, program: Program) -> bool:
     return bool(program.judge) and unscored and (sample.redraw or not sample.error)
 
 
-FORMAT = "pool-1"
 _PROGRAM = [f.name for f in fields(Program) if f.name not in ("module", "reward_fn")]
 _AS_THEY_ARE = (
     *("model", "attempt", "error", "seconds", "judge_seconds", "judged_by"),
     *("cache_saving", "cache_fee", "base_cost", "judge_base_cost", "reply", "redraw"),
-    *("read", "judge_read"),
+    *("read", "judge_read", "confidence", "checks"),
 )
 
 

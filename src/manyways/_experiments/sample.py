@@ -5,8 +5,9 @@ import os
 import warnings
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 import anyio.to_thread
@@ -16,13 +17,13 @@ from .._datasets.fingerprint import Fingerprint, OnChange, changed_program, chec
 from .._datasets.journal import Journal
 from .._datasets.program import models_of
 from .._datasets.readers import FileRows
-from .._datasets.row_call import details_of, fails_every_row, gave_no_verdict
+from .._datasets.row_call import details_of
 from .._datasets.rows import inputs_from, usable_rows
 from .._datasets.runner import RowsJob, run
-from .._details import Call, Span, details
 from .._engine.job import DEFAULT_TEMPERATURE
-from .._engine.reward import RewardFn, check_function, score
+from .._engine.reward import RewardFn, check_function
 from .._errors import BudgetExceeded, ConfigurationError, is_outage
+from .._models.ask import complete
 from .._models.endpoint import find_endpoint
 from .._models.wire import chat
 from .._models.wire.marks import NO_MARKS
@@ -31,17 +32,17 @@ from .._modules.module import Module, ModuleLike, as_module
 from .._prediction import Prediction
 from .._protocols import Json, Message, Model, Reply, Request, Tokens
 from .._result import Result
-from .._runtime.budget import cut_short, spent
-from .._runtime.loops import now
-from .._runtime.records import queue_times
+from .._runtime.budget import spent
 from .._runtime.row import Row
 from .._runtime.scope import Steering, current, enter
-from .._runtime.tracing import span
 from .._text import error_text
-from .._usage import Usage, add_up
+from .._usage import Usage
 from .plans import name_in_code
 from .pool import Pool
 from .pool_file import FORMAT, Program, Sample, Store, as_judged_by
+from .trials import Verdict, run_row, score_row, without_queueing
+
+_OPENAI = find_endpoint("any", "https://api.openai.com/v1")
 
 
 async def sample(
@@ -81,9 +82,22 @@ async def sample(
     async with sampling.opened(rows, checkpoint):
         job = RowsJob(sampling.draw, (), concurrency, None, progress, max_errors, patience)
         await sampling.run(job)
-    if sampling.out_of_budget:
+    pool = sampling.pool()
+    pool.out_of_budget = bool(spent(current().accounts) and sampling.tasks())
+    if pool.out_of_budget:
         warnings.warn("The budget ran out, so the pool lacks some samples.", stacklevel=2)
-    return sampling.pool()
+    return pool
+
+
+@dataclass(frozen=True)
+class Spelled:
+    """A module that the command line built, with how to write it in Python. See `Program`."""
+
+    module: Module
+    code: str
+    lm_code: str | None
+    reward_code: str
+    temperature: float | None
 
 
 @dataclass(frozen=True)
@@ -95,7 +109,7 @@ class Task:
 
 
 class Sampling:
-    """One run of `sample` or of `manyways tune`."""
+    """One run of `sample`: which samples the pool has, and drawing those that it lacks."""
 
     def __init__(
         self,
@@ -107,24 +121,27 @@ class Sampling:
     ) -> None:
         check_on_change(on_change)
         self._on_change = on_change
-        # The names whose samples are kept from another program.
-        self._kept: list[str] = []
-        self.modules = _named(modules)
         self._N = whole_number("N", N)
         if reward_fn is not None:
             check_function("reward_fn", reward_fn)
         self._reward_fn = reward_fn
-        self._options = {}
-        if temperature is not None:
-            self._options["temperature"] = number("temperature", temperature, least=0)
+        self._spelled = _named(modules, reward_fn, temperature)
+        self.modules = {name: each.module for name, each in self._spelled.items()}
+        # What a strategy must be given to draw as each name's samples are drawn.
+        self._options: dict[str, dict[str, Any]] = {name: {} for name in self.modules}
+        for name, each in self._spelled.items():
+            refuse_side_effects(each.module)
+            if each.temperature is not None:
+                self._options[name]["temperature"] = number(
+                    "temperature", each.temperature, least=0
+                )
         self.draw = Draw(self.modules, reward_fn, self._options)
-        # The command line builds its own modules, so it says how to write them in Python.
-        self.spelling: dict[str, dict[str, Any]] = {}
         self._prices = Prices(self.modules, reward_fn)
-        self.out_of_budget = False
         self._store = Store()
-        self._notes = list[str]()
+        self._notes: list[str] = []
         self._rows: dict[int, Row] = {}
+        # The names whose samples are kept from another program.
+        self._kept: list[str] = []
 
     @contextlib.asynccontextmanager
     async def opened(
@@ -144,7 +161,9 @@ class Sampling:
             store.journal = stack.enter_context(Journal(path, FORMAT))
         if path is not None and os.path.exists(os.path.expanduser(path)):
             store.read(path)
-        prints = {name: Fingerprint(each, self._options) for name, each in self.modules.items()}
+        prints = {
+            name: Fingerprint(each, self._options[name]) for name, each in self.modules.items()
+        }
         # Nothing is written until every name has been checked.
         changed = [name for name in prints if self._has_changed(name, prints[name])]
         judge = None if self._reward_fn is None else Fingerprint(self._reward_fn, {})
@@ -200,21 +219,20 @@ class Sampling:
     def _program(self, name: str, module: Module, fingerprint: Fingerprint) -> Program:
         earlier = self._store.programs.get(name)
         inputs = describe(module).inputs
-        spelling: dict[str, Any] = {
-            "code": name_in_code(name, f"modules[{name!r}]"),
-            "reward_code": name_in_code(getattr(self._reward_fn, "__name__", ""), "reward_fn"),
-        }
+        spelled = self._spelled[name]
         return Program(
             fingerprint=fingerprint.name,
             entries=fingerprint.entries,
             judge=self._judge,
-            options=self._options,
+            options=self._options[name],
             inputs=None if inputs is None else list(inputs),
             batched=bool(earlier and earlier.batched)
             or any(lm.description.batched for lm in models_of(module)),
             module=module,
             reward_fn=self._reward_fn,
-            **spelling | self.spelling.get(name, {}),
+            code=spelled.code,
+            lm_code=spelled.lm_code,
+            reward_code=spelled.reward_code,
         )
 
     def tasks(self) -> list[Task]:
@@ -247,7 +265,6 @@ class Sampling:
             async for _ in results:
                 if spent(current().accounts):
                     job.backlog.close()
-        self.out_of_budget = bool(spent(current().accounts) and self.tasks())
 
     async def _keep(self, result: Result) -> Result:
         drawn = sample_from(result)
@@ -266,73 +283,106 @@ class Sampling:
         return Pool(self._rows, samples, programs, self._notes, self._source)
 
 
-def _named(given: Mapping[str, ModuleLike] | ModuleLike) -> dict[str, Module]:
+def _named(given: Any, reward_fn: RewardFn | None, temperature: float | None) -> dict[str, Spelled]:
     if isinstance(given, list | tuple | set):
         raise ConfigurationError('Name the modules: mw.sample({"a": first, "b": second}, rows).')
     named = given if isinstance(given, Mapping) else {"module": given}
     if not named or not all(isinstance(name, str) and name.strip() for name in named):
         raise ConfigurationError("modules must be a dict from names to modules, and not empty.")
-    modules = {name: as_module(each, f"The module {name!r}") for name, each in named.items()}
-    for module in modules.values():
-        refuse_side_effects(module)
-    return modules
-
-
-_OPENAI = find_endpoint("any", "https://api.openai.com/v1")
+    reward_code = name_in_code(getattr(reward_fn, "__name__", ""), "reward_fn")
+    spelled = {}
+    for name, each in named.items():
+        if not isinstance(each, Spelled):
+            module = as_module(each, f"The module {name!r}")
+            code = name_in_code(name, f"modules[{name!r}]")
+            each = Spelled(module, code, None, reward_code, temperature)
+        spelled[name] = each
+    return spelled
 
 
 class Draw(Module):
+    """It draws and scores one sample. It is a module, so that a batch and Ray can run it."""
+
     def __init__(
         self,
         modules: Mapping[str, Module],
         reward_fn: RewardFn | None,
-        params: Mapping[str, Any],
+        params: Mapping[str, Mapping[str, Any]],
     ) -> None:
         self._modules = dict(modules)
         self._reward_fn = reward_fn
-        self._params = {"temperature": DEFAULT_TEMPERATURE, **params}
+        self._params = params
 
     async def forward(self, task: Any) -> Prediction:
         sample = task.sample
-        module = self._modules[task.sample.model]
+        module = self._modules[sample.model]
         inputs = inputs_from(task.row, describe(module).inputs)
         # A reply from our own cache would look free and instant, so the cache is off.
-        with enter(row=task.row, judged=module, cache=False, repeated=True):
+        with enter(judged=module, cache=False, repeated=True):
             if sample.prediction is None:
-                sample = await self._drawn(sample, module, inputs)
+                sample = await self._drawn(task, module, inputs)
             if self._reward_fn is not None:
-                sample = await _judged(sample, self._reward_fn, inputs)
+                verdict = await score_row(
+                    self._reward_fn, module, task.row, sample.prediction, inputs=inputs
+                )
+                sample = _with_verdict(sample, verdict)
         # A new prediction, which does not hold on to the details of its requests.
         return Prediction(sample=replace(sample, prediction=Prediction(**vars(sample.prediction))))
 
-    async def _drawn(self, sample: Sample, module: Module, inputs: Mapping[str, Any]) -> Sample:
-        exchanges: list[tuple[Model, Request, Reply]] = []
+    async def _drawn(self, task: Task, module: Module, inputs: Mapping[str, Any]) -> Sample:
+        sample = task.sample
+        exchanges: list[_Exchange] = []
         # It is steered as that attempt of a strategy would be: the same seed and cache marks. A
         # fallback's answer would be credited to the wrong model, so an outage is waited out.
         steering = Steering(
-            params=self._params,
+            params={"temperature": DEFAULT_TEMPERATURE, **self._params[sample.model]},
             rollout=(sample.attempt,),
             shared=inputs,
             traces=([],),
             fallback=False,
-            on_reply=lambda *exchange: exchanges.append(exchange),
+            wrappers=(partial(_Recorded, exchanges),),
         )
-        started = now()
-        read: set[str] = set()
-        with enter(steering=steering, columns_read=read):
-            pred = await module.acall(**inputs)
-        found = details(pred)
-        if found.span and cut_short(current().accounts, found.span):
-            raise BudgetExceeded("The budget cut this sample short.")
-        seconds = _without_queueing(now() - started, found.span)
-        sample = replace(sample, prediction=pred, usage=found.usage, seconds=seconds)
-        sample = replace(sample, read=sorted(read))
-        if exchanges:
-            sample = _with_cache_prices(sample, exchanges[0][0], exchanges[0][2])
+        with enter(steering=steering):
+            result = await run_row(module, sample.row, task.row)
+        if result.error is not None:
+            raise result.error
+        found = details_of(result)
+        sample = replace(
+            sample,
+            prediction=result.prediction,
+            usage=result.usage,
+            seconds=without_queueing(result.seconds, found.span),
+            confidence=found.confidence,
+            read=sorted(result.columns_read),
+        )
+        if not exchanges:
+            return sample
+        sample = _with_cache_prices(sample, exchanges[0].model, exchanges[0].reply)
+        last = exchanges[-1]
         # The last reply inside a nested strategy need not be the one that it returned.
-        if exchanges and exchanges[-1][1].rollout == steering.rollout:
-            sample = _with_text(sample, *exchanges[-1][1:])
+        if last.request.rollout == steering.rollout:
+            sample = _with_text(sample, last.request, last.reply)
         return sample
+
+
+class _Exchange(NamedTuple):
+    model: Model
+    request: Request
+    reply: Reply
+
+
+class _Recorded:
+    """A model that adds each of its exchanges to a list."""
+
+    def __init__(self, exchanges: list[_Exchange], inner: Model) -> None:
+        self._exchanges = exchanges
+        self._inner = inner
+        self.description = replace(inner.description, metered=True)
+
+    async def complete(self, request: Request) -> Reply:
+        reply = await complete(self._inner, request)
+        self._exchanges.append(_Exchange(self._inner, request, reply))
+        return reply
 
 
 def sample_from(result: Result) -> Sample | None:
@@ -347,37 +397,27 @@ def sample_from(result: Result) -> Sample | None:
         task.sample,
         error=error_text(result.error),
         usage=result.usage,
-        seconds=_without_queueing(result.seconds, details_of(result).span),
+        seconds=without_queueing(result.seconds, details_of(result).span),
         redraw=is_outage(result.error),
         read=[],
     )
 
 
-async def _judged(sample: Sample, reward_fn: RewardFn, inputs: Mapping[str, Any]) -> Sample:
-    """The sample is paid for, so it is kept even if it cannot be scored."""
-    assert sample.prediction is not None
-    calls: list[Call] = []
-    read: set[str] = set()
-    ledgers = (*current().ledgers, calls)
-    try:
-        with span("reward", "judging", ledgers=ledgers, columns_read=read) as opened:
-            scored = await score(reward_fn, inputs, sample.prediction)
-        sample = replace(sample, reward=scored.value)
-    except BudgetExceeded:
+def _with_verdict(sample: Sample, verdict: Verdict) -> Sample:
+    """The sample is paid for, so it is kept even if it could not be scored."""
+    if isinstance(verdict.error, BudgetExceeded):
         return sample
-    except Exception as error:
-        if fails_every_row(error):
-            raise
-        said = f"the reward function's {error_text(error)}"
-        sample = replace(sample, error=said, redraw=gave_no_verdict(error))
-    usage = add_up(call.usage for call in calls)
-    seconds = _without_queueing(now() - opened.started, opened)
-    return replace(sample, judge_usage=usage, judge_seconds=seconds, judge_read=sorted(read))
-
-
-def _without_queueing(seconds: float, below: Span | None) -> float:
-    """Requests that ran concurrently waited at the same time, so only the longest wait counts."""
-    return max(0.0, seconds - max(queue_times(below), default=0.0)) if below else seconds
+    if verdict.error is not None:
+        said = f"the reward function's {error_text(verdict.error)}"
+        sample = replace(sample, error=said, redraw=verdict.is_missing)
+    return replace(
+        sample,
+        reward=verdict.value,
+        checks=dict(verdict.checks) or None,
+        judge_usage=verdict.usage,
+        judge_seconds=verdict.seconds,
+        judge_read=sorted(verdict.columns_read),
+    )
 
 
 def _with_cache_prices(sample: Sample, model: Model, reply: Reply) -> Sample:
@@ -403,19 +443,17 @@ def _with_text(sample: Sample, request: Request, reply: Reply) -> Sample:
 
 
 class Prices:
+    """Stored samples at today's prices, since a price may be given or corrected after a run."""
+
     def __init__(self, modules: Mapping[str, Module], reward_fn: Any) -> None:
         self._models = {name: models_of(module) for name, module in modules.items()}
         self._judges = models_of(reward_fn) if reward_fn else []
 
     def noted(self, sample: Sample, is_new: bool) -> Sample:
         """A sample that has just been drawn or judged, with the prices that it was billed at."""
-        return replace(
-            sample,
-            base_cost=_base_cost(sample.usage, self._models[sample.model])
-            if is_new
-            else sample.base_cost,
-            judge_base_cost=_base_cost(sample.judge_usage, self._judges),
-        )
+        if is_new:
+            sample = replace(sample, base_cost=_base_cost(sample.usage, self._models[sample.model]))
+        return replace(sample, judge_base_cost=_base_cost(sample.judge_usage, self._judges))
 
     def current(self, sample: Sample) -> Sample:
         usage, factor = _repriced(sample.usage, sample.base_cost, self._models[sample.model])

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,17 +12,16 @@ from .._checks import number
 from .._datasets.summary import score_interval, t_interval
 from .._errors import ConfigurationError
 from .._modules.module import Module
-from .._text import one_line
+from . import reward_errors
+from .grading import Array
 from .plans import Plan, Strategy, code_for, label, module_for
 from .plot import Mark
 from .pool_file import Program
-from .replay import Array
+from .replay import Replayed
 from .report import (
     Block,
     Code,
     Document,
-    Examples,
-    Heading,
     Notes,
     Paragraph,
     Plot,
@@ -30,16 +29,16 @@ from .report import (
     Table,
     figure,
 )
+from .reward_errors import ErrorRates, Miss
 
-
-class Miss(NamedTuple):
-    """A row on which the reward preferred a wrong answer. Each answer comes with its reward."""
-
-    row: int
-    model: str
-    question: str
-    picked: tuple[str, float | None]
-    right: tuple[str, float | None]
+FORMAT = 1
+_FOLDS = 10
+_SPLITS = 5
+# With fewer rows, even an interval is not to be trusted.
+ENOUGH_ROWS = 30
+# A difference of this many standard errors is found four times in five, at 95% confidence.
+_DETECTABLE = 2.8
+_STEPS_SHOWN = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +51,12 @@ class Setting:
         strategy: "once", "best-of-n", "vote", "weighted-vote" or "cascade".
         N: The most attempts. For a cascade, those of the first stage.
         threshold: The reward at which it stops, if it has one.
+        by: What a vote compares: "answer" or "field".
+        accept: In a cascade from one call, the confidence above which that call's answer is taken.
         score: The mean of the metric.
         interval: The score's 95% confidence interval.
+        field_scores: How often it gets each field right, if the metric returns a `Score` with a
+            check for each.
         samples: The mean number of attempts that a call makes.
         cost: The mean cost of a call, in the report's `unit`.
         seconds: The mean time of a call.
@@ -65,8 +68,11 @@ class Setting:
     strategy: Strategy
     N: int
     threshold: float | None
+    by: Literal["answer", "field"]
+    accept: float | None
     score: float
     interval: tuple[float, float]
+    field_scores: dict[str, float] = field(hash=False)
     samples: float
     cost: float
     seconds: float
@@ -83,17 +89,21 @@ class Setting:
 @dataclass(frozen=True, kw_only=True)
 class Results:
     plans: list[Plan]
-    # For each plan: its score on each row; and its mean cost, seconds and samples.
-    scores: Array
-    means: Array
+    replayed: Replayed
     unit: str
     score_name: str
     # For each model and k: the cost of k samples, and pass@k.
     ceilings: dict[str, dict[int, tuple[float, float]]]
+    error_rates: list[ErrorRates]
     misses: list[Miss]
     notes: list[str]
     programs: Mapping[str, Program]
     key: Any
+
+    @property
+    def scores(self) -> Array:
+        """Each plan's score on each row."""
+        return self.replayed.scores
 
     @cached_property
     def is_share(self) -> bool:
@@ -110,24 +120,24 @@ class Results:
 
     def setting(self, number: int, scores: Array) -> Setting:
         plan = self.plans[number]
-        (cost, seconds, samples) = self.means[number].tolist()
+        replayed = self.replayed
         return Setting(
             label=label(plan, several_models=len(self.ceilings) > 1),
             model=plan.model,
             strategy="cascade" if plan.then else plan.strategy,
             N=plan.N,
             threshold=plan.threshold,
+            by="field" if plan.by_field else "answer",
+            accept=plan.accept,
             score=float(scores.mean()),
             interval=self.interval(scores),
-            samples=samples,
-            cost=cost,
-            seconds=seconds,
+            field_scores={name: float(met[number]) for name, met in replayed.checks.items()},
+            samples=float(replayed.samples[number]),
+            cost=float(replayed.cost[number]),
+            seconds=float(replayed.seconds[number]),
             code=code_for(plan, self.programs, self.key),
             _build=partial(module_for, plan, self.programs, self.key),
         )
-
-
-FORMAT = 1
 
 
 class Report(Reportable):
@@ -139,12 +149,16 @@ class Report(Reportable):
         unit: What costs are in: "dollars"; or without prices "tokens", or else "samples".
         pass_at_k: For each model and k, the score if the best of k samples were always picked.
             That takes knowing the right answer, so it is a ceiling and not a setting.
+        error_rates: How often the reward, and each check of a `Judge`, passed a wrong answer or
+            failed a right one. It is empty unless the metric gives 1 to a right answer.
+        recommendation: The sentence that the report opens with.
         notes: What to bear in mind, such as that there are too few rows.
     """
 
     def __init__(self, results: Results, **limits: float | None) -> None:
         self._results = results
         self.unit = results.unit
+        self.error_rates = results.error_rates
         self.settings = [results.setting(i, scores) for i, scores in enumerate(results.scores)]
         self.pass_at_k = {
             model: {k: score for k, (_, score) in ceiling.items()}
@@ -157,7 +171,9 @@ class Report(Reportable):
         for each in (self.settings[index] for index in self._by_cost):
             if not self.frontier or each.score > self.frontier[-1].score + 1e-9:
                 self.frontier.append(each)
+        self._limits = limits
         self._summary = self._choose(**limits)
+        self.recommendation = self._summary.recommendation()
         self.notes = self._summary.notes()
 
     def best(
@@ -177,7 +193,26 @@ class Report(Reportable):
             min_score: Return the cheapest setting that reaches this score.
             max_seconds: The most time that a call may take on average.
         """
-        return self._choose(max_cost, min_score, max_seconds).choice
+        given = {"max_cost": max_cost, "min_score": min_score, "max_seconds": max_seconds}
+        limits = {name: limit for name, limit in given.items() if limit is not None}
+        return self._choose(**self._limits | limits).choice
+
+    def within(
+        self,
+        *,
+        max_cost: float | None = None,
+        min_score: float | None = None,
+        max_seconds: float | None = None,
+    ) -> "Report":
+        """The same report, which recommends what `best` returns for these limits.
+
+        Args:
+            max_cost: As for `best`.
+            min_score: As for `best`.
+            max_seconds: As for `best`.
+        """
+        limits = {"max_cost": max_cost, "min_score": min_score, "max_seconds": max_seconds}
+        return Report(self._results, **limits)
 
     def _document(self) -> Document:
         return self._summary.document()
@@ -223,16 +258,9 @@ class Report(Reportable):
             "frontier": list(map(as_dict, self.frontier)),
             "settings": list(map(as_dict, self.settings)),
             "pass_at_k": self.pass_at_k,
+            "error_rates": list(map(asdict, self.error_rates)),
             "notes": self.notes,
         }
-
-
-_FOLDS = 10
-_SPLITS = 5
-# With fewer rows, even an interval is not to be trusted.
-ENOUGH_ROWS = 30
-# A difference of this many standard errors is found four times in five, at 95% confidence.
-_DETECTABLE = 2.8
 
 
 @dataclass(frozen=True)
@@ -271,9 +299,6 @@ def rows_needed(gains: Array) -> int:
     gain = max(abs(float(gains.mean())), 0.01 * float(np.abs(gains).max()))
     needed = (_DETECTABLE * float(gains.std()) / gain) ** 2 if gain else 0
     return int(float(f"{max(ENOUGH_ROWS, 2 * len(gains), needed):.2g}"))
-
-
-_STEPS_SHOWN = 6
 
 
 class Summary:
@@ -413,6 +438,7 @@ class Summary:
             ),
             Paragraph(self.heading()),
             Table(self.table()),
+            *self._by_field(),
             Paragraph(self.ceilings()),
             Notes(self.notes()),
             plot(
@@ -422,20 +448,21 @@ class Summary:
                 x_label="Mean seconds",
             ),
         ]
-        misses = self.results.misses
-        if misses:
-            rows = len({miss.row for miss in misses})
-            said = f"On {rows:,} of the rows, a wrong answer had the highest reward or tied for it."
-            blocks.append(Heading("Where the reward was wrong"))
-            blocks.append(Paragraph(said))
-            blocks.append(
-                Examples([["Row", "Question", "Picked", "Right"], *map(self._miss, misses)])
-            )
+        several = len(self._singles) > 1
+        blocks += reward_errors.blocks(self.results.error_rates, self.results.misses, several)
         return Document(self.recommendation(), blocks)
 
+    def _by_field(self) -> list[Block]:
+        if len(self.chosen.field_scores) < 2:
+            return []
+        lines = [["Score for each field", *self.chosen.field_scores]]
+        for each in sorted(self.shown(), key=lambda each: each.cost):
+            lines.append([each.label, *(f"{share:.1%}" for share in each.field_scores.values())])
+        return [Table(lines)]
+
     def _family(self, setting: Setting) -> str:
-        several = len(self.results.ceilings) > 1
-        return f"{setting.model}: {setting.strategy}" if several else setting.strategy
+        kind = "vote by field" if setting.by == "field" else setting.strategy
+        return f"{setting.model}: {kind}" if len(self._singles) > 1 else kind
 
     def _families(self) -> list[str]:
         return list(dict.fromkeys(map(self._family, self.settings)))
@@ -452,11 +479,3 @@ class Summary:
             label = f"\N{BLACK STAR} {each.label}" if each is self.chosen else each.label
             marks.append(Mark("dot" if is_shown else "speck", series, label, points))
         return marks
-
-    def _miss(self, miss: Miss) -> list[str]:
-        answers = []
-        for text, reward in miss.picked, miss.right:
-            given = "no reward" if reward is None else f"reward {reward:.3g}"
-            answers.append(f"{one_line(text, 200) or 'no answer'} ({given})")
-        model = f", {miss.model}" if len(self._singles) > 1 else ""
-        return [f"{miss.row}{model}", one_line(miss.question, 300), *answers]

@@ -8,24 +8,18 @@ from typing import Any
 import anyio.to_thread
 import numpy as np
 
+from .._engine import likeness
+from .._engine.answers import Ballot
 from .._engine.reward import RewardFn, check_function
 from .._errors import ConfigurationError
-from .._prompting.messages import as_text, show
-from .._runtime.row import find_column
-from .grading import Graded, grade
+from .._text import error_text
+from . import reward_errors
+from .grading import Array, Columns, Graded, grade
 from .plans import Plan, cascades, plans_for, sizes
 from .pool import Pool
-from .pool_file import Sample
-from .replay import Array, Columns, Replay, cascade
+from .replay import replay
 from .report import score_name
-from .settings import Miss, Report, Results
-
-# How many orders each row's samples are tried in. Few rows need more of them to be as exact.
-_FEWEST_ORDERS = 128
-_MOST_ORDERS = 512
-_RUNS = 40_000
-# The most values in one array, so that memory does not grow with the rows.
-_AT_A_TIME = 100_000
+from .settings import Report, Results
 
 
 async def tune(pool: Pool, metric: RewardFn, *, key: Callable[[Any], Any] | None = None) -> Report:
@@ -43,121 +37,84 @@ async def tune(pool: Pool, metric: RewardFn, *, key: Callable[[Any], Any] | None
     check_function("metric", metric, "row, pred")
     if key is not None:
         check_function("key", key, "pred")
-    return await anyio.to_thread.run_sync(Report, await work_out(pool, metric, key))
-
-
-async def work_out(pool: Pool, metric: RewardFn, key: Any) -> Results:
     graded = await grade(pool, metric, key)
-
-    def replay_all() -> Results:
-        plans = list(_plans(graded.columns))
-        scores, means = _replay(plans, graded)
-        return Results(
-            plans=plans,
-            scores=scores,
-            means=means,
-            unit=graded.unit,
-            score_name=score_name(metric),
-            ceilings={name: _ceiling(columns) for name, columns in graded.columns.items()},
-            misses=sorted(_misses(pool, graded), key=lambda miss: miss.picked[1] == miss.right[1]),
-            notes=[*graded.notes, *_caveats(pool, graded)],
-            programs=pool.programs,
-            key=key,
-        )
-
     # In a thread, since it computes for seconds.
-    return await anyio.to_thread.run_sync(replay_all)
+    return await anyio.to_thread.run_sync(_report, graded, score_name(metric), key)
 
 
-def _plans(models: Mapping[str, Columns]) -> Iterator[Plan]:
+def _report(graded: Graded, name_of_score: str, key: Any) -> Report:
+    # A key speaks of whole answers, so it rules out a vote by field.
+    with_fields = [name for name, lines in graded.ballots.items() if not key and _has_fields(lines)]
+    if with_fields and graded.grader.requests:
+        with_fields = []
+        graded.notes.append(
+            "Votes by field were not tried, since the metric would make requests to score each "
+            "answer that they put together."
+        )
+    plans = list(_plans(graded.columns, with_fields))
+    replayed = replay(plans, graded)
+    scores = graded.grader.scores()
+    results = Results(
+        plans=plans,
+        replayed=replayed,
+        unit=graded.unit,
+        score_name=name_of_score,
+        ceilings={name: _ceiling(each, scores) for name, each in graded.columns.items()},
+        error_rates=reward_errors.error_rates(graded),
+        misses=reward_errors.misses(graded),
+        notes=[*graded.notes, *_caveats(graded)],
+        programs=graded.pool.programs,
+        key=key,
+    )
+    return Report(results)
+
+
+def _has_fields(lines: list[list[Ballot | None]]) -> bool:
+    """Whether some answer has several fields, or a list."""
+    values = (ballot.fields for line in lines for ballot in line if ballot and not ballot.tools)
+    # A single value makes two contests: one for the record that holds it, and its own.
+    return any(len(list(likeness.contests([value]))) > 2 for value in values)
+
+
+def _plans(models: Mapping[str, Columns], with_fields: list[str]) -> Iterator[Plan]:
     rewards = {}
     drawn = {}
     for name, columns in models.items():
-        rewards[name] = np.unique(columns.reward[~np.isnan(columns.reward)]).tolist()
-        drawn[name] = columns.score.shape[1]
-        yield from plans_for(name, drawn[name], rewards[name])
+        rewards[name] = np.unique(_given(columns.reward)).tolist()
+        drawn[name] = columns.grade.shape[1]
+        yield from plans_for(name, drawn[name], rewards[name], name in with_fields)
     by_cost = sorted(models, key=lambda name: models[name].cost_alone.mean())
     for first, then in combinations(by_cost, 2):
-        yield from cascades(first, then, drawn[first], rewards[first])
+        confidences = np.sort(_given(models[first].confidence)).tolist()
+        yield from cascades(first, then, drawn[first], rewards[first], confidences)
 
 
-def _replay(plans: list[Plan], graded: Graded) -> tuple[Array, Array]:
-    """Each plan's score on each row, and its mean cost, seconds and samples."""
-    rows = len(graded.rows)
-    models = graded.columns
-    widest = max(columns.score.shape[1] for columns in models.values())
-    wanted = min(max(_FEWEST_ORDERS, _RUNS / rows), _MOST_ORDERS)
-    orders = widest * math.ceil(wanted / widest)
-    step = max(1, _AT_A_TIME // (orders * widest))
-    random = np.random.default_rng(0)
-    scores = np.zeros((len(plans), rows))
-    totals = np.zeros((len(plans), 3))
-    for start in range(0, rows, step):
-        part = slice(start, start + step)
-        # Every plan gets the same orders, so that differences between plans are not luck.
-        replays = {}
-        for name, columns in models.items():
-            runs = _shuffled(Columns(*(each[part] for each in columns)), orders, random)
-            replays[name] = Replay(runs, graded.floor)
-        for number, plan in enumerate(plans):
-            outcome = replays[plan.model].outcome(plan)
-            if plan.then:
-                outcome = cascade(outcome, replays[plan.then].outcome(Plan(plan.then)))
-            scores[number, part] = outcome.score.reshape(-1, orders).mean(1)
-            totals[number] += outcome.cost.sum(), outcome.seconds.sum(), outcome.samples.sum()
-    return scores, totals / (rows * orders)
+def _given(values: Array) -> Array:
+    given: Array = values[~np.isnan(values)]
+    return given
 
 
-def _shuffled(columns: Columns, orders: int, random: np.random.Generator) -> Columns:
-    """Each shuffle is used in all its rotations, so every sample is equally often in each place."""
-    rows, size = columns.score.shape
-    shuffles = random.random((rows, math.ceil(orders / size), size)).argsort(2)
-    rotations = (np.arange(size)[:, None] + np.arange(size)) % size
-    order = shuffles[:, :, rotations].reshape(rows, -1, size)[:, :orders]
-    lines = np.arange(rows)[:, None, None]
-    return Columns(*(np.asfortranarray(each[lines, order].reshape(-1, size)) for each in columns))
-
-
-def _ceiling(columns: Columns) -> dict[int, tuple[float, float]]:
+def _ceiling(columns: Columns, scores: Array) -> dict[int, tuple[float, float]]:
     """For each k, the cost of k samples and the mean of the highest score among them: pass@k."""
-    size = columns.score.shape[1]
-    rising = np.sort(columns.score, 1).mean(0)
+    size = columns.grade.shape[1]
+    rising = np.sort(scores[columns.grade], 1).mean(0)
     ceiling = {}
     for k in sizes(size):
         # The sample with i others below it is the highest of k if the other k - 1 are among those.
         chances = [math.comb(i, k - 1) / math.comb(size, k) for i in range(size)]
         cost = k * columns.cost.mean() + columns.cost_of_first.mean()
-        ceiling[k] = float(cost if k > 1 else columns.cost_alone.mean()), float(rising @ chances)
+        if k == 1:
+            cost = columns.cost_alone.mean()
+        ceiling[k] = float(cost), float(rising @ chances)
     return ceiling
 
 
-def _misses(pool: Pool, graded: Graded) -> Iterator[Miss]:
-    """The rows on which a sample with the highest reward scored less than some other sample."""
-    for name, columns in graded.columns.items():
-        for line, samples in enumerate(graded.samples[name]):
-            scores = columns.score[line]
-            rewards = columns.reward[line]
-            if np.isnan(rewards).all():
-                continue
-            picked = int(np.nanargmax(rewards))
-            right = int(np.lexsort((np.nan_to_num(rewards, nan=-np.inf), scores))[-1])
-            if scores[picked] < scores[right] and samples[right].prediction is not None:
-                row = pool.rows[graded.rows[line]]
-                inputs = pool.programs[name].inputs
-                shown = [find_column(each, row) for each in inputs or row]
-                question = "; ".join(show(row[column]) for column in shown if column)
-                answers = _answer(samples[picked]), _answer(samples[right])
-                yield Miss(graded.rows[line], name, question, *answers)
-
-
-def _answer(sample: Sample) -> tuple[str, float | None]:
-    outputs = vars(sample.prediction)
-    return show(outputs["answer"]) if "answer" in outputs else as_text(
-        sample.prediction
-    ), sample.reward
-
-
-def _caveats(pool: Pool, graded: Graded) -> Iterator[str]:
+def _caveats(graded: Graded) -> Iterator[str]:
+    if raised := graded.grader.errors:
+        yield (
+            f"The metric raised on {len(raised):,} different predictions, which count as "
+            f"failed. The first error: {error_text(raised[0], 200)}"
+        )
     for name, lines in graded.samples.items():
         errors = [each.error for line in lines for each in line if each.error]
         if errors:
@@ -165,7 +122,8 @@ def _caveats(pool: Pool, graded: Graded) -> Iterator[str]:
                 f"{len(errors):,} of the {len(lines) * len(lines[0]):,} samples of {name} failed, "
                 f"and count as failed attempts that were paid for. The first: {errors[0][:200]}"
             )
-    scores = np.unique(np.concatenate([each.score.ravel() for each in graded.columns.values()]))
+    grades = np.hstack([columns.grade for columns in graded.columns.values()])
+    scores = np.unique(graded.grader.scores()[grades])
     if len(scores) == 1 and scores[0] <= 0:
         yield (
             f"Every sample scored {scores[0]:g}, so check the metric. A CSV's cells are text, and "
@@ -176,9 +134,13 @@ def _caveats(pool: Pool, graded: Graded) -> Iterator[str]:
         yield "The pool has no rewards, so best-of-n and weighted votes were not tried."
     elif (rewards < 0).any():
         yield "Some rewards are negative, and a vote cannot be weighted by those."
-    if graded.unit != "dollars":
-        yield f"Costs are in {graded.unit}, since a model has no price or all are free."
-    if any(pool.programs[name].batched for name in graded.samples):
+    confidences = np.hstack([columns.confidence for columns in graded.columns.values()])
+    if len(graded.columns) > 1 and np.isnan(confidences).all():
+        yield (
+            "No sample has a confidence, so cascades from one cheap call were not tried. Give the "
+            "cheaper model logprobs=True."
+        )
+    if any(graded.pool.programs[name].batched for name in graded.samples):
         yield (
             "Samples came through a Batch API, so live calls would be far quicker than shown. "
             "Costs are its half prices only while the models are set to use it."

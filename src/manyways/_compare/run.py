@@ -1,1 +1,0 @@
-from .._experiments.compare import *  # noqa: F403

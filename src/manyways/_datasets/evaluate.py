@@ -1,1 +1,0 @@
-from .._experiments.evaluate import *  # noqa: F403

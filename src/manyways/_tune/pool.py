@@ -1,1 +1,0 @@
-from .._experiments.pool import *  # noqa: F403

@@ -1,1 +1,0 @@
-from .._experiments.settings import *  # noqa: F403

@@ -1,1 +1,0 @@
-from .._experiments.sample import *  # noqa: F403

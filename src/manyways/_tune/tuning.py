@@ -1,1 +1,0 @@
-from .._experiments.tune import *  # noqa: F403
