@@ -1,23 +1,16 @@
 """Install a program from conda-forge, with no need for conda: conda_forge.py SPEC FOLDER."""
 
-import asyncio
 import os
 import sys
+from pathlib import Path
 
-import rattler
-
-
-async def install(spec, folder):
-    machine = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], [spec], virtual_packages=machine)
-    await rattler.install(records, folder, show_progress=False)
-
+from manyways.testing._fetch import install
 
 if __name__ == "__main__":
     spec, folder = sys.argv[1:]
     status = 0
     try:
-        asyncio.run(install(spec, os.path.abspath(folder)))
+        install(spec, Path(folder).absolute(), show_progress=False)
     except Exception as error:  # rattler's errors have no common base
         message = f"Cannot get {spec} from conda-forge: {error}\nPut it on the PATH yourself."
         print(message, file=sys.stderr, flush=True)

@@ -1,5 +1,7 @@
+import gc
 import logging
 import os
+import uuid
 
 import httpx
 import pytest
@@ -37,6 +39,8 @@ MAY_BLOCK = {
     # Buffered reads and writes of one row; see docs/datasets.md.
     "manyways/_datasets/journal.py": ["get", "append", "__exit__"],
     "manyways/_datasets/readers/__init__.py": ["read_rows", "with_errors"],
+    # On trio, an async DSPy program has a thread and a loop to itself.
+    "manyways/_dspy/program.py": ["_call_it"],
     # The commands own their loop.
     "manyways/_cli/console.py": ["say"],
     "manyways/_cli/batch.py": ["_unsaved"],
@@ -64,12 +68,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(group))
 
 
-@pytest.fixture(params=["asyncio", "trio"])
-def anyio_backend(request):
-    return request.param
+def pytest_collection_finish():
+    gc.freeze()  # The collector need not walk the big packages that were just imported.
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
+def anyio_backend():
+    """Where the loop matters, a module imports one of the fixtures in helpers.py instead."""
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True, scope="session")
 def no_blocking_calls():
     with blockbuster_ctx(mw) as detector:
         for function in detector.functions.values():
@@ -80,7 +89,8 @@ def no_blocking_calls():
 
 @pytest.fixture(autouse=True)
 def clean_settings(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("MANYWAYS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    cache = tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex
+    monkeypatch.setenv("MANYWAYS_CACHE_DIR", str(cache))
     for name in list(os.environ):
         if name.endswith("_API_KEY") or name.startswith(("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_")):
             monkeypatch.delenv(name)

@@ -60,6 +60,12 @@ def virtual_clock(request):
     return request.param, virtual_options(request.param)
 
 
+@pytest.fixture(params=["asyncio", "trio"], name="anyio_backend")
+def both_loops(request):
+    """Import this into a module that tests tasks, threads or processes on a real clock."""
+    return request.param
+
+
 @pytest.fixture(
     params=["asyncio", "trio", pytest.param("uvloop", marks=pytest.mark.slow)], name="anyio_backend"
 )

@@ -13,7 +13,7 @@ import cloudpickle
 import httpx
 import pytest
 import tqdm
-from helpers import URL, completion, passes, statuses, use
+from helpers import URL, both_loops, completion, passes, statuses, use  # noqa: F401
 
 import manyways as mw
 import manyways.blocking
@@ -170,9 +170,8 @@ async def test_a_winner_cancels_the_others_requests(program, width):
         return tagged(answer="pass")
 
     slow = FakeLM(stall)
-    pred = await mw.BestOfN(mw.from_dspy(program()), 3, passes, 1, lm=[slow, slow, FakeLM(win)])(
-        "q"
-    )
+    models = [slow, slow, FakeLM(win)]
+    pred = await mw.BestOfN(mw.from_dspy(program()), 3, passes, 1, fail_count=1, lm=models)("q")
     assert statuses(pred) == ["cancelled", "cancelled", "completed"]
     assert [request.status for request in slow.requests] == ["disconnected"] * 2 * width
 

@@ -82,7 +82,9 @@ def job(program: Callable[..., object], rows: ray.data.Dataset) -> None:
 
 
 def mypy(folder):
-    output = check(folder, "mypy", "--strict", "--output", "json", ".")
+    # Most of the time goes to our dependencies, which the check of the source has already read.
+    cache = Path(__file__).parent.parent / ".mypy_cache"
+    output = check(folder, "mypy", "--strict", "--cache-dir", cache, "--output", "json", ".")
     errors = [json.loads(line) for line in output.splitlines() if line]
     return [(e["file"], e["line"], e["message"]) for e in errors]
 

@@ -1,13 +1,12 @@
-"""What our own models and strategies are built from, for building yours."""
+"""The parts from which to build your own models and strategies."""
 
-from ._checks import whole_number
 from ._details import StopReason
 from ._engine.answers import answer_of
 from ._engine.attempts import Hedge, Models, Temperatures
 from ._engine.critic import Critic
 from ._engine.job import DEFAULT_TEMPERATURE, Hint
 from ._engine.outcomes import is_recoverable
-from ._engine.reward import RewardFn, check_function, declared_inputs, judging
+from ._engine.reward import RewardFn, declared_inputs, judging
 from ._engine.run import Run, open_run
 from ._models.ask import complete
 from ._modules.comparer import Comparer
@@ -64,7 +63,6 @@ __all__ = [
     "answer_of",
     "as_module",
     "as_text",
-    "check_function",
     "complete",
     "declared_inputs",
     "describe",
@@ -73,5 +71,4 @@ __all__ = [
     "judging",
     "open_run",
     "quoted",
-    "whole_number",
 ]

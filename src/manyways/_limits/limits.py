@@ -14,7 +14,8 @@ from .limiter import Limiter
 from .quota import Quota
 from .shared.store import Store, Terms
 
-_limiters: "weakref.WeakKeyDictionary[Limits, Limiter]" = weakref.WeakKeyDictionary()
+# A forked process must start each of these afresh.
+_alive: "weakref.WeakSet[Limits]" = weakref.WeakSet()
 _store_for: "ContextVar[Callable[[Limits], Store] | None]" = ContextVar(
     "manyways.store_for", default=None
 )
@@ -62,7 +63,8 @@ class Limits:
             quota = SharedQuota(store, terms, self.max_queue)
             weakref.finalize(self, quota.retire)
             limiter = quota.limiter
-        _limiters[self] = limiter
+        vars(self)["_limiter"] = limiter
+        _alive.add(self)
 
     def _redis_store(self) -> Store:
         from .._runtime.redis import Url
@@ -88,7 +90,8 @@ class Limits:
 
 
 def limiter_of(limits: Limits) -> Limiter:
-    return _limiters[limits]
+    limiter: Limiter = vars(limits)["_limiter"]
+    return limiter
 
 
 @contextlib.contextmanager
@@ -103,7 +106,7 @@ def pickled_into(store_for: Callable[[Limits], Store]) -> Iterator[None]:
 
 def _after_fork() -> None:
     """The parent's waiters, slots, locks and thread mean nothing in the child."""
-    for limits in list(_limiters):
+    for limits in list(_alive):
         limits.__post_init__()
 
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterable, Callable, Mapping
 from typing import Any, NamedTuple
 
 import anyio
@@ -15,7 +15,7 @@ from .._protocols import Json, Reply
 from .._text import shorten, whole_characters
 from .._transport.connection import is_out_of_files
 from .._transport.http_clients import post
-from .._transport.pool import WAS_STALE
+from .._transport.pool import WAS_STALE, ClosingStream
 from .._transport.sse import EventReader
 from .credentials import Secrets
 from .endpoint import Endpoint
@@ -67,7 +67,8 @@ async def exchange(
             try:
                 headers = dict(response.headers.items())
                 listeners.on_headers(response.status_code, headers)
-                await body.read(response, headers.get("content-type", ""), scope)
+                await body.read(response, headers, scope)
+                await response.aclose()
             finally:
                 if not response.is_closed:
                     with anyio.CancelScope(shield=True):
@@ -113,12 +114,20 @@ class _Body:
         self.sent = True
         self._listeners.on_sent()
 
-    async def read(self, response: httpx.Response, kind: str, scope: anyio.CancelScope) -> None:
+    async def read(
+        self, response: httpx.Response, headers: Mapping[str, str], scope: anyio.CancelScope
+    ) -> None:
         """To stop early it cancels the scope, which unlike `break` unwinds httpx's generators."""
-        if "event-stream" in kind and response.is_success:
+        if "event-stream" in headers.get("content-type", "") and response.is_success:
             self._reader = EventReader()
             self.deadline = scope.deadline
-        async for chunk in response.aiter_bytes():
+        # httpx's decoding costs as much CPU as all of this, and most replies need none.
+        chunks: AsyncIterable[bytes]
+        if isinstance(response.stream, ClosingStream) and "content-encoding" not in headers:
+            chunks = response.stream
+        else:
+            chunks = response.aiter_bytes()
+        async for chunk in chunks:
             if self._listeners.on_bytes:
                 self._listeners.on_bytes(chunk)
             self.size += len(chunk)
@@ -164,7 +173,8 @@ class _Body:
         # Moving a deadline costs as much as reading an event, so it is done once a second.
         until = anyio.current_time() + SILENCE_SECONDS
         if abs(until - self.silence_ends) >= 1:
-            self.silence_ends, scope.deadline = until, min(until, self.deadline)
+            self.silence_ends = until
+            scope.deadline = min(until, self.deadline)
 
     def content(self, success: bool) -> str | list[Json]:
         if self._reader:

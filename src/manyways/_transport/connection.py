@@ -195,7 +195,8 @@ class _Incoming(httpx.AsyncByteStream):
 
     def on_message_complete(self) -> None:
         if self._in_body:
-            self._in_body, self._keep_alive = False, self._parser.should_keep_alive()
+            self._in_body = False
+            self._keep_alive = self._parser.should_keep_alive()
             self._parts.append(None)
 
 

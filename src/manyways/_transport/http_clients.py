@@ -45,11 +45,10 @@ def post(
         return client.build_request("POST", url, content=content, headers=headers, timeout=limit)
     # Our own client has no settings to merge in, which would cost more than all the rest.
     address, usual = _usual(url)
-    headers = {**usual, "content-length": str(len(content)), **headers}
     request = httpx.Request(
         "POST",
         address,
-        headers=headers,
+        headers={**usual, "content-length": str(len(content)), **headers},
         stream=httpx.ByteStream(content),
         extensions={"timeout": {}, ON_SENT: on_sent},
     )

@@ -45,18 +45,24 @@ def fetch_server() -> Path:
     prefix = cache_folder() / "llama.cpp"
     done = prefix / "complete"
 
-    async def install() -> None:
-        machine = rattler.VirtualPackage.detect()
-        records = await rattler.solve(["conda-forge"], [_SERVER_SPEC], virtual_packages=machine)
-        await rattler.install(records, prefix, show_progress=True)
-
     def make() -> None:
-        with ThreadPoolExecutor(1) as pool:  # this thread may have a running loop
-            pool.submit(asyncio.run, install()).result()
+        install(_SERVER_SPEC, prefix, show_progress=True)
         done.touch()
 
     _once(done, "llama.cpp from conda-forge", make)
     return prefix / ("Library/bin/llama-server.exe" if os.name == "nt" else "bin/llama-server")
+
+
+def install(spec: str, prefix: Path, *, show_progress: bool) -> None:
+    """Install a program from conda-forge, with no need for conda."""
+
+    async def solve_and_install() -> None:
+        machine = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], [spec], virtual_packages=machine)
+        await rattler.install(records, prefix, show_progress=show_progress)
+
+    with ThreadPoolExecutor(1) as pool:  # This thread may have a running loop.
+        pool.submit(asyncio.run, solve_and_install()).result()
 
 
 def _once(result: Path, what: str, make: Callable[[], None]) -> None:
