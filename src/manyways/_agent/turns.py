@@ -31,11 +31,6 @@ _AFTER_A_CALL = re.compile(r"[(\[]|\W{0,12}\{|\s*\(\s*[\"')]|[\"']?\s*/?>")
 # A word that is given a value, as in city=, "city":, <city>, name="city" or --city.
 _KEY = re.compile(r"""\b(\w+)["']?\s*[:=>]|--(\w+)""")
 _NOT_PROSE = re.compile(r"(?:```(?:json)?\s*|<tool_call>\s*)?\[?\s*\{")
-# What servers call a reply that the model itself ended. Any other word may mean that it was cut.
-_NORMAL_ENDINGS = re.compile(
-    "|stop|stop_sequence|end|end_turn|end_of_turn|eos|eos_token|complete|completed|finished|normal",
-    re.I,
-)
 _CUT_OFF = "That reply was cut off, so no call in it was run. Write less, or work in smaller steps."
 
 
@@ -137,7 +132,8 @@ def _answer(text: str, reply: Reply, toolbox: Toolbox) -> dict[str, Any]:
         answer = outputs.parse(reply)
     except Unreadable as bad:
         takes_prose = not others and declared.annotation in (..., str)
-        ended = not reply.cut_off and _NORMAL_ENDINGS.fullmatch(reply.finish_reason)
+        # If it is said to end in calls and has none, the server has lost them.
+        ended = reply.ended_normally and reply.finish_reason != "tool_calls"
         if takes_prose and ended and _is_prose(text, name, toolbox):
             return outputs.load({name: text})
         raise ValueError(bad.reason if ended else "it was cut off") from None
