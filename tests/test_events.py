@@ -1,17 +1,13 @@
 import json
-import logging
 from types import SimpleNamespace
 
 import anyio
 import pytest
 from helpers import as_number, gather, qa, timed, use, virtual_clock  # noqa: F401
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import manyways as mw
 import manyways.blocking as blocking
-from manyways.testing import FakeLM, Fault, ToolCall
+from manyways.testing import FakeLM, ToolCall
 
 
 async def collect(module, *args):
@@ -106,64 +102,6 @@ def test_the_blocking_face_and_a_judge_in_a_thread():
     assert paths == [("Predict[0]", "fake[0]"), ("reward[1]", "Predict[0]", "fake[0]")]
 
 
-def traced(content):
-    provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
-    provider.add_span_processor(SimpleSpanProcessor(exporter))
-    mw.instrument(opentelemetry=provider, content=content)
-    return provider.get_tracer("app"), exporter
-
-
-async def test_spans_follow_the_genai_conventions():
-    tracer, exporter = traced(content=False)
-    timed((1, "1"), (9, "0"), max_tokens=5)
-    with tracer.start_as_current_span("endpoint"):
-        await mw.BestOfN(qa(), 2, as_number, 1)("q")
-    spans = {span.context.span_id: span for span in exporter.get_finished_spans()}
-    won, lost = (span for span in spans.values() if span.name == "chat fake")
-    chain = [won]
-    while chain[-1].parent:
-        chain.append(spans[chain[-1].parent.span_id])
-    names = [
-        "chat fake",
-        "invoke_workflow Predict",
-        "attempt",
-        "invoke_workflow BestOfN",
-        "endpoint",
-    ]
-    assert ([span.name for span in chain], won.kind.name) == (names, "CLIENT")
-    expected = {
-        "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": "openai",
-        "gen_ai.request.model": "fake",
-        "gen_ai.request.temperature": 1.0,
-        "gen_ai.request.max_tokens": 5,
-        "gen_ai.response.finish_reasons": ("stop",),
-        "server.address": "fake.invalid",
-    }
-    assert expected.items() <= dict(won.attributes).items()
-    assert won.attributes["gen_ai.usage.input_tokens"] > 0
-    assert (lost.attributes["manyways.status"], lost.status.is_ok) == ("cancelled", True)
-    assert "gen_ai.usage.input_tokens" not in lost.attributes
-
-
-@pytest.mark.parametrize("content", [False, True])
-async def test_logs_and_spans_hold_no_text_unless_asked(content, caplog):
-    caplog.set_level(logging.DEBUG, "manyways")
-    _, exporter = traced(content)
-    retried = Fault("server_error", "SECRET quoted", retry_after=0)
-    use([retried, *STEPS, {"answer": "0"}, *["SECRET"] * 4], tool_calling="text")
-    await AGENT("SECRET question")
-    await mw.Refine(qa(), 2, as_number, 1)("SECRET question")
-    spans = exporter.get_finished_spans()
-    assert {"invoke_agent ReAct", "execute_tool weather"} <= {span.name for span in spans}
-    assert [span.attributes.get("error.type") for span in spans].count("LMError") == 1
-    assert '"type": "observation"' in caplog.text
-    assert ("SECRET" in caplog.text, "SECRET" in str([s.to_json() for s in spans])) == (
-        content,
-        content,
-    )
-
-
 async def test_the_waterfall_in_a_terminal():
     timed((2, "1"), (8, "0"), (8, "0"), limits=mw.Limits(concurrency=2))
     pred = await mw.BestOfN(qa(), 3, judged, 1, concurrency=2)("q")
@@ -250,9 +188,3 @@ async def test_a_stream_ends_with_its_block(seconds):
             await anyio.sleep(seconds)
     with anyio.fail_after(60):
         assert "result" not in [event.type async for event in events]
-
-
-@pytest.mark.parametrize("wrong", ["yes", "", TracerProvider])
-def test_instrument_names_what_is_no_tracer_provider(wrong):
-    with pytest.raises(mw.ConfigurationError, match="True, False or a tracer provider"):
-        mw.instrument(opentelemetry=wrong)

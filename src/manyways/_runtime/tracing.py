@@ -4,7 +4,9 @@ import contextlib
 import functools
 import json
 import logging
+import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +28,8 @@ class _Settings:
 
 
 settings = _Settings()
+# The id for the next outermost call, where a server has one that its client knows.
+given_call_id: ContextVar[str] = ContextVar("manyways.call_id", default="")
 
 
 class span:
@@ -45,14 +49,19 @@ class span:
         number: int | None = None,
         **changes: Any,
     ) -> None:
-        parent, path = current().span, (name,)  # type: Span | None, tuple[str, ...]
+        opened = Span(kind=kind, name=name, path=(name,), subject=subject, started=now())
+        parent = current().span
         if parent:
-            path = _path(parent.path, name, len(parent.children) if number is None else number)
-        self._opened = Span(kind=kind, name=name, path=path, subject=subject, started=now())
-        if parent:
-            parent.children.append(self._opened)
-        self._scope = enter(span=self._opened, **changes)
-        self._traced = settings.tracer(self._opened) if settings.tracer else None
+            if number is None:
+                number = len(parent.children)
+            opened.path = _path(parent.path, name, number)
+            opened.call_id = parent.call_id
+            parent.children.append(opened)
+        else:
+            opened.call_id = given_call_id.get() or os.urandom(8).hex()
+        self._opened = opened
+        self._scope = enter(span=opened, **changes)
+        self._traced = settings.tracer(opened) if settings.tracer else None
 
     def __enter__(self) -> Span:
         if self._traced:
@@ -87,7 +96,7 @@ def emit(kind: Callable[..., Event], at: Span | None = None, /, **fields: Any) -
     for listener in scope.listeners:
         listener(event)
     if logged and event.type != "text_delta":
-        data = event.as_dict(content=settings.content)
+        data = event.as_dict(content=settings.content) | _owner()
         _log.debug("%s", json.dumps(data), extra={"event": data})
 
 
@@ -97,3 +106,26 @@ def for_logs(error: BaseException) -> str:
         return error_text(error)
     status = f" ({error.status})" if isinstance(error, LMError) and error.status else ""
     return f"{type(error).__name__}{status}"
+
+
+def tenant_label() -> str | None:
+    tenant = current().tenant
+    return None if tenant is None else str(tenant)
+
+
+def _owner() -> dict[str, str | None]:
+    at = current().span
+    call_id = at.call_id if at else given_call_id.get()
+    return {"call_id": call_id or None, "tenant": tenant_label()}
+
+
+def _add_owner(record: logging.LogRecord) -> bool:
+    """Say whose call a record is about, unless the application has used these names itself."""
+    for name, value in _owner().items():
+        vars(record).setdefault(name, value)
+    return True
+
+
+# A logger's filter does not see the records of its children, so each has its own.
+_log.addFilter(_add_owner)
+logging.getLogger("manyways").addFilter(_add_owner)
