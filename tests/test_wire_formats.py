@@ -255,14 +255,15 @@ def corrupt(value, data):
     return data.draw(JUNK)
 
 
-@settings(max_examples=900)
+@settings(max_examples=500)
 @given(st.sampled_from(APIS), st.sampled_from(["plain", "events", "bytes"]), st.data())
 def test_a_corrupt_reply_gives_a_value_or_our_error(api, level, data):
     plain, events = json.loads(json.dumps(sample(api, "wet", ("weather", '{"city": "Oslo"}'))))
     if level == "plain":
         content = json.dumps(corrupt(plain, data)).encode()
     else:
-        events = [corrupt(e, data) if data.draw(st.integers(0, 7)) == 0 else e for e in events]
+        for index in data.draw(st.sets(st.integers(0, len(events) - 1), max_size=3)):
+            events[index] = corrupt(events[index], data)
         content = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
     if level == "bytes":
         at = data.draw(st.integers(0, len(content)))

@@ -1,5 +1,6 @@
 """Replies in each wire format, each checked against its SDK's own types as it is built."""
 
+import functools
 import json
 from collections.abc import Iterator
 
@@ -148,8 +149,9 @@ def anthropic_reply(text, call, cut_off):
     return plain, events
 
 
+@functools.cache
 def sample(api, text=None, call=None, cut_off=False):
-    """The plain body, and the events of the same reply streamed."""
+    """The plain body, and the events of the same reply streamed. Copy them to change them."""
     build = {"chat": chat_reply, "responses": responses_reply, "anthropic": anthropic_reply}[api]
     return build(text, call, cut_off)
 

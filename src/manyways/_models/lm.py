@@ -37,7 +37,7 @@ class LM:
         model: The model's name, with a prefix such as `anthropic/` for a provider other than
             OpenAI.
         base_url: The server's address, such as `http://localhost:8000/v1`. The default is the
-            provider's.
+            provider's. `api_base` is another name for it.
         api_key: The key, or a function that returns a short-lived token. By default it is read from
             the provider's environment variable, and is sent only to that provider.
         api: The API to use: Chat Completions, Responses or Anthropic's Messages. The default
@@ -68,7 +68,8 @@ class LM:
         batch_api: Send requests through the provider's Batch API, which costs half as much and can
             take a day. A path names the folder in which pending jobs are recorded.
         fallback: Another model, which answers while this one is failing.
-        http_client: Your own `httpx.AsyncClient`, in place of our connection pool.
+        http_client: Your own `httpx.AsyncClient`, in place of our connection pool. httpx's own
+            pool is slow with many concurrent requests.
         extra_headers: HTTP headers to send with every request.
         **params: Model parameters for every request, such as `max_tokens` or `temperature`.
             With `logprobs=True`, a prediction's details have the confidence of each output.
@@ -186,7 +187,7 @@ class LM:
         """A model with the address, key, headers, timeout and retries of an OpenAI SDK client.
 
         Args:
-            client: The client to copy from. It is not used afterwards.
+            client: The client to copy from. It is not used afterwards, and nor is its HTTP client.
             model: The model's name, or on Azure the deployment's.
             **options: Any other arguments of `LM`. They override the client's settings.
         """

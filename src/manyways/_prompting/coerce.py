@@ -50,7 +50,7 @@ def coerce(value: Any, schemas: list[Any], definitions: Json, depth: int = 0) ->
 def match_keys(value: Json, names: Iterable[str]) -> Json:
     """Respell a key that differs from exactly one name only in case, spaces or dashes."""
     known = set(names)
-    if not known or value.keys() <= known:
+    if not known or known.issuperset(value):
         return value
     matched: Json = {}
     for key, item in value.items():

@@ -3,12 +3,12 @@
 import contextlib
 import json
 import re
+from bisect import bisect
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from .._text import shorten, whole_characters
-from .escapes import escapes_well, repair_escapes
 
 MAX_DEPTH = 100
 
@@ -44,6 +44,22 @@ _STRUCTURE = re.compile(rf'{_STRING}|[\[\]{{}}"]', re.DOTALL)
 _REPAIRABLE = re.compile(rf"{_STRING}|(?<![\[{{,]),(?=\s*+[\]}}])", re.DOTALL)
 _PLAIN_ESCAPES = re.compile(r'\\["\\]|\\n(?![a-z])')
 _ANSWER_AFTER_THOUGHT = re.compile(rf'(?:{_END_THINK.pattern})\s*+(?:```\w*+\s*+)?(?=\{{\s*+")')
+
+# Models often forget to escape backslashes, as in "\frac{1}{2} \times \d+".
+_ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{4}|.)", re.DOTALL)
+_WORD = re.compile(r"[a-z]+")
+_MATH = re.compile(r"\$(?!\s|\\n)[^$]{1,200}(?<!\s)\$(?!\d)|\$\\n[^$]{1,200}\$(?!\$)")
+_RIGHT = re.compile(r"\\\\|\\[nt](?![a-z])")
+
+# LaTeX commands that begin like a JSON escape. The first kind spells nothing likely after a tab
+# or a line break; the second might ("\tan" is also a tab and "an"), so it needs other evidence.
+_SURELY_LATEX = re.compile(
+    r"(?:times|theta|tfrac|tbinom|tilde|triangle(?:left|right|q)?|therefore|tanh(?=[ ({\\])"
+    r"|text(?:bf|it|rm|tt|sf|sc|style|degree)|(?:text|tag)(?= ?\{)|tan(?=[(\\^])"
+    r"|right(?:arrow|leftharpoons)?|rangle|rceil|rfloor|rbrace|rvert|rho"
+    r"|nabla|notin|newline|nonumber|nexists|nsubseteq|nleq|ngeq|(?<= \\)neq(?= [^=:]|\\))(?![a-z])"
+)
+_MAYBE_LATEX = re.compile(r"(?:tanh?|tau|to|top|text|tt|rm|nu|ne|neq|neg|ni|nmid|not)(?![a-z.])")
 
 
 class Written(float):
@@ -149,11 +165,58 @@ def _end_of_value(text: str, start: int) -> int | None:
 
 def repaired(text: str, enforced: bool) -> str:
     """JSON with no trailing commas, and with the backslashes doubled that were meant as text."""
-    return _REPAIRABLE.sub(partial(_repair, enforced or escapes_well(text)), text)
+    return _REPAIRABLE.sub(partial(_repair, enforced or _escapes_well(text)), text)
 
 
 def _repair(trusted: bool, token: re.Match[str]) -> str:
-    return "" if token[0] == "," else repair_escapes(token[0], trusted)
+    return "" if token[0] == "," else _repair_escapes(token[0], trusted)
+
+
+def _escapes_well(text: str) -> bool:
+    """Whether some escape in it shows that its writer knows how to write them."""
+    return bool(_RIGHT.search(text))
+
+
+def _repair_escapes(literal: str, trusted: bool) -> str:
+    """Double the backslashes that were meant as text. Raises ValueError where that is unclear.
+
+    A `trusted` string is left as it is, unless one of its escapes cannot have been meant.
+    """
+    if "\\" not in literal:
+        return literal
+    raw = any(map(_surely_text, _ESCAPE.finditer(literal)))
+    if trusted and not raw:
+        return literal
+    dollars = [edge for span in _MATH.finditer(literal) for edge in span.span()]
+
+    def repair(escape: re.Match[str]) -> str:
+        after = escape.start() + 1
+        if _surely_text(escape):
+            return "\\" + escape[0]
+        if (raw or bisect(dollars, after) % 2) and _MAYBE_LATEX.match(literal, after):
+            if raw:
+                return "\\" + escape[0]
+            raise _unclear(literal, after)
+        # Beside a stray backslash, "C:\dir\new" hardly holds a line break, but it might.
+        if raw and escape[0][1] in "ntr" and _WORD.match(literal, escape.end()):
+            raise _unclear(literal, after)
+        return escape[0]
+
+    return _ESCAPE.sub(repair, literal)
+
+
+def _surely_text(escape: re.Match[str]) -> bool:
+    # Nobody means a backspace or a form feed, so \b and \f count as text.
+    if len(escape[0]) > 2 or escape[0][1] in '"\\/':
+        return False
+    return escape[0][1] not in "ntr" or bool(_SURELY_LATEX.match(escape.string, escape.start() + 1))
+
+
+def _unclear(literal: str, at: int) -> ValueError:
+    return ValueError(
+        f"it is unclear whether \\{literal[at : at + 8]} starts with an escape; write a backslash "
+        "as \\\\, and a line break or tab as \\u000a or \\u0009"
+    )
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

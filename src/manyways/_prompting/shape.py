@@ -11,7 +11,7 @@ import pydantic
 from .._errors import ParseError
 from .._protocols import Json, Reply
 from .._signature.fields import Field, explain
-from .._text import shorten, to_json_bytes
+from .._text import shorten, to_json_bytes, whole_characters
 from . import confidence
 from .coerce import coerce, match_keys
 from .json_text import find_json, read_if_plain, read_json
@@ -41,6 +41,12 @@ class Shape:
         self._guide = object_schema(fields)
         self.json_schema = for_wire(self._guide)
         self.response_schema = response_schema(self.json_schema)
+        # Most outputs are plain text, which needs neither coercion nor validation.
+        self._texts = {
+            name
+            for name, declared in fields.items()
+            if declared.annotation in (str, ...) and not declared.constraints
+        }
 
     def load(self, data: Json) -> dict[str, Any]:
         """Validate an object. Unknown keys are ignored. Raises ValueError."""
@@ -48,6 +54,9 @@ class Shape:
         values = {}
         problems = []
         for name, declared in self.fields.items():
+            if name in self._texts and isinstance(data.get(name), str):
+                values[name] = whole_characters(data[name])
+                continue
             try:
                 values[name] = self._value(name, declared, data)
             except pydantic.ValidationError as error:
@@ -177,6 +186,8 @@ def _ending(reply: Reply) -> str:
 
 
 def _is_finite(value: Any) -> bool:
+    if isinstance(value, str | int):
+        return True
     if isinstance(value, float):
         return math.isfinite(value)
     if isinstance(value, pydantic.BaseModel) or dataclasses.is_dataclass(value):

@@ -5,8 +5,9 @@ import json
 import math
 import random
 import ssl
+import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 from .._checks import number, one_of, positive
@@ -17,10 +18,8 @@ from .._runtime.loops import Signal
 from ._batches import Batches, BatchJob
 from ._bill import Bill
 from ._formats import api_at
-from ._made_up import made_up
-from ._quota import ServerQuota
 from ._render import Rendered, count_tokens, render
-from ._script import Confident, Fault, Replies, Request, Script
+from ._script import Confident, Fault, Replies, Request, Script, ToolCall
 from ._server import Received, Send, Server
 
 _PASSING_FAULTS = ("server_error", "overloaded", "html_gateway", "error_in_200", "disconnect")
@@ -96,7 +95,7 @@ class Simulator:
         self._script = None if replies is None else Script(replies)
         given = {"requests": requests_per_minute, "tokens": tokens_per_minute}
         limits = {m: positive(f"{m}_per_minute", v) for m, v in given.items() if v is not None}
-        self._quota = ServerQuota(limits, positive("burst", burst))
+        self._quota = _Quota(limits, positive("burst", burst))
         self._headers = headers
         self._refuses = refuses
         self._tls = tls
@@ -212,7 +211,11 @@ class Simulator:
         try:
             fault = self._refusal(request, reserved)
             headers = self._quota.headers() if self._headers else {}
-            rendered, rest = (render(fault, request), 0.0) if fault else await self._answer(request)
+            if fault:
+                rendered = render(fault, request)
+                rest = 0.0
+            else:
+                rendered, rest = await self._answer(request)
             if request.tokens:
                 self._quota.charge(request.tokens - reserved)
             rendered.headers.update(headers)
@@ -265,7 +268,7 @@ class Simulator:
             if self._script:
                 reply = await self._script.reply_to(request)
             else:
-                reply = made_up(request, draw.passes)
+                reply = _made_up(request, draw.passes)
                 if request.wants_confidence:
                     reply = Confident(reply, self._confidence(prompt, index, draw.passes))
             rendered = render(reply, request, line.tokens)
@@ -276,3 +279,90 @@ class Simulator:
         else:
             line.share = 0
         return rendered, max(0, draw.latency - self._first_token)
+
+
+class _Quota:
+    """Token buckets that refill evenly and hold `burst` seconds of their rate.
+
+    It shares no code with the limiter that it tests.
+    """
+
+    def __init__(self, per_minute: Mapping[str, float], burst: float) -> None:
+        self._limits = per_minute
+        self._sizes = {meter: max(1, limit / 60 * burst) for meter, limit in per_minute.items()}
+        self._levels = dict(self._sizes)
+        self._time = time.monotonic()
+
+    def admit(self, tokens: float) -> float:
+        """Charge a request and return 0, or return the seconds until it would fit."""
+        self.charge(0)
+        amounts = {"requests": 1, "tokens": tokens}
+        wait = max(
+            (
+                (min(amounts[meter], self._sizes[meter]) - self._levels[meter]) * 60 / limit
+                for meter, limit in self._limits.items()
+            ),
+            default=0,
+        )
+        if wait <= 0:
+            self.charge(tokens, requests=1)
+        return max(0, wait)
+
+    def charge(self, tokens: float, requests: int = 0) -> None:
+        now = time.monotonic()
+        for meter, limit in self._limits.items():
+            level = min(self._sizes[meter], self._levels[meter] + (now - self._time) * limit / 60)
+            self._levels[meter] = level - (tokens if meter == "tokens" else requests)
+        self._time = now
+
+    def headers(self) -> dict[str, str]:
+        headers = {}
+        for meter, limit in self._limits.items():
+            refill = max(0, self._sizes[meter] - self._levels[meter]) * 60 / limit
+            headers[f"x-ratelimit-limit-{meter}"] = str(int(limit))
+            headers[f"x-ratelimit-remaining-{meter}"] = str(max(0, int(self._levels[meter])))
+            headers[f"x-ratelimit-reset-{meter}"] = f"{refill * 1000:.0f}ms"
+        return headers
+
+
+def _made_up(request: Request, passes: bool) -> Any:
+    """A reply that fits the request's schema, for a simulator with no script."""
+    if request.api == "decisions":
+        return {each["name"]: _decided(each, passes) for each in request.body["questions"]}
+    tools = request.body.get("tools")
+    if tools:
+        last = tools[-1].get("function", tools[-1])  # ReAct's `finish`
+        schema = last.get("parameters") or last.get("input_schema") or {}
+        return ToolCall(last["name"], _example(schema, schema, passes))
+    return _example(request.schema or {"type": "string"}, request.schema, passes)
+
+
+def _decided(question: Json, passes: bool) -> Any:
+    if question["type"] == "predicate":
+        return passes
+    return question["choices"][0 if passes else -1]["value"]
+
+
+def _example(schema: Json, root: Json, passes: bool, depth: int = 0) -> Any:
+    if "$ref" in schema:
+        schema = root["$defs"][schema["$ref"].rpartition("/")[2]]
+    branches = schema.get("anyOf") or schema.get("oneOf")
+    if branches:
+        return _example(branches[0 if depth < 4 else -1], root, passes, depth + 1)
+    members = [schema["const"]] if "const" in schema else schema.get("enum")
+    if members:
+        return members[0 if passes else -1]
+    match schema.get("type"):
+        case "object":
+            properties = schema.get("properties", {}).items()
+            return {name: _example(item, root, passes, depth + 1) for name, item in properties}
+        case "array":
+            items = [schema.get("items", {})] * schema.get("minItems", depth < 4)
+            return [_example(i, root, passes, depth + 1) for i in schema.get("prefixItems", items)]
+        case "integer" | "number":
+            return min(max(int(passes), schema.get("minimum", 0)), schema.get("maximum", 2**53))
+        case "boolean":
+            return passes
+        case "null":
+            return None
+    return "pass" if passes else "fail"

@@ -311,7 +311,10 @@ def _tokens(usage: Any, tier: str) -> Tokens | None:
 
 def _charge(usage: Json) -> float | None:
     """OpenRouter's own figure. With the user's own key, the upstream provider bills its part."""
-    upstream = (usage.get("cost_details") or {}).get("upstream_inference_cost")
-    shares = [usage.get("cost"), *([upstream] if usage.get("is_byok") else [])]
+    if "cost" not in usage:
+        return None
+    shares = [usage["cost"]]
+    if usage.get("is_byok"):
+        shares.append((usage.get("cost_details") or {}).get("upstream_inference_cost"))
     known = [part for part in shares if isinstance(part, int | float) and 0 <= part < math.inf]
     return float(sum(known)) if known == shares else None

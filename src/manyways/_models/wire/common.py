@@ -70,8 +70,10 @@ def _token(entry: Json) -> tuple[bytes, float]:
 def count(usage: Any, *path: str) -> int:
     """A token count from a usage object that may lack it or hold null."""
     for key in path:
-        usage = usage.get(key) if isinstance(usage, dict) else None
-    return int(usage) if isinstance(usage, int | float) and 0 < usage < 2**53 else 0
+        if not isinstance(usage, dict) or key not in usage:
+            return 0
+        usage = usage[key]
+    return int(usage) if type(usage) in (int, float) and 0 < usage < 2**53 else 0
 
 
 def arguments_text(arguments: Any) -> str:
