@@ -1,6 +1,7 @@
 """A real `manyways serve`, with the clients that people use and only their base URL changed."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -15,7 +16,7 @@ import pydantic
 import pytest
 from helpers import gather
 
-from manyways.testing import Simulator, ToolCall
+from manyways.testing import Fault, Simulator, ToolCall
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
 
@@ -52,11 +53,6 @@ def forecaster(request):
         assert request.schema["properties"].keys() == advice.keys()
         return advice
     return ToolCall("final_result", advice)
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
 
 
 def read_until(process, words):
@@ -196,6 +192,30 @@ async def test_a_vote_in_progress_is_finished_after_sigterm():
                 is_stopping.set()
             assert response.json()["choices"][0]["message"]["content"] == "It is 42."
             assert (url[:17], process.wait()) == ("http://127.0.0.1:", 0)
+
+
+def test_telemetry_follows_the_standard_variables_and_never_shows_a_key(tmp_path):
+    trace = "0af7651916cd43dd8448eb211c80319c"
+    headers = {"authorization": "Bearer private-key", "traceparent": f"00-{trace}-{'1' * 16}-01"}
+    exporters = {"OTEL_TRACES_EXPORTER": "console", "OTEL_METRICS_EXPORTER": "console"}
+    env = {**os.environ, **exporters, "OTEL_SERVICE_NAME": "voter"}
+    with Simulator(replies=["Hi", Fault("bad_key")]) as sim, open(tmp_path / "out", "w") as out:
+        options = f"chat --model m --base-url {sim.url} --api-key private-key --metrics-by-tenant"
+        with serving(options, env=env, stdout=out) as (process, url):
+            with httpx.Client(base_url=url, headers=headers, trust_env=False) as client:
+                answered = client.post("responses", json={"model": "m", "input": "Hello"})
+                failed = client.post("chat/completions", json=HELLO)
+            process.terminate()
+            log = process.communicate()[1]
+    assert f"[{failed.headers['x-request-id']} key-1] A client got status 502" in log
+    exported = (tmp_path / "out").read_text()
+    records = exported.split("\n}\n")[:-1]
+    spans = [record for record in records if "resource_metrics" not in record]
+    metrics = next(record for record in records if "resource_metrics" in record)
+    assert len(spans) >= 2
+    assert all(f'"trace_id": "0x{trace}"' in span and "voter" in span for span in spans)
+    assert any(answered.json()["id"] in span for span in spans)
+    assert ("key-1" in metrics, "private-key" in exported + log) == (True, False)
 
 
 STUCK = """

@@ -122,7 +122,7 @@ def _part(part: Json) -> Json:
         image = {"url": part["image_url"], "detail": given.get("detail", "auto")}
         return {"type": "image_url", "image_url": image}
     if kind in ("input_image", "input_file"):
-        file = {name: given[name] for name in ("filename", "file_id") if name in given}
+        file: Json = {name: given[name] for name in ("filename", "file_id") if name in given}
         if "file_id" not in given:
             file["file_data"] = given.get("file_data") or given["file_url"]
         return {"type": "file", "file": file}

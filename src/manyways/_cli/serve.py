@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ from .._checks import import_extra
 from .._datasets.program import all_models
 from .._errors import ConfigurationError, Error
 from .._models.lm import LM
+from .._observe.instrument import instrumented_from_environment
 from .._runtime.budget import Budget
 from .._serve.asgi import MAX_CALLS, asgi
 from .console import exit_code, say, show_warnings_plainly
@@ -93,6 +95,9 @@ _EXIT_SECONDS = 3
     metavar="N",
     help=f"The most concurrent requests to the model [{_CONCURRENCY} for --model].",
 )
+@click.option(
+    "--metrics-by-tenant", is_flag=True, help="Split OpenTelemetry's metrics by the client's key."
+)
 @click.option("-q", "--quiet", is_flag=True, help="Do not log each call.")
 def serve(**options: Any) -> None:
     """Serve a program at an OpenAI-compatible endpoint.
@@ -109,11 +114,22 @@ def serve(**options: Any) -> None:
     try:
         uvicorn = import_extra("uvicorn", "serve")
         name, app = _set_up(options)
+        _log_with_call_ids()
+        with instrumented_from_environment(by_tenant=options["metrics_by_tenant"]):
+            say(f"Serving the model {name!r}. Clients add /v1 to the address below.")
+            _run(uvicorn, app, options)
     except Error as error:
         say(f"Error: {error}")
         sys.exit(exit_code(error))
-    say(f"Serving the model {name!r}. Clients add /v1 to the address below.")
-    _run(uvicorn, app, options)
+
+
+def _log_with_call_ids() -> None:
+    log = logging.getLogger("manyways")
+    if not log.hasHandlers():  # Otherwise the user's program has set logging up.
+        form = "%(levelname)s: [%(call_id)s %(tenant)s] %(message)s"
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter(form, defaults={"call_id": None, "tenant": None}))
+        log.addHandler(handler)
 
 
 def _run(uvicorn: Any, app: Any, options: dict[str, Any]) -> None:

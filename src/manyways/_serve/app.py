@@ -14,6 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from .._observe.instrument import incoming_call
 from .._protocols import Json
 from .._runtime.budget import Budget
 from .._runtime.scope import context
@@ -55,7 +56,7 @@ class Server:
             allow_origins=list(self._guard.origins),
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["retry-after", "x-should-retry"],
+            expose_headers=["retry-after", "x-should-retry", "x-request-id"],
         )
         return Starlette(
             routes=routes,
@@ -94,12 +95,14 @@ class Server:
 
     async def _answer(self, call: ChatCall, request: Request, tenant: str) -> Answer:
         program = self._program(call.body.model)
-        with context(tenant=tenant, budget=self._budget):
+        with context(tenant=tenant, budget=self._budget), incoming_call(request.headers, call.id):
             try:
                 return await program.answer(call.body.messages, call.options)
             except Exception as error:
                 # It is logged here, where the record gets the tenant and the call's id.
-                raise refusal_for(error) from None
+                refusal = refusal_for(error)
+        refusal.headers["x-request-id"] = call.id
+        raise refusal
 
     async def _events(
         self, call: ChatCall, request: Request, tenant: str
