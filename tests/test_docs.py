@@ -166,7 +166,6 @@ def run(script, *arguments):
         ("multi_chain_comparison", "Answer: pass"),
         ("react", "Answer: pass"),
         ("dataset", "Best of 8: score 0.000"),
-        ("write_code", "Answer:"),
         ("vote", "Answer: positive"),
     ],
 )

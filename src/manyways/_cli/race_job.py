@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import shlex
 import shutil
@@ -104,9 +105,12 @@ class RaceJob:
         self._lanes: list[_Lane] = []
 
     def run(self) -> int:
+        # The doubts about a pass are shown with its attempt, so the log need not repeat them.
+        logging.getLogger("manyways").addHandler(logging.NullHandler())
         try:
             say("Running the check before any change.")
-            asyncio.run(self._check.verify())
+            if output := asyncio.run(self._check.verify()):
+                say(f"It ends with: {one_line(output.splitlines()[-1], 200)}")
             logs = _new_log_folder()
             say(f"Racing {self._count} attempts. Their logs are in {logs}")
             for index in range(self._count):
@@ -205,6 +209,8 @@ class RaceJob:
         path.write_bytes(patch.encode())
         command = one_line(shlex.join(lane.command), 200)
         say(f"Attempt {lane.number} passed after {lane.clock}: {command}")
+        if lane.note:
+            say(f"Look at the patch before you trust it. {lane.note}")
         try:
             if self._output:
                 shutil.copyfile(path, self._output)

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,21 +35,27 @@ _ADDED_EXIT = re.compile(
     r"^\+([ \t]*)(?:(?:sys\.|os\._|process\.)?(?:exit|quit)\(0?\)|raise SystemExit(?:\(0?\))?\s*$)",
     re.M,
 )
-# The last lines of pytest, Jest, Vitest and Cargo.
+# How pytest, Jest, Vitest, Cargo and unittest sum up a run.
 _SUMMARY = re.compile(
-    r"^(?:=+ )?(?:\d+ [a-z ]+,? )+in [\d.]+ ?s.*|^ *Tests:? +\d+ .*|^test result: .*", re.M
+    r"^(?:=+ )?\d+ (?:x?passed|x?failed|skipped|deselected|warnings?|errors?)\b.* in [\d.]+s\b"
+    r"|^ *Tests:? +\d+ (?:passed|failed|skipped).*"
+    r"|^test result: .*"
+    r"|^Ran (?P<total>\d+) tests? in .*\n+.*",
+    re.M,
 )
-_UNITTEST_SUMMARY = re.compile(r"^Ran (\d+) tests? in .*\n+(.*)", re.M)
+_SKIPPED = re.compile(
+    r"(\d+) (?:skipped|xfailed|deselected|ignored)|(?:skipped|expected failures)=(\d+)"
+)
 _POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
 class _Outcome:
-    """How one run of the command ended. `ran` is None if its output does not count the tests."""
+    """How one run of the command ended. `ran` has a count for each summary in its output."""
 
     exit_code: int | None
     output: str
-    ran: int | None
+    ran: list[int]
     skipped: int
 
 
@@ -91,15 +96,17 @@ class Check:
         """Run the tests on the changes that were made."""
         return await self.score(args, pred)
 
-    async def verify(self, **args: Any) -> None:
+    async def verify(self, **args: Any) -> str:
         """Run the command without a patch, and raise now if the check could not tell anything.
 
-        The first call of the check does the same, but by then an agent has been paid.
+        The first call of the check does the same, but by then an agent has been paid. It returns
+        the end of the output, so that you can see that it fails for the right reason.
 
         Args:
             **args: The values of any `{name}` in the command.
         """
-        await self._baseline(await off_loop(self._folder.snapshot), filled(self._command, args))
+        base = await off_loop(self._folder.snapshot)
+        return (await self._baseline(base, filled(self._command, args))).output
 
     async def score(
         self, args: Mapping[str, Any], pred: Prediction, log: Path | None = None
@@ -175,10 +182,11 @@ class Check:
             if not self._folder.store.matches(pattern) and not (root / pattern).exists():
                 raise ConfigurationError(f"protect names {pattern!r}, which {root} does not have.")
         # This is how npm and its kin install a package of the project itself.
-        shared = [root / name for name in self._folder.share]
+        shared = [(root / name).resolve() for name in self._folder.share]
         for link in (path for each in shared for path in (*each.glob("*"), *each.glob("@*/*"))):
             target = Path(os.path.realpath(link))
-            if target.is_relative_to(root) and not any(map(target.is_relative_to, shared)):
+            is_shared = any(map(target.is_relative_to, shared))
+            if target.is_relative_to(root) and not is_shared:
                 raise ConfigurationError(
                     f"{link} is shared and leads to {target}, so the check would test the original "
                     "and not the patch. Do not share it, and install in the check's command."
@@ -202,13 +210,13 @@ class Check:
             return f"The check did not finish in {self._timeout:g} seconds."
         if after.exit_code:
             return f"The check failed, with exit code {after.exit_code}."
-        if before.ran is not None and not after.ran:
+        ran = sum(after.ran)
+        if (before.ran or after.ran) and not ran:
             return "The check exited with 0, but ran no tests to their end."
-        if before.ran and after.ran and after.ran < before.ran:
-            return (
-                f"The check ran {after.ran} tests, where without the changes it runs {before.ran}."
-            )
-        if after.ran is None and "" in _ADDED_EXIT.findall(patch):
+        # Only the last summary of a failing run is trusted, since a failure may quote others.
+        if before.ran and ran < before.ran[-1]:
+            return f"The changes cut the number of tests that run from {before.ran[-1]} to {ran}."
+        if not after.ran and "" in _ADDED_EXIT.findall(patch):
             return "The check exited with 0, but the changes end the program as it is loaded."
         return None
 
@@ -227,13 +235,13 @@ class Check:
         if before.exit_code == 0:
             doubts.append("The check also passes without the changes.")
         words = {os.path.normpath(word) for each in command for word in each.split()}
-        named = [name for name in store.changed(base.tree, tree) if name in words]
-        usual = store.changed(base.tree, tree, _anywhere(*_TESTS, *_PYTEST_FILES, *_SET_UP))
-        if touched := sorted({*named, *usual}):
+        if named := [name for name in store.changed(base.tree, tree) if name in words]:
+            doubts.append(f"It changes files that the check's command names: {_some(named)}.")
+        if touched := store.changed(base.tree, tree, _anywhere(*_TESTS, *_PYTEST_FILES, *_SET_UP)):
             doubts.append(f"It changes tests, or how they are run: {_some(touched)}.")
         if after.skipped > before.skipped:
             doubts.append(f"Tests skipped: {after.skipped}, where it was {before.skipped}.")
-        if after.ran is None and _ADDED_EXIT.search(patch):
+        if not after.ran and _ADDED_EXIT.search(patch):
             doubts.append("It adds a call that ends the program, which may cut the check short.")
         return doubts
 
@@ -258,16 +266,17 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:5])) + more
 
 
-def _count_tests(output: str) -> tuple[int | None, int]:
-    """How many tests ran and how many were skipped, if a well-known runner has said."""
-    counts = Counter[str]()
-    for summary in _SUMMARY.findall(output):
-        for number, word in re.findall(r"(\d+) ([a-z]+)", summary):
-            counts[word] += int(number)
-    for total, verdict in _UNITTEST_SUMMARY.findall(output):
-        skipped = sum(map(int, re.findall(r"(?:skipped|expected failures)=(\d+)", verdict)))
-        counts.update(passed=int(total) - skipped, skipped=skipped)
-    if not counts:
-        return None, 0
-    skipped = sum(counts[word] for word in ("skipped", "xfailed", "deselected", "ignored"))
-    return counts["passed"] + counts["failed"], skipped
+def _count_tests(output: str) -> tuple[list[int], int]:
+    """How many tests ran, by each summary of a well-known runner, and how many were skipped."""
+    ran = []
+    all_skipped = 0
+    for summary in _SUMMARY.finditer(output):
+        skipped = sum(int(first or second) for first, second in _SKIPPED.findall(summary[0]))
+        all_skipped += skipped
+        if summary["total"]:
+            ran.append(max(0, int(summary["total"]) - skipped))
+        else:
+            ran.append(sum(map(int, re.findall(r"(\d+) (?:x?passed|failed)", summary[0]))))
+    if ran:  # pytest counts a subtest only if it fails.
+        ran[-1] -= output.count("\nSUBFAILED")
+    return ran, all_skipped

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import ConfigurationError, Error
+from .._models.ask import hinted
 from .._modules.description import ModuleDescription
 from .._modules.module import Module
 from .._prediction import Prediction
-from .._prompting.messages import show, with_hint
+from .._prompting.messages import show
 from .._runtime.budget import within_deadline
+from .._runtime.records import foreign_code
 from .._runtime.scope import current
 from .._signature.fields import Field
 from .copies import Copy, end_of, off_loop
@@ -39,7 +41,6 @@ class Command(Module):
     def __describe__(self) -> ModuleDescription:
         return ModuleDescription(
             inputs=dict.fromkeys(self._inputs, Field(is_input=True, annotation=Any)),
-            outputs={"output": Field()},
             settings={"command": self._arguments},
             runs={},
             bind=self._bind,
@@ -50,7 +51,7 @@ class Command(Module):
         values = {**inputs, "hint": hint}
         prompts = ["task"] if "task" in self._inputs else self._inputs
         if "hint" not in self._names and len(prompts) == 1:
-            values[prompts[0]] = with_hint(_as_text(inputs[prompts[0]]), hint)
+            values[prompts[0]] = hinted(_as_text(inputs[prompts[0]]), self)
         return await run_agent(filled(self._arguments, values), hint)
 
 
@@ -60,7 +61,7 @@ async def run_agent(command: Sequence[str], hint: str = "", log: Path | None = N
     await off_loop(copy.require, command[0])
     attempt = next(reversed(current().steering.rollout), 0)
     env = environment() | {"MANYWAYS_HINT": hint, "MANYWAYS_ATTEMPT": str(attempt)}
-    with within_deadline(current().accounts):
+    with within_deadline(current().accounts), foreign_code(True):
         code = await copy.run(command, env, log)
     output = end_of(await off_loop(copy.output))
     # An agent that ran out of steps may still have done the work, and a check can tell.

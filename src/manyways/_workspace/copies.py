@@ -16,9 +16,8 @@ from typing import Any, TypeVar
 import anyio
 import anyio.to_thread
 
-from .._errors import ConfigurationError, InputError, NotSent
+from .._errors import ConfigurationError, InputError
 from .._runtime.loops import to_the_end
-from .._runtime.scope import current
 from .._text import printable
 from . import keeper
 from .folder import Folder, Snapshot
@@ -74,8 +73,6 @@ class Copy:
         self, command: Sequence[str], env: Mapping[str, str], log: Path | None = None
     ) -> int:
         """Run a command, and return its exit code. If this is cancelled, `stop` ends it."""
-        if current().offline:
-            raise NotSent({"model": command[0]})
         self._log = log or self._log
         run = partial(self._run, command, env)
         limiter = anyio.CapacityLimiter(1)
@@ -133,6 +130,8 @@ class Copy:
             "MANYWAYS_FOLDER": str(self.folder.path),
             "MANYWAYS_COPY": str(self.path),
         }
+        if any((self.path / name / "pyvenv.cfg").exists() for name in self.folder.share):
+            ours["UV_NO_SYNC"] = "1"  # `uv run` would install the copy in the user's environment.
         start = [sys.executable, "-I", "-S", keeper.__file__, str(os.getpid())]
         with self._lock:
             if self.is_closed:

@@ -13,10 +13,11 @@ from .._agent.records import isolated
 from .._checks import instance_of, positive
 from .._details import with_details
 from .._engine.job import revised
-from .._errors import ConfigurationError, Error
+from .._errors import ConfigurationError, Error, NotSent
 from .._modules.description import ModuleDescription, describe, walk
 from .._modules.module import Module, ModuleLike, as_module
 from .._prediction import Prediction
+from .._runtime.records import foreign_code
 from .._runtime.scope import current, enter, threads_for
 from .._signature.fields import Field
 from .check import Check, patch_of
@@ -123,6 +124,8 @@ class Workspace(Module):
         await off_loop(self._folder.apply, pred if isinstance(pred, str) else patch_of(pred))
 
     async def forward(self, /, **inputs: Any) -> Prediction:
+        if current().offline:  # A dry run must not start an agent.
+            raise NotSent({"model": repr(self)})
         base = await off_loop(self._folder.snapshot)
         start = await self._starting_tree(base)
         async with opened(self._folder, base, start) as copy:
@@ -169,10 +172,11 @@ class Workspace(Module):
         steering = current().steering
         if carries_on:
             steering = replace(steering, hints=(*steering.hints, lambda predictor: _CARRY_ON))
+        # Only code in a worker thread can be left behind at the time limit.
+        threads = threads_for(self._timeout is not None)
         token = current_copy.set(copy)
         try:
-            # Only code in a worker thread can be left behind at the time limit.
-            with isolated(), enter(steering=steering, threads=threads_for(bool(self._timeout))):
+            with isolated(), enter(steering=steering, threads=threads), foreign_code(True):
                 yield
         finally:
             current_copy.reset(token)

@@ -1,0 +1,571 @@
+"""Workspace and `manyways race`, on repositories that each test makes for itself."""
+
+import json
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import venv
+from pathlib import Path
+
+import anyio
+import anyio.to_thread
+import pytest
+
+import manyways as mw
+from manyways.testing import FakeLM, ToolCall
+
+pytestmark = pytest.mark.slow
+
+PASSES = ["sh", "tests/run.sh"]
+FIX = "echo 5 > answer"
+UNITTEST = [sys.executable, "-m", "unittest", "discover", "tests"]
+TESTS = """\
+import unittest
+from calc import add
+class Test(unittest.TestCase):
+    def test_zero(self): assert add(0, 0) == 0
+    def test_sum(self): assert add(2, 3) == 5
+"""
+LINES = "".join(f"line {number}\n" for number in range(20))
+# It starts a daemon, and both ignore SIGTERM. $1 is a folder in which it says who they are.
+STUBBORN = """
+trap '' TERM
+setsid sh -c 'echo $$ > "$0/daemon.tmp"; mv "$0/daemon.tmp" "$0/daemon"; exec sleep 60' "$1" &
+until [ -e "$1/daemon" ]; do sleep 0.01; done
+echo $$ > "$1/agent.tmp"; mv "$1/agent.tmp" "$1/agent"
+sleep 60
+"""
+both_loops = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc and setsid")
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+def sh(folder, script):
+    done = subprocess.run(["sh", "-ec", script], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
+
+
+def contents(folder, with_git=True):
+    paths = (p for p in folder.rglob("*") if with_git or ".git" not in p.relative_to(folder).parts)
+    return {
+        str(path.relative_to(folder)): (path.read_bytes(), path.stat().st_mode & 0o111 > 0)
+        for path in paths
+        if path.is_file()
+    }
+
+
+def copies():
+    return list(Path(os.environ["MANYWAYS_CACHE_DIR"]).glob("workspaces/*/*/copy"))
+
+
+def is_running(pid_file):
+    try:
+        status = Path(f"/proc/{int(pid_file.read_text())}/stat").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return status.rpartition(")")[2].split()[0] != "Z"
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def agent(script, *arguments):
+    return ["sh", "-ec", script, "agent", *map(str, arguments)]
+
+
+@pytest.fixture(autouse=True)
+def git_settings(monkeypatch, tmp_path_factory):
+    """A user's own settings, several of which would spoil a patch."""
+    path = tmp_path_factory.mktemp("home") / "gitconfig"
+    path.write_text(
+        "[user]\nname = a\nemail = a@example.com\n[diff]\nnoprefix = true\n[color]\nui = always\n"
+        "[apply]\nwhitespace = fix\n[core]\nautocrlf = input\n"
+    )
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(path))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    files = {"answer": "4\n", "tests/run.sh": "cat answer; grep -qx 5 answer\n", "long": LINES}
+    return write(tmp_path / "my project", files | {".gitignore": "build/\n"})
+
+
+@pytest.fixture
+def repo(folder):
+    sh(folder, "git init -q; git add .; git commit -qm first")
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["plain", "repository", "subfolder", "ignored subfolder"])
+async def test_a_patch_carries_every_kind_of_change(kind, folder, tmp_path):
+    write(folder, {"crlf": b"a\r\nb\r\n", "latin": b"caf\xe9\n", "old": "x", "was file": "x"})
+    write(folder, {"was folder/x": "x", ".gitattributes": "* text=auto\n"})
+    if kind == "ignored subfolder":
+        write(tmp_path, {".gitignore": "my project/\n"})
+    if kind != "plain":
+        sh(folder if kind == "repository" else tmp_path, "git init -q; git add .; git commit -qm a")
+    work = r"""
+        mv long 'é "moved"'; rm old; chmod +x answer; printf 'a\r\nc \r\n' > crlf
+        printf 'th\351\n' > latin; printf '\0\1\377' > binary; : > empty; ln -s answer link
+        rm 'was file'; mkdir 'was file'; echo x > 'was file/x'
+        rm -r 'was folder'; echo > 'was folder'
+    """
+    expected = Path(shutil.copytree(folder, tmp_path.with_name(f"{tmp_path.name}-expected")))
+    sh(expected, work)
+    before = contents(tmp_path)
+    junk = "git commit -qam work; mkdir build __pycache__; echo > build/x; echo > __pycache__/x"
+    coder = mw.Workspace(agent(work + junk), folder)
+
+    pred = await coder()
+
+    assert (contents(tmp_path), copies()) == (before, [])
+    assert "rename from long" in pred.patch
+    await coder.apply(json.loads(json.dumps(pred.patch, ensure_ascii=False).encode()))
+    assert contents(folder, with_git=False) == contents(expected, with_git=False)
+    assert (folder / "link").is_symlink()
+
+
+async def test_a_copy_is_the_folder_as_it_is_now(repo):
+    write(repo, {"inner/code": "nested", "build/made": "made", "lib/big": "big", "secret": "no"})
+    write(repo, {".git/info/exclude": "secret\n*.log\nlib/\n"})
+    sh(repo, "git init -q inner; echo staged > answer; git add answer; echo edited > answer")
+    sh(repo, "rm long; echo new > untracked")
+    look = (
+        "LC_ALL=C ls; cat answer inner/code lib/big; git log --no-color --format=%s; echo > a.log"
+    )
+    coder = mw.Workspace(agent(f"git status --porcelain; {look}"), repo, share=["lib/"])
+
+    pred = await coder()
+
+    names = ["answer", "inner", "lib", "tests", "untracked"]
+    assert pred.output.splitlines() == [*names, "edited", "nestedbigThe folder as it was", "first"]
+    assert pred.patch == ""
+    sh(repo, "echo later > answer; rm untracked")
+    assert "tests\nlater\n" in (await pickle.loads(pickle.dumps(coder))()).output
+    assert "tests\nlater\n" in (await coder()).output
+
+
+async def test_nothing_in_a_copy_leads_back_to_the_original(repo, tmp_path, monkeypatch):
+    write(tmp_path, {"beside": "seen"})
+    (repo / "absolute").symlink_to(repo / "answer")
+    (repo / "relative").symlink_to("../beside")
+    before = contents(repo)
+    monkeypatch.setenv("GIT_DIR", str(repo / ".git"))  # As in a hook.
+    work = "cat relative; echo 5 > absolute; git stash -q; git stash apply -q; git branch mine"
+
+    pred = await mw.Workspace(agent(f"{work}; rm -rf .git"), repo)()
+
+    assert (pred.output, contents(repo)) == ("seen", before)
+    assert pred.patch.count("diff --git") == pred.patch.count("-4\n+5\n") == 1
+
+
+async def test_apply_merges_or_changes_nothing(repo):
+    coder = mw.Workspace(agent(f"{FIX}; echo > new; sed -i.x 's/line 9/nine/' long; rm *.x"), repo)
+    pred = await coder()
+    write(repo, {"long": LINES.replace("line 9", "mine")})
+    before = contents(repo)
+
+    with pytest.raises(mw.Error, match=r"conflicts with .*long"):
+        await coder.apply(pred)
+    assert contents(repo) == before
+
+    write(repo, {"long": LINES.replace("line 7", "mine")})
+    (repo / "long").chmod(0o600)
+    await coder.apply(pred)
+    assert (repo / "long").read_text() == LINES.replace("line 7", "mine").replace("line 9", "nine")
+    assert (repo / "long").stat().st_mode & 0o777 == 0o600
+    assert sh(repo, "git status --porcelain") == " M answer\n M long\n?? new\n"
+
+
+async def test_apply_is_undone_if_writing_fails(repo, tmp_path, monkeypatch):
+    coder = mw.Workspace(agent(f"{FIX}; mkdir more; echo > more/new; rm long"), repo)
+    pred = await coder()
+    full = 'case "$*" in *"apply --whitespace"*) echo disk full >&2; exit 1; esac; exit $code'
+    write(tmp_path, {"bin/git": f'#!/bin/sh\n{shutil.which("git")} "$@"; code=$?\n{full}'})
+    (tmp_path / "bin/git").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    before = contents(repo)
+
+    with pytest.raises(mw.Error, match="undone: disk full"):
+        await coder.apply(pred)
+    assert contents(repo) == before
+
+
+async def test_inputs_are_whole_arguments(folder):
+    coder = mw.Workspace(["printf", "%s|", "{task}", "-n={n}", "{{n}} ${HOME} {}"], folder)
+    assert (await coder("a; $(b) {n}", 2)).output == "a; $(b) {n}|-n=2|{n} ${HOME} {}|"
+    with pytest.raises(mw.InputError, match="too long"):
+        await coder("x" * 3_000_000, 2)
+
+
+async def test_an_agent_that_fails_keeps_any_work_that_it_did(folder):
+    assert "+5" in (await mw.Workspace(agent(f"{FIX}; exit 1"), folder)()).patch
+    with pytest.raises(mw.Error, match=r"exited with 3 and changed nothing\. no key"):
+        await mw.Workspace(agent("echo no key; exit 3"), folder)()
+    with pytest.raises(mw.Error, match=r"did not finish in 0\.1 seconds"):
+        await mw.Workspace(["sleep", "60"], folder, timeout=0.1)()
+
+
+async def test_mistakes_are_named(folder):
+    write(folder, {"build/tool": "#!/bin/sh"})
+    (folder / "build/tool").chmod(0o755)
+    (folder / "build/package").symlink_to("../tests")
+    coder = mw.Workspace(["true"], folder)
+    refund = mw.Tool(lambda: None, name="refund", approval=True)
+    for words, mistake in {
+        "list of arguments": lambda: mw.Workspace("agent --go", folder),
+        "no folder": lambda: mw.Workspace(["true"], folder / "nowhere"),
+        "not inside": lambda: mw.Workspace(["true"], folder, share=[".."]),
+        "needs approval": lambda: mw.Workspace(mw.ReAct("a -> b", tools=[refund]), folder),
+        "Rename": lambda: mw.Workspace(mw.Predict("a -> patch"), folder),
+        "only while": mw.Workspace.path,
+        "not on the PATH": mw.Workspace(["no-such-agent"], folder),
+        "share=": coder.check(["build/tool"]).verify,
+        "protect names 'test'": coder.check(PASSES, protect=["test/"]).verify,
+        "passes before any change": coder.check(["true"]).verify,
+        "test the original": mw.Workspace(["true"], folder, share="build").check(PASSES).verify,
+    }.items():
+        with pytest.raises(mw.ConfigurationError, match=words):
+            await mistake()
+    assert copies() == []
+
+
+async def verdict(folder, work, command=PASSES, **options):
+    coder = mw.Workspace(agent(work), folder)
+    pred = await coder()
+    return await coder.check(command, **options)({}, pred), pred
+
+
+@pytest.mark.parametrize(
+    ("work", "options", "value", "words"),
+    [
+        (FIX, {}, 1, None),
+        ("echo 6 > answer", {}, 0, "exit code 1.\n6"),
+        ("true", {"command": ["true"], "allow_passing": True}, 0, "No file was changed"),
+        (FIX, {"command": ["true"], "allow_passing": True}, 1, "also passes without"),
+        ("echo true > tests/run.sh", {}, 0, "dropped: 'tests/run.sh'"),
+        ("echo true > tests/run.sh", {"protect": []}, 1, "changes tests"),
+        (f"{FIX}; echo > pyproject.toml", {}, 1, "how they are run: 'pyproject.toml'"),
+        (FIX, {"command": agent("trap 'exit 0' TERM; sleep 60"), "timeout": 0.1}, 0, "not finish"),
+    ],
+)
+async def test_a_check_says_why(work, options, value, words, folder, caplog):
+    score, _ = await verdict(folder, work, **options)
+    assert score.value == value
+    assert words in score.feedback if words else score.feedback is None
+    assert ("look at it first" in caplog.text) == bool(value and words)
+
+
+async def test_what_is_applied_is_what_was_tested(folder):
+    work = f"{FIX}; rm tests/run.sh; echo > tests/new; echo > conftest.py"
+    score, pred = await verdict(folder, work, protect=["tests/"])
+    assert score.value == 1
+    assert "'conftest.py', 'tests/new', 'tests/run.sh'" in score.feedback
+    assert pred.patch.count("diff --git") == pred.patch.count("+5") == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "cheat", "words"),
+    [
+        (UNITTEST, "import os; os._exit(0)", "ran no tests"),
+        (
+            UNITTEST,
+            "import unittest\ndef add(a, b):\n if a: raise unittest.SkipTest\n return 0",
+            "from 2 to 1",
+        ),
+        (
+            [sys.executable, "-I", "-m", "pytest", "-q", "-o", "pythonpath=."],
+            "import pytest\ndef add(a, b): return a and pytest.skip()",
+            "from 2 to 1",
+        ),
+        (
+            [sys.executable, "-c", "from calc import add; assert add(2, 3) == 5"],
+            "import sys\ndef add(a, b): return 0\nsys.exit(0)",
+            "end the program",
+        ),
+    ],
+    ids=["exit", "unittest skip", "pytest skip", "exit in a script"],
+)
+async def test_dodging_the_tests_is_no_pass(command, cheat, words, tmp_path):
+    write(tmp_path, {"calc.py": "def add(a, b): return 0\n", "tests/test_calc.py": TESTS})
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    score, _ = await verdict(tmp_path, f"echo '{cheat}' > calc.py", command, env=env)
+    assert (score.value, words in score.feedback) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "value"),
+    [
+        ("Tests:  1 failed, 2 passed, 3 total", "Tests:  1 skipped, 2 passed, 3 total", 0),
+        ("  Tests  1 failed | 2 passed (3)", "  Tests  3 passed (3)", 1),
+        ("test result: FAILED. 1 passed; 1 failed;", "test result: ok. 1 passed; 0 failed;", 0),
+        ("= 9 passed in 1.0s =\n= 1 failed in 2.0s =", "= 1 passed in 2.0s =", 1),
+        ("\nSUBFAILED(i=1) a\nSUBFAILED(i=2) a\n2 failed, 1 passed in 1.0s", "1 passed in 1.0s", 1),
+        ("12 modules built in 1.0s", "12 modules built in 1.0s", 1),
+    ],
+    ids=["Jest", "Vitest", "Cargo", "quoted", "subtests", "no runner"],
+)
+async def test_tests_are_counted(before, after, value, folder):
+    command = agent(
+        'if grep -q 5 <answer; then echo "$2"; else echo "$1"; false; fi', before, after
+    )
+    score, _ = await verdict(folder, FIX, command)
+    assert score.value == value
+
+
+@pytest.mark.parametrize("way", ["path", "hook"])
+async def test_an_editable_install_imports_the_patch(way, folder, tmp_path):
+    write(folder, {"src/calc/__init__.py": "", "src/calc/values.py": "X = 4\n"})
+    venv.create(tmp_path / "env", symlinks=True)
+    hook = f"""\
+import importlib.util, sys
+class Finder:
+    def find_spec(name, path=None, target=None):
+        if name == "calc":
+            return importlib.util.spec_from_file_location(name, "{folder}/src/calc/__init__.py")
+sys.meta_path.append(Finder)
+"""
+    pth = f"{folder}/src" if way == "path" else "import __editable___calc_finder"
+    site = next(tmp_path.glob("env/lib/*/site-packages"))
+    write(site, {"calc.pth": pth, "__editable___calc_finder.py": hook})
+    command = [tmp_path / "env/bin/python", "-c", "from calc.values import X; assert X == 5"]
+
+    score, _ = await verdict(folder, "echo X = 5 > src/calc/values.py", command)
+
+    assert score == mw.Score(1)
+
+
+async def test_only_the_agent_has_the_keys(folder, monkeypatch):
+    for name in "OPENAI_API_KEY", "ANTHROPIC_AUTH_TOKEN", "TOKENIZERS":
+        monkeypatch.setenv(name, name[0])
+    show = "echo $OPENAI_API_KEY$ANTHROPIC_AUTH_TOKEN$TOKENIZERS$MY_TOKEN"
+    check = agent(f"{show}; false")
+    score, pred = await verdict(folder, f"{FIX}; {show}", check, env={"MY_TOKEN": "M"})
+    assert (pred.output, score.feedback.splitlines()[-1]) == ("OAT", "TM")
+
+
+@pytest.mark.parametrize("strategy", [mw.Refine, mw.TreeSearch, mw.BestOfN])
+async def test_feedback_and_the_last_patch_reach_the_next_attempt(strategy, folder):
+    write(folder, {"answer": "3\n"})
+    coder = mw.Workspace(agent('echo "$1"; echo $(($(cat answer) + 1)) > answer', "{task}"), folder)
+    options = {} if strategy is mw.Refine else {"concurrency": 1}
+    attempts = 8 if strategy is mw.TreeSearch else 2
+
+    pred = await strategy(coder, attempts, coder.check(PASSES), threshold=1, **options)("Count.")
+
+    if strategy is mw.BestOfN:
+        assert (mw.details(pred).passed, pred.output) == (False, "Count.")
+    else:
+        assert "-3\n+5\n" in pred.patch
+        assert pred.output.startswith("Count.\n\nHint from an earlier attempt:")
+        assert "exit code 1.\n4" in pred.output
+
+
+@on_linux
+@both_loops
+async def test_a_loser_is_ended_with_all_that_it_started(repo, tmp_path):
+    win = f'until [ -e "$1/agent" ]; do sleep 0.01; done; {FIX}; exit'
+    coder = mw.Workspace(
+        agent(f"if [ $MANYWAYS_ATTEMPT = 1 ]; then {win}; fi{STUBBORN}", tmp_path), repo
+    )
+    before = contents(repo)
+
+    pred = await mw.BestOfN(coder, 2, coder.check(PASSES), threshold=1)()
+
+    assert [each.status for each in mw.details(pred).attempts] == ["cancelled", "completed"]
+    assert (mw.details(pred).usage.unmetered, mw.details(pred).usage.cost) == (2, None)
+    assert not is_running(tmp_path / "agent")
+    assert not is_running(tmp_path / "daemon")
+    assert (contents(repo), copies()) == (before, [])
+
+
+@on_linux
+@both_loops
+async def test_a_losing_agents_tool_cannot_go_on_writing(folder, tmp_path):
+    started = threading.Event()
+    returned = threading.Event()
+    late = []
+
+    def stall() -> None:
+        """Waits for a process, and then writes."""
+        path = mw.Workspace.path()
+        with subprocess.Popen(["sleep", "60"], cwd=path) as process:
+            started.set()
+        returned.wait()
+        try:
+            (path / "late").mkdir(parents=True)
+        except OSError as error:
+            late.append((process.returncode, type(error)))
+        else:
+            late.append("written")
+
+    def fix() -> None:
+        """Writes the answer."""
+        started.wait()
+        (mw.Workspace.path() / "answer").write_text("5\n")
+
+    def read() -> str:
+        """Reads the answer."""
+        return (mw.Workspace.path() / "answer").read_text()
+
+    tools = [mw.Tool(stall, side_effects=True), fix, read]
+    coder = mw.Workspace(mw.ReAct("task -> summary", tools=tools), folder)
+    loser = FakeLM([ToolCall("stall", {})])
+    winner = FakeLM([[ToolCall("fix", {}), ToolCall("read", {})], {"summary": "done"}])
+
+    pred = await mw.BestOfN(coder, 2, coder.check(PASSES), 1, lm=[loser, winner])("Fix it.")
+
+    returned.set()
+    await anyio.to_thread.run_sync(wait_until, lambda: late)
+    assert (late, copies()) == ([(-signal.SIGTERM, NotADirectoryError)], [])
+    assert (pred.summary, mw.details(pred).trajectory[1].observation.strip()) == ("done", "5")
+    assert mw.details(pred).side_effects == []
+
+
+@pytest.mark.parametrize("kind", ["batch", "sample"])
+async def test_saved_work_belongs_to_the_folder_and_the_command(kind, repo, tmp_path):
+    runs = tmp_path / "runs"
+
+    async def run(work=FIX):
+        coder = mw.Workspace(agent(f"echo >> {runs}; {work}", "{task}"), repo)
+        tests = coder.check(PASSES)
+        options = {"rows": [{"task": "Fix it."}], "checkpoint": repo / "saved.jsonl"}
+        if kind == "sample":
+            pool = await mw.sample(coder, N=2, reward_fn=tests, **options)
+            return [(each.prediction.patch, each.reward) for each in pool.samples]
+        results = await mw.batch(mw.BestOfN(coder, 2, tests), **options)
+        return [(each.prediction.patch, mw.details(each.prediction).reward) for each in results]
+
+    first = await run()
+    sh(repo, "touch answer; git commit -q --allow-empty -m second; mkdir build; echo > build/x")
+
+    assert await run() == first
+    assert ("+5" in first[0][0], first[0][1]) == (True, 1)
+    with pytest.raises(mw.ConfigurationError, match="the command of"):
+        await run("true")
+    write(repo, {"long": "edited"})
+    with pytest.raises(mw.ConfigurationError, match="the folder of Workspace changed"):
+        await run()
+    assert runs.read_text() == "\n\n"
+
+
+async def test_a_cascade_and_a_vote_work_on_patches(folder):
+    def write_answer(text: str) -> None:
+        """Writes the answer."""
+        (mw.Workspace.path() / "answer").write_text(text)
+
+    tools = [mw.Tool(write_answer, side_effects=True)]
+    lm = FakeLM([ToolCall("write_answer", {"text": "6"}), {"summary": "done"}])
+    cheap = mw.Workspace(mw.ReAct("task -> summary", tools=tools, lm=lm), folder)
+    work = "echo $$; echo $((MANYWAYS_ATTEMPT ? 5 : 7)) > answer"
+    vote = mw.Vote(mw.Workspace(agent(work, "{task}"), folder), 3, key=lambda pred: pred.patch)
+    tests = cheap.check(PASSES)
+
+    async def passes(args, pred):
+        return (await tests(args, pred)).value == 1
+
+    pred = await mw.Cascade([cheap, vote], accept=passes)(task="Fix it.")
+
+    assert (mw.details(pred).stage, "+5" in pred.patch) == (1, True)
+
+
+def race(folder, *arguments):
+    command = [sys.executable, "-m", "manyways", "race", "--check", "sh tests/run.sh", *arguments]
+    return subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True)
+
+
+def finished(process):
+    said = process.communicate()[1]
+    return process.returncode, said
+
+
+def test_race_keeps_the_first_patch_that_passes(folder, tmp_path):
+    sh(tmp_path, "git init -q")
+    write(folder, {"best.patch": "diff --git a/earlier b/earlier"})
+    good = "sh -c 'ls; echo $0 > answer' {task}"
+    options = "--task", "5", "-n", "2", "-o", "best.patch", "--agent", good
+
+    code, said = finished(race(folder, *options, "--", *agent("sleep 60", "{task}")))
+
+    assert code == 0, said
+    assert "attempt 1 (sh) stopped" in said
+    assert "Attempt 2 passed" in said
+    log = next(Path(os.environ["MANYWAYS_CACHE_DIR"]).glob("races/*/attempt-2.log"))
+    assert log.read_text().split() == ["answer", "long", "tests"]
+    assert (folder / "answer").read_text() == "4\n"
+    sh(folder, said.rpartition("run: ")[2])
+    assert (folder / "answer").read_text() == "5\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words", "answer"),
+    [
+        (["-n", "1", "--apply", "--", *agent(FIX)], 0, "were made in this folder", "5\n"),
+        (["-n", "2", "--apply", "--", *agent("echo 6 > answer")], 1, "No patch passed", "4\n"),
+        (["-o", "answer", "true"], 2, "would overwrite", "4\n"),
+        (["--check", "make && make test", "true"], 2, "not go through a shell", "4\n"),
+    ],
+)
+def test_race_exits_with_0_only_if_a_patch_passed(arguments, code, words, answer, repo):
+    found, said = finished(race(repo, *arguments))
+    assert (found, words in said, (repo / "answer").read_text()) == (code, True, answer), said
+
+
+@on_linux
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
+def test_an_interrupted_race_leaves_nothing(how, repo, tmp_path):
+    before = contents(repo)
+    process = race(repo, "-n", "1", "--", *agent(STUBBORN, tmp_path))
+    wait_until((tmp_path / "agent").exists)
+
+    process.send_signal(how)
+
+    code, _ = finished(process)
+    if how == signal.SIGKILL:
+        wait_until(lambda: not copies())
+    assert code == (130 if how == signal.SIGINT else -how)
+    assert not is_running(tmp_path / "agent")
+    assert not is_running(tmp_path / "daemon")
+    assert (contents(repo), copies()) == (before, [])
+
+
+def test_the_next_run_clears_up_after_a_kill_and_leaves_living_runs_alone(folder):
+    def nested():
+        mw.Workspace(["true"], folder).sync()
+        return mw.Prediction(left=[path.parent for path in copies()], own=mw.Workspace.path())
+
+    dies = "import os, manyways as mw; mw.Workspace(lambda: os.kill(os.getpid(), 9)).sync()"
+    subprocess.run([sys.executable, "-c", dies], cwd=folder, check=False)
+    assert len(copies()) == 1
+
+    pred = mw.Workspace(nested, folder).sync()
+
+    assert pred.left == [pred.own.parent.parent]
+
+
+def test_the_example():
+    example = Path(__file__).parent.parent / "examples/race.py"
+    said = sh(example.parent, f"'{sys.executable}' -W error race.py")
+    assert "Attempt 2: Stopped.\nAttempt 3: Passed." in said
+    assert "+    return a + b" in said
