@@ -159,7 +159,6 @@ async def test_a_reply_that_nobody_asked_for_goes_to_nobody(extra):
         [response("transfer-encoding: chunked", body=chunked(BODY)[:-5]), HANG_UP],
         [b"SSH-2.0-OpenSSH\r\n\r\n"],
         [b"HTTP/1.1 200 OK\r\n" + b"x: y\r\n" * 50_000],
-        [response("content-length: 0", "location: https:x", status="307 Moved", body=b"")],
     ],
     ids=[
         "nothing",
@@ -168,12 +167,18 @@ async def test_a_reply_that_nobody_asked_for_goes_to_nobody(extra):
         "no-last-chunk",
         "not-http",
         "endless-head",
-        "bad-redirect",
     ],
 )
 async def test_a_broken_reply_is_our_error(pieces):
     async with serving(*pieces) as (_, ask):
         with pytest.raises(mw.LMError, match=r"The connection to m at .* failed: \w"):
+            await ask("q")
+
+
+async def test_a_redirect_to_nowhere_is_our_error():
+    redirect = response("content-length: 0", "location: https:x", status="307 Moved", body=b"")
+    async with serving(redirect) as (_, ask):
+        with pytest.raises(mw.LMError, match="Redirects are not followed"):
             await ask("q")
 
 
