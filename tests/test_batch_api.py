@@ -384,8 +384,7 @@ async def test_an_entry_that_an_earlier_runs_budget_cut_short_is_asked_for_again
         ("anthropic", lambda line: line.replace(b'"message":', b'"lost":')),
     ],
 )
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_damaged_line_of_results_fails_only_its_row(api, damage, anyio_backend):
+async def test_a_damaged_line_of_results_fails_only_its_row(api, damage):
     def meddle(request, response):
         if request.url.path.endswith(("/content", "/results")):
             first, second, third = response.content.splitlines()

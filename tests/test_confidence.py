@@ -126,7 +126,7 @@ MOOD = "Literal['good', 'bad', 'neutral', 'negative']"
         ("Literal['東', '西']", ['{"a": "', (b"\xe6", 0.6, {b"\xe8": 0.2}), b'\x9d\xb1"}'], 0.75),
     ],
 )
-def test_an_outputs_confidence(kind, tokens, expected, tmp_path):
+def test_an_outputs_confidence(kind, tokens, expected):
     served(spelled(*tokens), logprobs=True, cache=True)
     for _ in "sent", "cached":
         pred = mw.Predict(f"q -> a: {kind}").sync("q")
@@ -152,6 +152,14 @@ def test_a_server_that_has_no_runners_up_is_asked_without_them():
     bodies = served(refusal, spelled('{"a": ', ("true", 0.8), "}"), logprobs=True)
     assert confidences(mw.Predict("q -> a: bool").sync("q"))[1] == pytest.approx(0.8)
     assert ["top_logprobs" in body for body in bodies] == [True, False]
+
+
+def test_a_model_that_refuses_logprobs_says_so():
+    refusal = failure(400, "logprobs are not supported with reasoning models.", param="include")
+    bodies = served(refusal, api="responses", logprobs=True)
+    with pytest.raises(mw.LMError, match="logprobs are not supported") as raised:
+        mw.Predict("q -> a: bool").sync("q")
+    assert (raised.value.permanent, len(bodies)) == (True, 1)
 
 
 def test_a_decision_fits_the_sdks_types_and_costs_only_its_input():

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from wire_samples import claude, response, served
 
 import manyways as mw
+from manyways import lowlevel
 
 
 class Address(pydantic.BaseModel):
@@ -57,8 +58,20 @@ def module(kind, **constraints):
     return mw.Predict(type("S", (mw.Signature,), {**members, "__annotations__": {"a": kind}}))
 
 
+class Says:
+    """A model with no wire format, which would be most of the cost of a property's example."""
+
+    description = lowlevel.ModelDescription(name="says")
+
+    def __init__(self, text):
+        self.text = text
+
+    async def complete(self, request):
+        return lowlevel.Reply(text=self.text)
+
+
 def read(kind, reply, **constraints):
-    use(reply)
+    mw.configure(lm=Says(reply))
     return module(kind, **constraints).sync(q="x").a
 
 
@@ -235,8 +248,11 @@ VALUES = {
 TYPED = st.one_of([st.tuples(st.just(kind), values) for kind, values in VALUES.items()])
 
 
+adapter = functools.cache(pydantic.TypeAdapter)
+
+
 def written(kind, value, ascii_only=True):
-    plain = pydantic.TypeAdapter(kind).dump_python(value, mode="json")
+    plain = adapter(kind).dump_python(value, mode="json")
     return json.dumps({"a": plain}, ensure_ascii=ascii_only)
 
 
@@ -268,7 +284,7 @@ NOISE = st.lists(
 @given(st.sampled_from(list(VALUES)), NOISE | NOISE.map('{{"a":{}}}'.format) | st.text())
 def test_any_reply_gives_a_value_of_the_type_or_a_parse_error(kind, reply):
     with contextlib.suppress(mw.ParseError):
-        pydantic.TypeAdapter(kind).validate_python(read(kind, reply), strict=True)
+        adapter(kind).validate_python(read(kind, reply), strict=True)
 
 
 @pytest.mark.parametrize(

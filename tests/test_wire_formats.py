@@ -255,7 +255,7 @@ def corrupt(value, data):
     return data.draw(JUNK)
 
 
-@settings(max_examples=500)
+@settings(max_examples=900)
 @given(st.sampled_from(APIS), st.sampled_from(["plain", "events", "bytes"]), st.data())
 def test_a_corrupt_reply_gives_a_value_or_our_error(api, level, data):
     plain, events = json.loads(json.dumps(sample(api, "wet", ("weather", '{"city": "Oslo"}'))))

@@ -32,6 +32,7 @@ _EXTRAS = {
 }
 _MARKS = re.compile("breakpoint|cach(?:e|ing)", re.I)
 _OLD_LIMIT = re.compile(r"(?:unsupported|unrecognized|unknown)[^.]{0,40}max_tokens", re.I)
+_LOGPROBS = re.compile(r"(?<!top.)logprobs")
 _SIGNED = re.compile("thinking|signature|encrypted.content", re.I)
 _LATE_SYSTEM = "a system message in mid-conversation"
 _SYSTEM_FIRST = re.compile(r"role\W+system|system\W+(?:role|message)", re.I)
@@ -121,6 +122,10 @@ class Quirks:
         if _SIGNED.search(said) and any(message.echo for message in request.messages):
             # Signed thinking is bound to the turns before it, which trimming may have changed.
             return replace(request, messages=[replace(m, echo=None) for m in request.messages])
+        if sent.params.get("logprobs") and _LOGPROBS.search(said):
+            # On Responses it is an item of `include`, which must stay for the reasoning in it.
+            fault.error.permanent = True
+            return None
         for name, words in _EXTRAS.items():
             if name in body and name not in sent.params and words.search(said):
                 self._drop(name, warn=False)
