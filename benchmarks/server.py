@@ -33,9 +33,10 @@ from its_hub.core.gateway import ITSGateway
 from its_hub.core.orchestrator import LMOrchestrator
 from its_hub.integration.iaas.app import _state, app
 _state.gateway = ITSGateway(orchestrator=LMOrchestrator(max_concurrency=-1))
+gc.collect()
 gc.freeze()
 gc.set_threshold(50_000)
-uvicorn.run(app, port=int(sys.argv[1]), access_log=False, timeout_keep_alive=75)
+uvicorn.run(app, port=int(sys.argv[1]), access_log=False, timeout_keep_alive=75, ws="none")
 """
 numbers = itertools.count()
 

@@ -170,6 +170,7 @@ def _run(uvicorn: Any, app: Any, options: dict[str, Any]) -> None:
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     # With Python's default threshold, a third of a busy server's CPU goes to the collector, which
     # keeps looking through the calls in progress.
+    gc.collect()
     gc.freeze()
     gc.set_threshold(50_000)
     server.run()
