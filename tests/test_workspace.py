@@ -44,11 +44,6 @@ both_loops = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc and setsid")
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 def sh(folder, script):
     done = subprocess.run(["sh", "-ec", script], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -173,8 +168,9 @@ async def test_nothing_in_a_copy_leads_back_to_the_original(repo, tmp_path, monk
     before = contents(repo)
     monkeypatch.setenv("GIT_DIR", str(repo / ".git"))  # As in a hook.
     work = "cat relative; echo 5 > absolute; git stash -q; git stash apply -q; git branch mine"
+    work += f"; echo > '{repo}/new'; cd '{repo}'; rm new; rm -rf .git"
 
-    pred = await mw.Workspace(agent(f"{work}; rm -rf .git"), repo)()
+    pred = await mw.Workspace(agent(work), repo)()
 
     assert (pred.output, contents(repo)) == ("seen", before)
     assert pred.patch.count("diff --git") == pred.patch.count("-4\n+5\n") == 1
@@ -327,10 +323,8 @@ async def test_dodging_the_tests_is_no_pass(command, cheat, words, tmp_path):
     ids=["Jest", "Vitest", "Cargo", "quoted", "subtests", "no runner"],
 )
 async def test_tests_are_counted(before, after, value, folder):
-    command = agent(
-        'if grep -q 5 <answer; then echo "$2"; else echo "$1"; false; fi', before, after
-    )
-    score, _ = await verdict(folder, FIX, command)
+    script = 'if grep -q 5 <answer; then echo "$2"; else echo "$1"; false; fi'
+    score, _ = await verdict(folder, FIX, agent(script, before, after))
     assert score.value == value
 
 
@@ -380,6 +374,13 @@ async def test_feedback_and_the_last_patch_reach_the_next_attempt(strategy, fold
         assert "-3\n+5\n" in pred.patch
         assert pred.output.startswith("Count.\n\nHint from an earlier attempt:")
         assert "exit code 1.\n4" in pred.output
+
+
+async def test_a_critics_advice_reaches_a_command(folder):
+    coder = mw.Workspace(agent('echo "$1|$MANYWAYS_HINT"', "{hint}"), folder)
+    critic = FakeLM({"program": "Try five."})
+    pred = await mw.Refine(coder, 2, lambda args, pred: len(pred.output), feedback_lm=critic)()
+    assert pred.output == "Try five.|Try five."
 
 
 @on_linux

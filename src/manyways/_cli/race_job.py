@@ -112,7 +112,7 @@ class RaceJob:
             if output := asyncio.run(self._check.verify()):
                 say(f"It ends with: {one_line(output.splitlines()[-1], 200)}")
             logs = _new_log_folder()
-            say(f"Racing {self._count} attempts. Their logs are in {logs}")
+            say(f"The attempts' logs are in {logs}")
             for index in range(self._count):
                 command = self._commands[index % len(self._commands)]
                 self._lanes.append(_Lane(index + 1, command, logs / f"attempt-{index + 1}"))

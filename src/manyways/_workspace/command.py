@@ -47,11 +47,11 @@ class Command(Module):
         )
 
     async def forward(self, /, **inputs: Any) -> Prediction:
-        hint = "\n".join(filter(None, (hint_for(self) for hint_for in current().steering.hints)))
+        hint = "\n".join(filter(None, (hint_for(None) for hint_for in current().steering.hints)))
         values = {**inputs, "hint": hint}
         prompts = ["task"] if "task" in self._inputs else self._inputs
         if "hint" not in self._names and len(prompts) == 1:
-            values[prompts[0]] = hinted(_as_text(inputs[prompts[0]]), self)
+            values[prompts[0]] = hinted(_as_text(inputs[prompts[0]]))
         return await run_agent(filled(self._arguments, values), hint)
 
 

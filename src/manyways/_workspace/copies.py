@@ -122,6 +122,17 @@ class Copy:
         self.stop()  # Nothing may write while the files are read.
         return self._store.tree_of(self.path, self._home / "index", self._tree, self._base)
 
+    def _in_copy(self, argument: str) -> str:
+        """An agent that is told the folder's own path, even in its task, would edit that."""
+
+        def moved(match: re.Match[str]) -> str:
+            there = f"{self.path}{match[1] or ''}"
+            is_ignored = os.path.lexists(match[0]) and not os.path.lexists(there)
+            return match[0] if is_ignored else there
+
+        original = re.escape(str(self.folder.path))
+        return re.sub(rf"""(?<![\w.-]){original}(?!\.?[\w-])(/[^\s'":]*)?""", moved, argument)
+
     def _run(self, command: Sequence[str], env: Mapping[str, str]) -> int:
         paths = filter(None, [str(self._store.site), env.get("PYTHONPATH")])
         ours = {
@@ -138,7 +149,7 @@ class Copy:
                 return keeper.CANNOT_RUN
             with self._log.open("wb") as log, _explained(command):
                 self._keeper = subprocess.Popen(
-                    [*start, self._store.scratch.path, *command],
+                    [*start, self._store.scratch.path, *map(self._in_copy, command)],
                     cwd=self.path,
                     env={**env, **ours},
                     stdin=subprocess.DEVNULL,
