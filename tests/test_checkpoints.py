@@ -503,3 +503,12 @@ async def test_cells_that_only_python_holds_equal_are_other_rows(path):
         with warnings.catch_warnings(action="ignore"):
             (result,) = await mw.batch(show, [{"value": value}], checkpoint=path)
         assert result.prediction.shown == repr(value)
+
+
+async def test_a_switch_to_the_decisions_api_is_a_change(path):
+    module = mw.Predict("question -> fine: bool")
+    use([{"fine": True}])
+    await mw.batch(module, questions("a"), checkpoint=path)
+    use([{"fine": True}], api="decisions")
+    with pytest.raises(mw.ConfigurationError, match="added: the decisions API"):
+        await mw.batch(module, questions("a"), checkpoint=path)

@@ -101,7 +101,7 @@ def test_an_actor_waits_out_an_outage_only_for_the_patience_that_it_was_given():
     from manyways.ray._pool import RowActor
 
     use(lambda request: Fault("server_error") if request.index else {"answer": "a"}, max_retries=0)
-    actor = RowActor(pickle.dumps((qa(), {})), [], patience=0)
+    actor = RowActor(pickle.dumps((qa(), {}, ())), [], patience=0)
     first = anyio.run(actor.run, 0, Row(question="q"), None).failure
     second = anyio.run(actor.run, 1, Row(question="r"), None).failure
     assert first is None

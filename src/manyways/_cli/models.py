@@ -3,7 +3,7 @@
 import json
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,11 @@ from .._models.lm import LM
 from .._models.param_checks import CLIENT_OPTIONS
 from .._models.params import merge
 from .._models.providers import ALIASES, PROVIDERS
-from .._modules.description import ModuleDescription, describe, walk, with_inner
+from .._modules.description import describe, with_inner
 from .._modules.module import Module
-from .._prediction import Prediction
 from .._protocols import Model
-from .._runtime.scope import Wrapper, configure, context, current, enter, nearest_lm
-from .options import pairs, pick
+from .._runtime.scope import Wrapper, configure, current, enter, nearest_lm
+from .options import pairs
 
 _ENOUGH_REQUESTS = 100
 
@@ -225,62 +224,3 @@ def _value(text: str) -> Any:
         return json.loads(text)
     except ValueError:
         return text
-
-
-def several_models(
-    options: Mapping[str, Any],
-    modules: Sequence[Module],
-    concurrency: int,
-    judges: Sequence[Any] = (),
-) -> dict[str, Model]:
-    """For a command that takes --model more than once. The first becomes the default model."""
-    names = options["model"] or [None]
-    if len(set(names)) < len(names):
-        raise ConfigurationError("A --model is given twice.")
-    parts = [found for module in modules for found in walk(module)]
-    if len(names) > 1 and any(found.description.settings.get("lm") for found in parts):
-        raise ConfigurationError(
-            "The program names its own model, so several --model would change nothing. Leave "
-            "lm= out of it."
-        )
-    per_model = ("base_url", "price", "cached_price")
-    for name in per_model:
-        if len(options[name]) not in (0, 1, len(names)):
-            flag = name.replace("_", "-")
-            raise ConfigurationError(f"Give --{flag} once for all models, or once for each.")
-    models = {}
-    for index, model in reversed(list(enumerate(names))):
-        own = {name: _nth(options[name], index) for name in per_model}
-        pick(ModelOptions, options, model=model, **own).apply(modules, concurrency, judges)
-        if model:
-            models[model] = nearest_lm()
-    return dict(reversed(models.items()))
-
-
-def _nth(values: Sequence[Any], index: int) -> Any:
-    return values[index % len(values)] if values else None
-
-
-class OnModel(Module):
-    """A program, run with this model as its default."""
-
-    def __init__(self, module: Module, lm: Model) -> None:
-        self._module = module
-        self._lm = lm
-
-    async def forward(self, /, **inputs: Any) -> Prediction:
-        with context(lm=self._lm):
-            return await self._module.acall(**inputs)
-
-    def __describe__(self) -> ModuleDescription:
-        inner = describe(self._module)
-        return replace(
-            super().__describe__(),
-            inputs=inner.inputs,
-            outputs=inner.outputs,
-            attempts=inner.attempts,
-            settings={"lm": [self._lm]},
-        )
-
-    def __repr__(self) -> str:
-        return f"{self._module!r} on {self._lm.description.name}"

@@ -239,16 +239,3 @@ def check_outputs(source: Path, kept: Sequence[Path | None], written: Sequence[P
             raise ConfigurationError(f"{path} is named twice. Give each file its own name.")
     for path in written:
         refuse_to_overwrite(path)
-
-
-def for_each_model(command: Callable[..., None]) -> Callable[..., None]:
-    """The options of a command that takes --model more than once."""
-    each = "once for all models, or once for each."
-    for flag, kind, metavar, words in (
-        ("--cached-price", float, "IN", "The same for cached input."),
-        ("--price", (float, float), "IN OUT", f"Dollars a million tokens: {each}"),
-        ("--base-url", str, "URL", f"The server's address: {each}"),
-        ("--model", str, "NAME", "Such as gpt-6-luna. Give it again for another model."),
-    ):
-        command = click.option(flag, type=kind, multiple=True, metavar=metavar, help=words)(command)
-    return command

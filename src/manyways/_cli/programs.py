@@ -30,7 +30,6 @@ from .._strategies.vote import Vote
 from .loading import home_of, load_named
 from .models import model_params, other_model
 from .options import REWARDED, SINGLE
-from .options import STRATEGIES as STRATEGIES
 
 CHAT = "chat"
 _ACCEPT = 0.9

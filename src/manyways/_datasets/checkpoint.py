@@ -92,6 +92,7 @@ class Checkpoint:
         self.fingerprint = Fingerprint(module)
         # Where the latest line starts, for each of today's rows so far.
         self._offsets = array("q")
+        self.warns_of_edits = True
         self._warned_of: set[str] = set()
         self._has_described = False
 
@@ -359,7 +360,8 @@ class Checkpoint:
                     stacklevel=2,
                 )
                 return
-        self._warned_of.update(self._rows.edited_columns(index, recorded))
+        if self.warns_of_edits:
+            self._warned_of.update(self._rows.edited_columns(index, recorded))
         if self._warned_of:
             warnings.warn(
                 f"Row {index} no longer matches its line in {self._journal.path}: it differs in "

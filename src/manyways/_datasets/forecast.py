@@ -25,9 +25,10 @@ from .row_call import call_row, fails_every_row
 from .rows import inputs_from
 from .summary import t_interval
 
-ASSUMED_CAP = 4096
+_ASSUMED_CAP = 4096
 # Fewer characters to a token than is usual in English, to err on the dear side.
 _BYTES_A_TOKEN = 3
+_STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only")
 # So many rows are tried, until one of them makes a request.
 _ROWS_TRIED = 5
 # With fewer saved rows, how the cost grows with a row's length is mostly noise.
@@ -66,10 +67,10 @@ class Forecast:
         cost = "an unknown cost (give the model's price)"
         if all(spend.cost is not None for spend in spends):
             cost = f"${most.cost:,.2f}"
-        length = f"{ASSUMED_CAP:,} tokens long (assumed; bound it with max_tokens)"
+        length = f"{_ASSUMED_CAP:,} tokens long (assumed; bound it with max_tokens)"
         if all(each.request and output_cap(each.request.body) for each in known):
             length = "as long as allowed"
-        opening, left_out = wording(*(each.module for each in known))
+        opening, left_out = _wording(*(each.module for each in known))
         tokens = most.prompt_tokens + most.completion_tokens
         return (
             f"{opening} {most.requests:,} requests, {tokens:,} tokens and {cost}.\n"
@@ -95,12 +96,12 @@ async def forecast(
             found.cached += 1
             continue
         found.rows += repeats
-        found.size += repeats * size_of(inputs)
+        found.size += repeats * _size_of(inputs)
         if len(first) < _ROWS_TRIED:
             first.append(inputs)
     for each in first:
         try:
-            found.request = await first_request(module, each)
+            found.request = await _first_request(module, each)
         except Exception as error:
             if fails_every_row(error):
                 raise
@@ -108,7 +109,7 @@ async def forecast(
         if found.request:
             # It reads the program's source, and may load the price list.
             found.most = await anyio.to_thread.run_sync(
-                most_spent, module, found.request.body, each, found.rows, found.size, judges
+                _most_spent, module, found.request.body, each, found.rows, found.size, judges
             )
             break
     return found
@@ -135,7 +136,7 @@ class SavedSpend:
 
     def add(self, row: Row, usage: Usage) -> None:
         if usage.prompt_tokens or usage.estimated_cost:  # A cache's answer says nothing of costs.
-            self._sizes.append(size_of(inputs_from(row, self._fields)))
+            self._sizes.append(_size_of(inputs_from(row, self._fields)))
             self._usages.append(usage)
 
     def cost(self, rest: Forecast) -> Estimate | None:
@@ -172,13 +173,13 @@ class SavedSpend:
         return Estimate(total, max(0.0, total - half), total + half)
 
 
-async def first_request(module: Module, inputs: Mapping[str, Any]) -> NotSent | None:
+async def _first_request(module: Module, inputs: Mapping[str, Any]) -> NotSent | None:
     """Run the module up to its first request, if it makes one."""
     try:
         with enter(offline=True, cache=False):
             await module.acall(**inputs)
     except NotSent as stop:
-        return stop
+        return stop if stop.body else None  # A Workspace stops a dry run with no request to show.
     return None
 
 
@@ -194,15 +195,15 @@ async def from_cache(module: Module, index: int, row: Row) -> Result | None:
     return result if result.error is None else None
 
 
-def size_of(value: Any) -> int:
+def _size_of(value: Any) -> int:
     return len(show(value).encode())
 
 
-def most_spent(
+def _most_spent(
     module: Module, body: Json, inputs: Mapping[str, Any], count: int, size: int, judges: int
 ) -> Usage:
     """For `count` rows whose inputs have `size` in all, given one's inputs and first request."""
-    cap = output_cap(body) or ASSUMED_CAP
+    cap = output_cap(body) or _ASSUMED_CAP
     about = describe(module)
     each, replies, characters, _ = workload(about)
     each = each or 2  # a function's modules cannot be seen
@@ -210,14 +211,15 @@ def most_spent(
     verdicts = judges * (about.attempts or 0)
     each += 2 * verdicts
     replies += 3 * verdicts
-    frame = max(0, size_of(body) - size_of(inputs))
+    frame = max(0, _size_of(body) - _size_of(inputs))
     requests = count * each
     prompt = math.ceil((each * (count * frame + size) + count * characters) / _BYTES_A_TOKEN)
     prompt += count * replies * cap
     # List prices rise for a long prompt, and not for many short ones.
     length = math.ceil(prompt / requests)
     marked = has_marks(body)
-    tier = str(body.get("service_tier") or "")
+    tiers = [str(body.get(name) or "") for name in ("speed", "service_tier")]
+    tier = next((each for each in tiers if each not in _STANDARD_TIERS), "")
     mean = Tokens(prompt=length, completion=cap, cache_writes=length * marked, tier=tier)
     models = [lm.description for lm in reachable_models(module)]
     costs = [model.cost(mean) for model in models]
@@ -231,7 +233,7 @@ def most_spent(
     )
 
 
-def wording(*modules: Module) -> tuple[str, str]:
+def _wording(*modules: Module) -> tuple[str, str]:
     """How a forecast opens, and what it leaves out."""
     left_out = "Retries, and requests by a program's rewards and tools, are not counted."
     if all(describe(module).max_requests is not None for module in modules):

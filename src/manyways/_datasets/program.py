@@ -162,6 +162,8 @@ class Inventory:
         self.models[about.name] = None
         self.named_models.append(model)
         self._note(f"the model of {name}", about.name, shown=True)
+        if about.decides:
+            self._note(f"the decisions API of {name}'s model", True, shown=True)
         for key, value in sorted(about.params.items()):
             self._note(f"the {key} of {name}'s model", value, shown=True)
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from .._agent.records import RowRuns
 from .._details import Details, details, with_details
-from .._engine.reward import RewardFn, score
 from .._errors import (
     Abort,
     AuthenticationError,
@@ -20,7 +19,6 @@ from .._errors import (
     is_permanent,
 )
 from .._modules.module import Module
-from .._prediction import Prediction
 from .._result import Result
 from .._runtime.budget import cut_short
 from .._runtime.loops import now
@@ -56,11 +54,6 @@ def _result(index: int, row: Row, started: float, found: Details, **outcome: Any
     throttled = sum(isinstance(c.error, LMError) and c.error.status == 429 for c in found.calls)
     outcome.update(usage=found.usage, seconds=now() - started, throttled=throttled)
     return Result(index=index, inputs=row, **outcome)
-
-
-async def score_row(metric: RewardFn, row: Mapping[str, object], pred: Prediction) -> float:
-    with using_row(row):
-        return (await score(metric, {}, pred, "metric")).value
 
 
 def fails_every_row(error: Exception) -> bool:

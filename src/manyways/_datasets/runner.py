@@ -76,6 +76,8 @@ class RowsJob:
     unit: str = "rows"
     # Whether these are all the rows that there are, so that saved ones beyond them are outdated.
     is_whole: bool = False
+    # Whether the rows are a selection that may differ between runs, so that a new one is no edit.
+    is_selection: bool = False
     then: Callable[[Result], Awaitable[Result]] | None = None
     # In place of `call_row`, for rows that run somewhere else.
     call: Callable[[int, Row, RowRuns | None], Awaitable[Result]] | None = None
@@ -193,6 +195,7 @@ class _Runner:
                     Checkpoint, job.checkpoint, self._module, job.on_change, self._source.again
                 )
                 self._checkpoint = await stack.enter_async_context(opened(build))
+                self._checkpoint.warns_of_edits = not job.is_selection
                 stack.push_async_callback(self._tidy, self._checkpoint)
             await stack.enter_async_context(self._progress.shown(job.progress))
             async with task_group() as group:

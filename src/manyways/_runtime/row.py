@@ -1,14 +1,20 @@
 """A dataset's row, as rewards and metrics see it."""
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any
 
 from .._text import fold_name
-from .scope import current, enter
 
 # Among the names of the columns that were read, it stands for all of them.
 EVERY_COLUMN = "*"
+
+# The row that is being run, and the names of its columns that rewards have asked for.
+_running: ContextVar[tuple[Mapping[str, Any], set[str] | None]] = ContextVar(
+    "manyways.row", default=(MappingProxyType({}), None)
+)
 
 
 class Row(dict[str, Any]):
@@ -84,21 +90,27 @@ for _name in (
     setattr(WatchedRow, _name, _reading_every_column(getattr(dict, _name)))
 
 
-def using_row(row: Mapping[str, Any], read: set[str] | None = None) -> AbstractContextManager[None]:
+@contextmanager
+def using_row(row: Mapping[str, Any], read: set[str] | None = None) -> Iterator[None]:
     """A block in which rewards see this row, and the columns that they ask for go into `read`."""
-    return enter(row=row, columns_read=read)
+    outer = _running.get()
+    _running.set((row, read))
+    try:
+        yield
+    finally:
+        _running.set(outer)
 
 
 def current_row() -> Mapping[str, Any]:
     """A batch's whole row, which rewards see and models do not. Outside a batch it is empty."""
-    return current().row
+    return _running.get()[0]
 
 
 def reward_args(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """What a reward is given: a copy of the call's inputs, with the row's other columns."""
-    scope = current()
-    args: dict[str, Any] = copied({**scope.row, **inputs})
-    return WatchedRow(args, scope.columns_read) if scope.row else args
+    row, read = _running.get()
+    args: dict[str, Any] = copied({**row, **inputs})
+    return WatchedRow(args, read) if row else args
 
 
 def find_column(name: str, columns: Collection[str]) -> str | None:

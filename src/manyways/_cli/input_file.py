@@ -1,5 +1,0 @@
-"""Moved to rows.py."""
-
-from .rows import InputFile
-
-__all__ = ["InputFile"]

@@ -1,5 +1,0 @@
-"""Moved to program.py."""
-
-from .program import Inventory
-
-__all__ = ["Inventory"]
