@@ -15,7 +15,7 @@ import anyio
 import httpx
 import openai
 import pytest
-from helpers import command, passes, qa
+from helpers import both_loops, command, passes, qa  # noqa: F401
 
 import manyways as mw
 from manyways._models.batch_api import jobs, services

@@ -71,7 +71,8 @@ async def test_the_oldest_replies_go_past_the_size_limit(cache):
             assert db.execute("PRAGMA page_count").fetchone()[0] * 4096 < 250_000
 
 
-async def test_a_locked_file_does_not_stall_the_loop(tmp_path):
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_locked_file_does_not_stall_the_loop(tmp_path, anyio_backend):
     lm = use(counting, cache=tmp_path / "c.db")
     await qa()("a")
     with contextlib.closing(sqlite3.connect(tmp_path / "c.db")) as other:

@@ -3,6 +3,8 @@
 import enum
 import json
 import math
+import shutil
+from pathlib import Path
 from typing import Literal
 
 import httpx
@@ -52,6 +54,13 @@ def test_each_source_gives_the_same_details_and_the_cache_keeps_them(options, tm
         pred = mw.Predict(Ticket).sync("It crashes.")
         assert pred == mw.Prediction(topic="bug", level=Level.HIGH, angry=False)
         assert confidences(pred) == (pytest.approx(SURE), pytest.approx(0.36))
+
+
+@pytest.mark.parametrize("options", [SOURCES[0], SOURCES[-1]])
+def test_the_frozen_cache_of_confidences_opens_whole(options, tmp_path):
+    sample = Path(__file__).parent / "frozen" / "cache-v1-confidence.sqlite"
+    use([], cache=shutil.copy(sample, tmp_path), **options)
+    assert confidences(mw.Predict(Ticket).sync("It crashes."))[0] == pytest.approx(SURE)
 
 
 @pytest.mark.parametrize("api", ["chat", "responses"])

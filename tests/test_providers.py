@@ -169,7 +169,7 @@ def cost(model, stated=None, **options):
 
 
 OPUS = "anthropic/claude-opus-5-5"
-FLASH = "gemini/gemini-3.8-flash"
+FLASH = "gemini/gemini-4-neon"
 
 
 @pytest.mark.parametrize(
@@ -186,6 +186,8 @@ FLASH = "gemini/gemini-3.8-flash"
         (FLASH, None, {"service_tier": "priority"}, {}, 1.8),
         (FLASH, (1, 5), {"service_tier": "priority"}, {}, 1.8),
         (FLASH, None, {"service_tier": "flex"}, {"service_tier": "standard"}, 1),
+        ("gemini/gemini-3.8-flash", (1, 5), {"service_tier": "priority"}, {}, None),
+        ("gemini/gemini-3.8-flash", (1, 5), {"service_tier": "flex"}, {}, 0.5),
         ("azure/gpt-6-luna", None, {}, {"service_tier": "priority"}, None),
         ("gpt-6-luna", None, {"service_tier": "priority"}, {"service_tier": "default"}, 1),
         ("gpt-6-luna", None, {}, {"service_tier": "ultrafast"}, None),

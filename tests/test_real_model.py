@@ -35,11 +35,6 @@ class BriefColour(mw.Signature):
 COLOURS = {"red", "green", "blue"}
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 @pytest.fixture(autouse=True)
 def configured(real_lm):
     mw.configure(lm=real_lm)

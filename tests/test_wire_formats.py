@@ -3,12 +3,13 @@ import json
 
 import httpx
 import pytest
-from helpers import URL, as_number, completion, failure, qa
+from helpers import URL, as_number, failure, qa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from wire_samples import check_request, event_stream, response, sample, served, streamed
 
 import manyways as mw
+from manyways import lowlevel
 
 APIS = ["chat", "responses", "anthropic"]
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(8)
@@ -139,21 +140,21 @@ def test_cost_comes_from_the_offline_price_list():
 def test_every_listed_model_costs_what_the_list_says(provider, prompt):
     import genai_prices
 
-    cached = {"cached_tokens": prompt // 3, "cache_write_tokens": prompt // 7}
-    usage = {"prompt_tokens": prompt, "completion_tokens": 77, "prompt_tokens_details": cached}
+    ours = lowlevel.Tokens(
+        prompt=prompt, completion=77, cached=prompt // 3, cache_writes=prompt // 7
+    )
     tokens = genai_prices.Usage(
         input_tokens=prompt,
         output_tokens=77,
         cache_read_tokens=prompt // 3,
         cache_write_tokens=prompt // 7,
     )
-    client = httpx.AsyncClient(transport=httpx.MockTransport(lambda _: completion(usage=usage)))
     providers, checked = genai_prices.data_snapshot.get_snapshot().providers, 0
     for model in next(each.models for each in providers if each.id == provider):
         if isinstance(model.prices, genai_prices.types.ModelPrice) and model.is_match(model.id):
-            lm = mw.LM(f"{provider}/{model.id}", api="chat", api_key="k", http_client=client)
+            lm = mw.LM(f"{provider}/{model.id}")
             listed = genai_prices.calc_price(tokens, model.id, provider_id=provider).total_price
-            assert mw.details(qa(lm=lm).sync("q")).usage.cost == float(listed), model.id
+            assert lm.description.cost(ours) == float(listed), model.id
             checked += 1
     assert checked > 5
 

@@ -333,12 +333,14 @@ class ModelDescription:
         return cost * factor / 1e6
 
     def _tier_factor(self, tokens: Tokens) -> float | None:
-        if self.list_price:
-            in_tier = self.list_price(tokens)
-            standard = self.list_price(replace(tokens, tier=""))
-            if in_tier and standard:
-                return in_tier / standard
-        return _TIERS.get(tokens.tier)
+        standard = self.list_price and self.list_price(replace(tokens, tier=""))
+        if not (self.list_price and standard):
+            return _TIERS.get(tokens.tier)
+        in_tier = self.list_price(tokens)
+        if in_tier:
+            return in_tier / standard
+        # Flex costs half everywhere, but what the faster tiers cost differs from model to model.
+        return _TIERS["flex"] if tokens.tier == "flex" else None
 
 
 class Model(Protocol):

@@ -11,6 +11,7 @@ from typing import Any
 from .._text import shorten, whole_characters
 
 MAX_DEPTH = 100
+MAX_OBJECTS = 1000
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _TAG = r"(?:\w+:)?(?:think|thinking|thought|reasoning)(?:_\w+)?"
@@ -96,6 +97,8 @@ def find_json(text: str) -> list[str]:
             in_code = any(a <= start < b and end - start < size for a, b, size in blocks)
             if not in_code and not _is_quoted(text, start, end):
                 found.append(value)
+            if len(found) > MAX_OBJECTS:
+                raise ValueError(f"it holds more than {MAX_OBJECTS} JSON objects")
             position = end
         elif thought := _ANSWER_AFTER_THOUGHT.search(text, mark.start()):
             # Only one such restart: each costs a scan to the end of the text.

@@ -92,10 +92,6 @@ def quoted(value: Any) -> str:
     return to_json(show(value)).replace("</", "<\\/").translate(_LINE_BREAKS)
 
 
-def with_hint(prompt: str, hint: str) -> str:
-    return f"{prompt}\n\nHint from an earlier attempt: {hint}" if hint else prompt
-
-
 def ask_again(reason: str) -> str:
     return f"That reply could not be used: {reason}. Reply again, with the JSON object only."
 

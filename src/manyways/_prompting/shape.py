@@ -18,7 +18,6 @@ from .json_text import find_json, read_if_plain, read_json
 from .schema import for_wire, object_schema, response_schema
 
 MAX_CHARACTERS = 4_000_000
-MAX_OBJECTS = 1000
 
 _ENDINGS = {
     "length": "The model ran out of tokens; raise max_tokens.",
@@ -112,8 +111,6 @@ class Shape:
         texts = find_json(reply.text)
         if not reply.ended_normally and texts != [reply.text.strip()]:
             raise ValueError("it is cut off")
-        if len(texts) > MAX_OBJECTS:
-            raise ValueError(f"it holds more than {MAX_OBJECTS} JSON objects")
         answers: list[dict[str, Any]] = []
         malformed = None
         for text in texts:

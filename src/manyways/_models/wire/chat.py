@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
@@ -96,7 +96,7 @@ def _with_reasoning(turn: Json, own: Json, endpoint: Endpoint, has_tools: bool) 
     stand_in = provider.for_foreign_turn if has_tools else {}
     turn = {**stand_in, **turn, **signed.reasoning_in(own)}
     if turn.get("tool_calls"):
-        originals = chain(own.get("tool_calls") or (), repeat({}))
+        originals: Iterator[Json] = chain(own.get("tool_calls") or (), repeat({}))
         calls = [call | signed.reasoning_in(next(originals)) for call in turn["tool_calls"]]
         # Gemini signs only the first of several calls, and wants the others back as they were.
         if not any(map(signed.reasoning_in, calls)):

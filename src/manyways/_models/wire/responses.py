@@ -86,7 +86,7 @@ def body(request: Request, endpoint: Endpoint, stream: bool, marks: Marks) -> Js
         data["tools"] = [_tool(tool) for tool in request.tools]
         data["include"] = ["reasoning.encrypted_content"]
     if params.pop("logprobs", False):
-        asked = params.get("include", data.get("include", []))
+        asked: Any = params.get("include") or data.get("include") or ()
         params["include"] = [*asked, "message.output_text.logprobs"]
     if stream:
         data["stream"] = True
