@@ -79,7 +79,7 @@ async def ballot_of(
     """A prediction's vote, or None if it casts none."""
     if pred is None:
         return None
-    ballot = _chat_ballot(pred) if is_chat(pred) else _outputs_ballot(pred)
+    ballot = _own_ballot(pred)
     if key is None:
         return ballot
     fields = ballot.fields if ballot else {}
@@ -178,7 +178,7 @@ def merged(ballots: Sequence[Ballot], outputs: Mapping[str, Field]) -> Predictio
     voters.sort(key=lambda ballot: ballot is not closest)
     try:
         fields = likeness.merge([ballot.fields for ballot in voters])
-        if repr(fields) == repr(closest.fields):
+        if fields == closest.fields:
             return closest.pred
         if is_chat(closest.pred):
             return _as_reply(fields, voters)
@@ -198,20 +198,21 @@ def field_confidence(
     pred: Prediction, ballots: Sequence[Ballot], attempts: int, by_field: bool = False
 ) -> dict[str, float]:
     """For each of a result's fields, the share of the attempts that agree with it."""
-    own = _chat_ballot(pred) if is_chat(pred) else _outputs_ballot(pred)
+    own = _own_ballot(pred)
     if own is None:
         return {}
     if own.tools:
         return {"tool_calls": likeness.support(own.fields, [b.fields for b in ballots]) / attempts}
-    if len(own.fields) == 1 and not by_field and not ballots[0].keyed:
-        # This is the usual vote, whose answers have been compared already.
-        agreeing = sum(ballot.answer == own.answer for ballot in ballots)
-        return dict.fromkeys(own.fields, agreeing / attempts)
+    if all(ballot.answer == own.answer and not ballot.keyed for ballot in ballots):
+        return dict.fromkeys(own.fields, len(ballots) / attempts)
     counts = likeness.field_support(own.fields, [b.fields for b in ballots], by_field=by_field)
     return {name: count / attempts for name, count in counts.items()}
 
 
-def _outputs_ballot(pred: Prediction) -> Ballot | None:
+def _own_ballot(pred: Prediction) -> Ballot | None:
+    """A prediction's vote where there is no key."""
+    if is_chat(pred):
+        return _chat_ballot(pred)
     fields = _without_reasoning(vars(pred))
     if all(value is not None and is_missing(value) for value in fields.values()):
         return None
@@ -309,7 +310,7 @@ def _as_reply(fields: dict[str, Any], voters: Sequence[Ballot]) -> Prediction:
         raise ValueError("No reply has these keys.")
     if likeness.paths(fields) == {("answer",)}:
         for ballot in same_keys:
-            if repr(ballot.fields) == repr(fields):
+            if ballot.fields == fields:
                 return ballot.pred
     base = same_keys[0].pred
     written = read_json(base.answer) if isinstance(base.answer, str) else base.answer

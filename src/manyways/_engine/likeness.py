@@ -170,6 +170,8 @@ def paths(value: Any) -> Set[tuple[Any, ...]]:
 
 
 def _frozen(value: Any, leaf: Callable[[Any], Hashable]) -> Hashable:
+    if isinstance(value, str | int | float):
+        return leaf(value)
     fields = fields_of(value)
     if fields is not None:
         return frozenset((name, _frozen(item, leaf)) for name, item in fields.items())

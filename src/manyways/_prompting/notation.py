@@ -3,6 +3,7 @@ r"""One way to write a short text that has many: `**\dfrac{3}{8}**` and `3 / 8` 
 This rewrites notation and does no algebra, so `x + 1` and `1 + x` stay different.
 """
 
+import functools
 import re
 import unicodedata
 from decimal import Decimal
@@ -53,9 +54,12 @@ _SPACE = re.compile(r"((?<=[^\W\d]) (?=[^\W\d])|(?<=\d) (?=\d))| ")
 def tidy(text: str) -> str:
     """A text in lower case, without its markup, and with a number written in one way."""
     text = text.strip()
-    if not _is_short(text):
-        return text.casefold()
-    text = without_latex(text)
+    return _tidy(text) if _is_short(text) else text.casefold()
+
+
+@functools.lru_cache(maxsize=1024)  # A vote compares the same few answers many times.
+def _tidy(text: str) -> str:
+    text = _without_latex(text)
     while found := _DECORATED.fullmatch(text):
         text = next(filter(None, found.groupdict().values())).strip()
     number = read_number(text)
@@ -67,7 +71,7 @@ def tidy(text: str) -> str:
 def normalize(text: str) -> str:
     """What is left of a text once its notation and spacing are set aside. It is not for reading."""
     text = tidy(text)
-    if not _is_short(text):
+    if text.isalnum() or not _is_short(text):
         return text
     text = _SPACE.sub(r"\1", text)
     found = _RATIO.fullmatch(text)
@@ -84,10 +88,8 @@ def normalize(text: str) -> str:
     return sign + _digits(Decimal(value.numerator) / value.denominator)
 
 
-def without_latex(text: str) -> str:
+def _without_latex(text: str) -> str:
     """A line with its LaTeX and special characters as one would type them in plain text."""
-    if not _is_short(text):
-        return text
     if not text.isascii():
         # Unicode's own normal form would turn 10² into 102, and 1½ into 11/2.
         text = _RAISED.sub(r"^{\g<0>}", _LOWERED.sub(r"_{\g<0>}", _VULGAR.sub(" ", text)))
