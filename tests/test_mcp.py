@@ -21,9 +21,8 @@ def url():
         process.kill()
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("over", ["stdio", "http"])
-async def test_an_agent_uses_a_real_servers_tools(over, url, anyio_backend):
+async def test_an_agent_uses_a_real_servers_tools(over, url):
     arguments = {"item": "nails", "boxes": 2}, {"item": "glue"}, {"boxes": "some"}
     calls = [*(ToolCall("stock_count", a) for a in arguments), ToolCall("catalogue")]
     lm = use([calls, ToolCall("order", {"item": "nails"}), ToolCall("finish", {"answer": "1"})])

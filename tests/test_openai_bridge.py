@@ -15,11 +15,6 @@ HELLO = [{"role": "user", "content": "hi"}]
 EVERY_WAY = pytest.mark.parametrize("way", ["chat", "chat stream", "responses", "responses stream"])
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"  # On trio, the SDK leaves generators open after a Chat stream.
-
-
 async def say(sdk, way, model="simulated", **options):
     """The text of a reply, got in one of the four ways."""
     options.update(model=model, stream="stream" in way)
@@ -38,7 +33,7 @@ def agent(lm, way="chat", **options):
     sdk = lm.openai_client()
 
     async def answer(question):
-        return mw.Prediction(answer=await say(sdk, way, **{"model": lm.model} | options))
+        return await say(sdk, way, **{"model": lm.model} | options)
 
     return mw.lowlevel.as_module(answer)
 
@@ -47,8 +42,14 @@ def events(*texts, finish="stop"):
     chunks = [{"choices": [{"index": 0, "delta": {"content": text}}]} for text in texts]
     if finish:
         chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]})
-    body = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
-    return httpx.Response(200, text=body, headers={"content-type": "text/event-stream"})
+
+    async def body():
+        for chunk in chunks:
+            data = f"data: {json.dumps(chunk)}\r\n\r\n".encode()
+            yield data[:20]
+            yield data[20:]
+
+    return httpx.Response(200, content=body(), headers={"content-type": "text/event-stream"})
 
 
 def test_an_sdk_clients_settings_are_adopted(respx_mock):
@@ -366,3 +367,66 @@ async def test_tenants_take_turns():
         await ask("first")
         await gather(*map(ask, "aaaab"))
     assert [request.body["user"] for request in sim.requests[1:]] == list("aabaa")
+
+
+async def test_a_models_own_words_do_not_pass_for_a_streams_end_or_its_usage(respx_mock):
+    texts = ['"finish_reason": "stop"', '"usage": {}', "data: [DONE]", "\u2028é"]
+    respx_mock.post(CHAT).mock(events(*texts))
+    assert (await agent(mw.LM("m", base_url=URL), "chat stream")("q")).answer == "".join(texts)
+
+
+async def test_a_model_that_is_built_on_the_client_is_counted_and_steered_once():
+    class Own:
+        description = mw.lowlevel.ModelDescription(name="own")
+
+        async def complete(self, request):
+            turns = [{"role": "user", "content": request.messages[-1].text}]
+            return mw.lowlevel.Reply(text=await say(sdk, "chat", messages=turns))
+
+    with Simulator(replies='{"answer": "x"}') as sim:
+        sdk = sim.lm().openai_client()
+        pred = await mw.Refine(qa(lm=Own()), 2, lambda *_: mw.Score(0, "Be formal."), 1)("q")
+    assert mw.details(pred).usage.requests == 2
+    assert sim.requests[1].prompt.count("Be formal.") == 1
+
+
+async def test_refine_writes_advice_for_an_agent_from_a_plain_reward():
+    def reply(request):
+        if request.schema:
+            return dict.fromkeys(request.schema["properties"], "Be formal.")
+        return "Good day." if "Be formal." in request.prompt else "Hi."
+
+    with Simulator(replies=reply) as sim, mw.context(lm=sim.lm()):
+        refine = mw.Refine(agent(sim.lm()), 2, lambda _, pred: pred.answer == "Good day.", 1)
+        assert (await refine("q")).answer == "Good day."
+
+
+async def test_a_strategys_model_does_not_redirect_the_client_and_says_so():
+    with Simulator(replies="Hi.") as sim:
+        best = mw.BestOfN(agent(sim.lm()), 2, lambda *_: 0, lm=mw.LM("other", base_url=URL))
+        with pytest.warns(UserWarning, match="lm"):
+            await best("q")
+    assert [request.body["model"] for request in sim.requests] == ["simulated"] * 2
+
+
+async def test_what_an_agent_spends_elsewhere_is_added_to_its_requests():
+    async def searching(question):
+        mw.record_cost(0.01)
+        return await say(sdk, "chat")
+
+    with Simulator(replies="Hi.") as sim:
+        sdk = sim.lm(price=(1, 5)).openai_client()
+        usage = mw.details(await mw.BestOfN(searching, 2, lambda *_: 0)("q")).usage
+    assert (usage.requests, usage.unmetered) == (2, 0)
+    assert usage.cost == pytest.approx(sim.bill + 0.02)
+
+
+async def test_a_batch_waits_out_an_outage_and_its_test_request_calls_no_tool():
+    down = Fault("server_error", retry_after=0)
+    tools = [{"type": "function", "name": "f", "parameters": {}}]
+    with Simulator(replies=["A", down, down, "B"]) as sim:
+        asked = agent(sim.lm(max_retries=0), "responses stream", tools=tools, conversation="c")
+        results = await mw.batch(asked, [{"question": "a"}, {"question": "b"}], concurrency=1)
+    assert [result.prediction.answer for result in results] == ["A", "B"]
+    test = sim.requests[2].body
+    assert (test["tool_choice"], "conversation" in test) == ("none", False)

@@ -226,7 +226,8 @@ async def test_abort_and_permanent_errors_pass_through(error):
     assert mw.details(caught.value).trajectory[0].observation == "Oslo: rain for 1"
 
 
-async def test_calls_run_together_but_side_effects_alone_and_in_order():
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_calls_run_together_but_side_effects_alone_and_in_order(anyio_backend):
     log, both = [], {1: anyio.Event(), 2: anyio.Event()}
 
     async def read(n: int):
@@ -245,8 +246,7 @@ async def test_calls_run_together_but_side_effects_alone_and_in_order():
     assert log == ["read", "read", "begin 1", "end 1", "begin 2", "end 2"]
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_side_effect_once_begun_survives_task_cancel(anyio_backend):
+async def test_a_side_effect_once_begun_survives_task_cancel():
     begun, log = anyio.Event(), []
 
     async def refund():

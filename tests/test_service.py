@@ -20,11 +20,6 @@ SCRIPT = Path(__file__).parent.parent / "examples/service.py"
 LONG = "word " * 40
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 class Service:
     def __init__(self, folder):
         self.sim, self.folder = Simulator(replies=self.reply), folder

@@ -15,8 +15,9 @@ class Usage:
         cached_tokens: The part of `prompt_tokens` that was read from the provider's prompt cache.
         reasoning_tokens: The part of `completion_tokens` that the model spent on thinking.
         cost: The dollars for the reported tokens. None if no request's cost is known.
-        unmetered: The requests that may be billed but reported no usage, such as cancelled ones.
-            The token counts and `cost` leave them out.
+        unmetered: The requests that may be billed but reported no usage, such as cancelled ones,
+            and the attempts that made no counted request and recorded no cost. The token counts
+            and `cost` leave them out.
         estimated_cost: `cost` plus an estimate for the unmetered requests.
         unpriced: The requests to a model whose price is not known. Both costs leave them out.
     """

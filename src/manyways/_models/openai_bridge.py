@@ -1,6 +1,6 @@
 """To and from the OpenAI SDK, which only this module imports.
 
-The client that `LM.openai_client` returns has our transport. That turns a request for Chat
+The client that `LM.openai_client` returns has our HTTP client. That turns a request for Chat
 Completions or Responses into a `Request`, and sends it as a module does: through the scope's
 wrappers and a `Sender`, which retries, limits, meters and records it. Two parts are replaced. The
 body is the SDK's and is not composed, and a `_Relay` hands the provider's response back to the SDK.
@@ -8,9 +8,11 @@ body is the SDK's and is not composed, and a `_Relay` hands the provider's respo
 
 import contextvars
 import json
+import re
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
+from datetime import timedelta
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, urlencode
 
@@ -24,11 +26,9 @@ from .._limits.limits import limiter_of
 from .._limits.quota import Load
 from .._protocols import Json, Message, ModelDescription, Reply, Request, ToolRequest
 from .._runtime.bridge import call_in_progress
-from .._runtime.loops import Signal, start_in_background
+from .._runtime.loops import now, start_in_background
 from .._runtime.scope import current
-from .._text import to_json_bytes
 from .._transport.pool import ClosingStream
-from .._transport.sse import EventReader
 from .ask import complete, hinted, send
 from .composer import Composed, Composer
 from .credentials import Secrets
@@ -43,15 +43,21 @@ from .wire import Wire, chat, responses
 T = TypeVar("T")
 
 _SDK_HEADERS = ("accept", "content-type", "user-agent", "authorization", "api-key")
-# Headers about one connection or one encoding of the body, and those that would carry a key or a
-# cookie from one tenant to the next.
+# Headers about one connection or one encoding of the body, and the SDK's stand-in for a key.
 _NOT_PASSED_ON = {
     *("host", "connection", "content-length", "transfer-encoding", "content-encoding"),
-    *("accept-encoding", "authorization", "set-cookie"),
+    *("accept-encoding", "authorization"),
 }
 # A stream cannot be taken back. So if a budget gives it fewer tokens than this, it is held until
 # it is known to be whole, and can be asked for again with more room.
 _AMPLE_ROOM = 16_384
+# A stream is passed on as bytes, since reading each event again would add a third to the SDK's CPU.
+# A model's text cannot match these, because its quotes are escaped.
+_ENDING = re.compile(
+    rb'"finish_reason": ?"[^"]|"error": ?[{"]|data: ?\[DONE]'
+    rb'|"type": ?"(?:error|response\.(?:completed|incomplete|failed))"'
+)
+_USAGE_CHUNK = re.compile(rb'^data:(?=.*"usage": ?{)(?!.*"choices": ?\[ ?{).*', re.M)
 
 
 def settings_of(client: Any, model: str) -> tuple[str, dict[str, Any]]:
@@ -89,7 +95,7 @@ def settings_of(client: Any, model: str) -> tuple[str, dict[str, Any]]:
 
 
 def limited_client(sender: Sender) -> openai.AsyncOpenAI:
-    http_client: Any = httpx.AsyncClient(transport=_Transport(sender), trust_env=False)
+    http_client: Any = _HttpClient(sender)
     return openai.AsyncOpenAI(
         base_url=sender.endpoint.base_url,
         api_key="set-when-sent",  # Or the SDK would take OPENAI_API_KEY to any address.
@@ -100,15 +106,32 @@ def limited_client(sender: Sender) -> openai.AsyncOpenAI:
     )
 
 
-class _Transport(httpx.AsyncBaseTransport):
+class _HttpClient(httpx.AsyncClient):
+    """It replaces all of `send`, so no redirect is followed and no cookie is kept for a tenant."""
+
     def __init__(self, sender: Sender) -> None:
+        super().__init__(transport=httpx.AsyncBaseTransport(), trust_env=False)
         self._sender = sender
         self._base = httpx.URL(sender.endpoint.base_url)
         wires: list[Wire] = [chat, responses]
         self._wires = {self._base.path.rstrip("/") + wire.PATH: wire for wire in wires}
         self._by_model: dict[str, _RelayingSender] = {}
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+    async def send(
+        self, request: httpx.Request, *, stream: bool = False, **options: Any
+    ) -> httpx.Response:
+        started = now()
+        response = await self._response(request)
+        response.request = request
+        response.elapsed = timedelta(seconds=now() - started)
+        if not stream:
+            try:
+                await response.aread()
+            finally:
+                await response.aclose()
+        return response
+
+    async def _response(self, request: httpx.Request) -> httpx.Response:
         url = request.url
         if (url.scheme, url.netloc) != (self._base.scheme, self._base.netloc):
             raise ConfigurationError(f"This client reaches only {self._base}.")
@@ -228,7 +251,9 @@ class _RelayingSender(Sender):
         relay = this.request.relay
         if relay.done:
             return await super().exchange(this, secrets, listeners)
-        endpoint = replace(self.endpoint, query=relay.request.url.query.decode())
+        endpoint = self.endpoint
+        if relay.request.url.query:
+            endpoint = replace(endpoint, query=relay.request.url.query.decode())
         secrets = Secrets(_passed_on(relay.request.headers) | secrets.headers)
         # The SDK's timeout is for each read, so it does not bound a whole stream.
         seconds = relay.request.extensions["timeout"]["read"] or float("inf")
@@ -270,9 +295,8 @@ class _Relay(httpx.AsyncByteStream):
         self._body = body
         self._status = 0
         self._headers: Mapping[str, str] = {}
-        self._reader: EventReader | None = None
         self._may_flow = False
-        self._held: list[bytes] = []
+        self._held = bytearray()
         self._ready: deque[bytes] = deque()
         self._fault: Fault | None = None
         self._error: BaseException | None = None
@@ -292,21 +316,24 @@ class _Relay(httpx.AsyncByteStream):
 
     def listen(self, listeners: Listeners, may_flow: bool) -> Listeners:
         """Forget any earlier try, and take the next."""
-        self._held = []
+        self._held.clear()
         self._fault = None
-        self._may_flow = may_flow
+        self._may_flow = may_flow and self.streamed
 
         def on_headers(status: int, headers: Mapping[str, str]) -> None:
             self._status = status
             self._headers = headers
-            self._reader = EventReader() if self.streamed and status < 300 else None
             listeners.on_headers(status, headers)
 
-        return listeners._replace(on_headers=on_headers, on_bytes=self._take)
+        def on_begun() -> None:  # Until the model begins, a try that fails can still be repeated.
+            listeners.on_begun()
+            self._flow()
+
+        return listeners._replace(on_headers=on_headers, on_begun=on_begun, on_bytes=self._take)
 
     def failed(self, fault: Fault, secrets: Secrets) -> None:
         self._fault = fault
-        self._held = [secrets.redact(b"".join(self._held).decode(errors="replace")).encode()]
+        self._held = bytearray(secrets.redact(self._held.decode(errors="replace")).encode())
         if self.flowing:
             fault.retry = False
             fault.error.permanent = True
@@ -338,7 +365,7 @@ class _Relay(httpx.AsyncByteStream):
                     await self._news()
 
     async def _start_stream(self, sender: Sender) -> None:
-        self._changed = Signal()
+        self._changed = anyio.Event()
         self._reading = anyio.CancelScope()
         context = contextvars.copy_context()
 
@@ -360,7 +387,7 @@ class _Relay(httpx.AsyncByteStream):
             raise
 
     async def _news(self) -> None:
-        self._changed.clear()
+        self._changed = anyio.Event()
         await self._changed.wait()
 
     async def _send(self, sender: Sender) -> None:
@@ -377,9 +404,7 @@ class _Relay(httpx.AsyncByteStream):
         finally:
             self.done = True
         if not self._error:
-            if self._reader:
-                self._take(b"\n\n")  # Some servers leave out the last blank line.
-            self._ready.extend(self._held)
+            self._pass_on(len(self._held))
 
     def _as_request(self, body: Json, steered: Mapping[str, Any]) -> _Written:
         params = {name: value for name, value in body.items() if name not in ("messages", "input")}
@@ -405,38 +430,31 @@ class _Relay(httpx.AsyncByteStream):
         return lost
 
     def _take(self, chunk: bytes) -> None:
-        if self._reader is None:
-            self._held.append(chunk)
+        self._held += chunk
+        if self.flowing:
+            self._flow()
+
+    def _flow(self) -> None:
+        """Pass on a stream's whole lines, up to its end."""
+        if not self._may_flow:
             return
-        for event in self._reader.feed(chunk):
-            if self.hides_usage and event.get("usage") and not event.get("choices"):
-                continue
-            self._held.append(_encoded(event))
-            # The end waits until the request is counted, since the caller may leave at that event.
-            if self.wire.is_last(event) or _ends_the_reply(event):
-                self._may_flow = False
-            if self._may_flow and (self.flowing or self.wire.has_begun(event)):
-                self.flowing = True
-                self._ready.extend(self._held)
-                self._held.clear()
-                self._changed.set()
+        lines = self._held[: self._held.rfind(b"\n") + 1]
+        # The end waits until the request is counted, since the caller may leave at that event.
+        if _ENDING.search(lines):
+            self._may_flow = False
+            return
+        self.flowing = True
+        self._pass_on(len(lines))
+        self._changed.set()
+
+    def _pass_on(self, size: int) -> None:
+        lines = bytes(self._held[:size])
+        del self._held[:size]
+        self._ready.append(_USAGE_CHUNK.sub(b"", lines) if self.hides_usage else lines)
 
 
 def _passed_on(headers: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in headers.items() if name not in _NOT_PASSED_ON}
-
-
-def _ends_the_reply(event: Json) -> bool:
-    if event.get("error") or "unreadable" in event:
-        return True
-    return any(choice.get("finish_reason") for choice in event.get("choices") or ())
-
-
-def _encoded(event: Json) -> bytes:
-    if event == {"done": True}:
-        return b"data: [DONE]\n\n"
-    name = f"event: {event['type']}\n" if "type" in event else ""
-    return b"%sdata: %s\n\n" % (name.encode(), to_json_bytes(event))
 
 
 def _with_hints(body: Json) -> Json:
