@@ -79,7 +79,9 @@ REASONING = {
 
 
 FIELDS = ("first", "second", "third", "fourth")
-RECORD = "document -> " + ", ".join(f"{name}: str | None" for name in FIELDS)
+# For each shuffle. A small pool gets as many records as a large one, since it is no less noisy.
+RECORDS = 20
+SIGNATURE = "document -> " + ", ".join(f"{name}: str | None" for name in FIELDS)
 
 
 class Extracting:
@@ -97,7 +99,7 @@ class Extracting:
 
 
 async def as_one_record(questions: list[Recorded], build) -> tuple[list[str], int]:
-    pred = await build(mw.Predict(RECORD, lm=Extracting(questions)))("?")
+    pred = await build(mw.Predict(SIGNATURE, lm=Extracting(questions)))("?")
     return [pred[name] for name in FIELDS], mw.details(pred).usage.requests
 
 
@@ -118,14 +120,12 @@ async def extract(rows: list[dict], shuffles: int, how, build) -> list[str]:
     """It uses a pool's first model. Every strategy gets the same records and the same shuffles."""
     figures = []
     draw = random.Random(0)
-    for _ in range(shuffles):
-        shuffled = draw.sample(rows, len(rows))
-        for start in range(0, len(rows) - len(FIELDS) + 1, len(FIELDS)):
-            record = shuffled[start : start + len(FIELDS)]
-            pools = [next(iter(row.get("models", {"": row}).values())) for row in record]
-            answers, requests = await how([Recorded(pool, draw) for pool in pools], build)
-            right = [answer == row["truth"] for answer, row in zip(answers, record, strict=True)]
-            figures.append([fmean(right), all(right), requests])
+    for _ in range(RECORDS * shuffles):
+        record = draw.choices(rows, k=len(FIELDS))
+        pools = [next(iter(row.get("models", {"": row}).values())) for row in record]
+        answers, requests = await how([Recorded(pool, draw) for pool in pools], build)
+        right = [answer == row["truth"] for answer, row in zip(answers, record, strict=True)]
+        figures.append([fmean(right), all(right), requests])
     fields, records, requests = map(fmean, zip(*figures, strict=True))
     return [f"{fields:.1%}", f"{records:.1%}", f"{requests:.1f}"]
 

@@ -20,11 +20,6 @@ REFUND = {"type": "function", "function": {"name": "refund"}}
 VERDICT = {"passes": True, "first_is_better": True}
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 def by_judge(module, lm):
     return mw.BestOfN(module, 1, mw.Judge("It fits.", lm=lm))
 
@@ -232,7 +227,7 @@ def test_drawn_matches_go_to_the_first_answer_whatever_the_timing(answers, step)
         return True
 
     timed(*[(9 + step * place, answer) for place, answer in enumerate(answers)])
-    pred = run_virtual("asyncio", mw.Tournament(qa(), len(answers), draw), "Q")
+    pred = run_virtual("trio", mw.Tournament(qa(), len(answers), draw), "Q")
     assert (pred.answer, played) == (answers[0], set(answers) - {"0.5"})
 
 

@@ -20,7 +20,6 @@ from manyways.testing import Confident, FakeLM, Fault, Simulator
 
 @pytest.fixture(name="anyio_backend")
 def virtual_asyncio():
-    """The engine's own tests cover trio."""
     return "asyncio", virtual_options("asyncio")
 
 

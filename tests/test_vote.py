@@ -2,9 +2,21 @@ import dataclasses
 import json
 from collections import Counter
 
+import httpx
 import pydantic
 import pytest
-from helpers import Stopwatch, as_number, qa, run_virtual, statuses, timed, use, virtual_options
+from helpers import (
+    URL,
+    Stopwatch,
+    as_number,
+    completion,
+    qa,
+    run_virtual,
+    statuses,
+    timed,
+    use,
+    virtual_options,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,7 +26,6 @@ from manyways.testing import Fault, ToolCall
 
 @pytest.fixture(name="anyio_backend")
 def virtual_asyncio():
-    """The engine's own tests cover trio."""
     return "asyncio", virtual_options("asyncio")
 
 
@@ -72,7 +83,7 @@ async def test_a_key_and_failures():
 @given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from("abc")), min_size=1, max_size=12))
 def test_with_no_confidence_it_agrees_with_a_full_majority(plan):
     timed(*plan)
-    pred = run_virtual("asyncio", mw.Vote(qa(), len(plan), confidence=None), "q")
+    pred = run_virtual("trio", mw.Vote(qa(), len(plan), confidence=None), "q")
     assert pred.answer == Counter(answer for _, answer in plan).most_common(1)[0][0]
 
 
@@ -276,6 +287,32 @@ async def test_refusals_count_against_a_call_with_extract_or_weights_too():
     assert (await vote(mw.Chat(), replies, reward_fn=lambda args, pred: 1)).text == "No."
     pred = await vote(mw.Chat(), replies, reward_fn=lambda args, pred: 1 + len(pred.tool_calls))
     assert pred.tool_calls
+
+
+@pytest.mark.parametrize("options", [{}, {"by": "field"}, {"reward_fn": lambda args, pred: 1}])
+async def test_refusals_through_the_api_count_against_a_call(options):
+    async def after(*replies):
+        call = {"id": "1", "type": "function", "function": {"name": "refund", "arguments": "{}"}}
+        messages = {
+            "refuse": {"refusal": "No."},
+            "call": {"tool_calls": [call]},
+            "say": {"content": "No."},
+        }
+        script = iter(replies)
+        transport = httpx.MockTransport(
+            lambda _: completion(**{"content": None, **messages[next(script)]})
+        )
+        async with httpx.AsyncClient(transport=transport) as client:
+            chat = mw.Chat(lm=mw.LM("vllm/m", base_url=URL, http_client=client))
+            return await mw.Vote(chat, len(replies), concurrency=1, **options)("q")
+
+    with pytest.raises(mw.LMError) as caught:
+        await after("call", "call", "refuse", "refuse", "refuse")
+    assert caught.value.refusal == "No."
+    assert (await after("refuse", "say", "say")).text == "No."
+    if "reward_fn" not in options:
+        assert (await after("refuse", "call", "refuse", "call", "say")).text == "No."
+        assert (await after("refuse", "call", "call")).tool_calls
 
 
 async def test_calls_that_agree_stop_a_vote_early():

@@ -44,6 +44,8 @@ class Ballot:
         """The answer as a tally shows it."""
         if self.keyed:
             return self.answer
+        if self.answer is NO_ANSWER:
+            return None
         if self.tools:
             calls = [call["function"] for call in self.pred.tool_calls]
             return tuple(sorted((call["name"], call["arguments"]) for call in calls))
@@ -53,7 +55,7 @@ class Ballot:
 
 
 NO_ANSWER: Hashable = object()
-"""The answer of a reply in which `extract` found none. It votes only against calling a tool."""
+"""The answer of a refusal, or of a reply where `extract` found none. It only opposes calls."""
 
 
 async def answer_of(

@@ -103,11 +103,13 @@ class Vote(Repeating[Out]):
                     voters[ballot] = attempt
                 completed += 1
                 ended = attempt.index + 1 if self._frugal else completed + _failures(run)
-                run.needed = self._votes_to_go(list(voters), self.N - ended)
+                refusals = self._refusals(run, ended)
+                run.needed = self._votes_to_go([*voters, *refusals], self.N - ended)
                 if not run.needed:
                     break
             else:
                 ended = completed + _failures(run)
+            voters |= self._refusals(run, ended)
             ballots = answers.counted(list(voters))
             if not ballots:
                 stop: StopReason = "budget" if run.out_of_budget else "exhausted"
@@ -120,6 +122,8 @@ class Vote(Repeating[Out]):
             winner = self._heaviest(run, voters, weights)
         else:
             winner = answers.winner(ballots, self._by_field)
+        if voters[winner].status == "failed":
+            raise voters[winner].error or Error("The model refused.")
         tally = answers.tally(ballots, winner)
         found: dict[str, Any] = {
             "tally": {label: len(side) for label, side in tally.items()},
@@ -163,13 +167,23 @@ class Vote(Repeating[Out]):
             for leader, second in answers.contests(ballots, self._by_field)
         )
 
+    def _refusals(self, run: Run, ended: int) -> dict[Ballot, Attempt]:
+        """A refusal through the API fails its attempt, but still votes against acting."""
+        attempts = run.attempts[:ended] if self._frugal else run.attempts
+        return {
+            Ballot(Prediction(), answers.NO_ANSWER, {}): attempt
+            for attempt in attempts
+            if getattr(attempt.error, "refusal", None)
+        }
+
     async def _weigh(
         self, run: Run, voters: Mapping[Ballot, Attempt], inputs: Mapping[str, Any]
     ) -> dict[Ballot, float]:
         """Each ballot's weight, or nothing if there is no reward or no dispute."""
         if self._reward_fn is None or len({ballot.answer for ballot in voters}) == 1:
             return {}
-        await run.score(list(voters.values()), self._reward_fn, inputs)
+        answered = [attempt for attempt in voters.values() if attempt.status == "completed"]
+        await run.score(answered, self._reward_fn, inputs)
         known = [attempt.reward for attempt in voters.values() if attempt.reward is not None]
         if min(known, default=0) < 0:
             raise ConfigurationError(
