@@ -1,24 +1,30 @@
 """The `manyways` command."""
 
+import importlib
+
 import click
 
-from .batch import batch
-from .bench import bench
-from .label import label
-from .race import race
-from .serve import serve
-from .tune import tune
+_COMMANDS = ("batch", "bench", "label", "race", "serve", "tune")
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Commands(click.Group):
+    """It imports only the command that is run, so that each starts sooner and stays smaller."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = importlib.import_module(f".{cmd_name}", __package__)
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="manyways")
 def main() -> None:
     """Spend extra model calls to get better answers."""
-
-
-main.add_command(batch)
-main.add_command(label)
-main.add_command(race)
-main.add_command(bench)
-main.add_command(tune)
-main.add_command(serve)

@@ -20,7 +20,7 @@ from .._runtime.row import current_row, find_column
 from .._runtime.scope import check_lm, current
 from .job import DEFAULT_TEMPERATURE, Job, Rollouts
 from .reward import RewardFn, check_threshold
-from .run import Plan, Rules, Run
+from .run import Plan, Rules, Run, pace
 
 T = TypeVar("T")
 Temperatures: TypeAlias = float | Sequence[float | None] | None
@@ -114,7 +114,7 @@ class Attempts:
         Args:
             inputs: The module's inputs by name.
         """
-        concurrency, hedge = self._paced(current().pace)
+        concurrency, hedge = self._paced(pace.get())
         spare, delay = self._hedging.choose(hedge)
         rules = Rules(
             concurrency=concurrency,
@@ -193,15 +193,21 @@ class Attempts:
         # With no threshold, every attempt is needed and none is left to hold back.
         return self._threshold is not None and self._hedge != math.inf
 
-    def _paced(self, pace: str | None) -> tuple[int, Hedge]:
-        """Its own concurrency and hedge, or those that `compare` is trying."""
-        if pace is None:
+    def _paced(self, chosen: str | None) -> tuple[int, Hedge]:
+        """Its own concurrency and hedge, or those of the chosen pace."""
+        if chosen is None:
             return self._concurrency, self._hedge
-        width = self._concurrency if self._concurrency > 1 else self._N
         hedge = self._hedge
         if self._can_hedge():
-            hedge = ("auto" if hedge is None else hedge) if pace == "hedged" else None
-        return 1 if pace == "sequential" else width, hedge
+            if chosen != "hedged":
+                hedge = None
+            elif hedge is None:
+                hedge = "auto"
+        if chosen == "sequential":
+            return 1, hedge
+        if self._concurrency == 1:
+            return self._N, hedge
+        return self._concurrency, hedge
 
 
 class Hedging:

@@ -6,10 +6,10 @@ finished, and `LM(replay=True)` repeats it.
 
 import json
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 
 from .._details import Attempt
-from .._runtime.replay import ReplyStore
-from .._runtime.scope import finish_orders
+from .._models.cache import ReplyStore, on_lookup
 
 
 class LaunchOrder:
@@ -47,9 +47,9 @@ class FinishOrder(LaunchOrder):
 
     def watch(self, index: int) -> None:
         self._started += 1
-        finish_orders.set((*finish_orders.get(), (self, index)))
+        on_lookup.set((*on_lookup.get(), partial(self._note, index)))
 
-    async def note(self, store: ReplyStore, request_key: str, index: int, replay: bool) -> None:
+    async def _note(self, index: int, store: ReplyStore, request_key: str, replay: bool) -> None:
         """Hear that a cache on disk is looking up a request of one attempt."""
         self._replaying |= replay
         if index != 0:

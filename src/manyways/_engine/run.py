@@ -26,6 +26,7 @@ import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Self
@@ -52,6 +53,9 @@ from .job import DEFAULT_TEMPERATURE, Hint, Job, Rollouts, make
 from .order import FinishOrder, LaunchOrder
 from .outcomes import Outcomes, highest
 from .reward import RewardFn, check_threshold, score
+
+# One of a description's `paces`. While it is set, it overrides the strategies' own scheduling.
+pace: ContextVar[str | None] = ContextVar("manyways.pace", default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -506,7 +510,7 @@ def open_run(
     one_of("allow_side_effects", allow_side_effects, (True, False))
     whole_number("concurrency", concurrency)
     rules = Rules(
-        concurrency=1 if current().pace == "sequential" else concurrency,
+        concurrency=1 if pace.get() == "sequential" else concurrency,
         fail_count=math.inf if fail_count is None else whole_number("fail_count", fail_count),
         ordered=ordered,
         repeats=not allow_side_effects,

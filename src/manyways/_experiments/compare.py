@@ -23,6 +23,7 @@ from .._datasets.rows import usable_rows
 from .._details import Attempt, details
 from .._engine.outcomes import highest
 from .._engine.reward import RewardFn, check_function
+from .._engine.run import pace
 from .._errors import BudgetExceeded, ConfigurationError
 from .._modules.description import describe, refuse_side_effects, walk
 from .._modules.module import Module, ModuleLike, as_module
@@ -34,7 +35,7 @@ from .._runtime.budget import spent
 from .._runtime.loops import now, task_group
 from .._runtime.records import queue_times
 from .._runtime.row import Row
-from .._runtime.scope import context, current, enter
+from .._runtime.scope import context, current, enter, using
 from .._text import error_text
 from .._usage import add_up
 from .comparison import Comparison, Sample, caveats, summarize
@@ -197,7 +198,7 @@ class Bench:
         for name in _order(list(self.variants), number):
             cpu = time.process_time()
             wall = now()
-            with enter(pace=name if isinstance(self.variants, Paced) else None):
+            with using(pace, name if isinstance(self.variants, Paced) else None):
                 results[name] = await _together(partial(run_row, self.variants[name]), rows)
             self._cpu[name] += time.process_time() - cpu
             self._wall[name] += now() - wall

@@ -49,8 +49,6 @@ async def ask(
         watcher = Watcher(drafted, scope.steering.on_draft)
         request = replace(request, on_text=watcher.on_text, on_arguments=watcher.on_arguments)
     reply = await send(model, request)
-    if scope.steering.on_reply:
-        scope.steering.on_reply(model, request, reply)
     if reply.refusal:
         message = f"{model.description} refused to answer: {one_line(reply.refusal, 300)}"
         kind = ReasoningRefused if refuses_reasoning(reply) else LMError

@@ -7,14 +7,14 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from .._checks import whole_number
 from .._errors import ConfigurationError, LMError, NotSent
 from .._protocols import Echo, Logprob, Model, ModelDescription, Reply, Request, ToolRequest
-from .._runtime.replay import ReplyStore
 from .._runtime.scope import current, enter
 from .._text import printable, shorten
 from .params import finish, merge
@@ -22,6 +22,18 @@ from .params import finish, merge
 MEMORY_BYTES = 128 * 2**20
 DISK_BYTES = 2**30
 _OPTIONAL = ("reasoning", "finish_reason", "enforced", "cut_off", "refusal", "confidence")
+
+
+class ReplyStore(Protocol):
+    async def get(self, key: str) -> bytes | None: ...
+
+    async def put(self, key: str, value: bytes) -> None: ...
+
+
+# These hear of each look-up in a cache on disk, with its key and whether it is a replay's.
+on_lookup: ContextVar[tuple[Callable[[ReplyStore, str, bool], Awaitable[None]], ...]] = ContextVar(
+    "manyways.on_lookup", default=()
+)
 
 
 def open_store(
@@ -67,8 +79,9 @@ class Cached:
             return await self._model.complete(request)
         # A reply that came only on asking again is kept as the answer to the first request.
         key = cache_key(self.description, request.second_try_of or request)
-        for finish_order, attempt in current().finish_orders if self._lasting else ():
-            await finish_order.note(self._store, key, attempt, self._replay)
+        if self._lasting:
+            for listener in on_lookup.get():
+                await listener(self._store, key, self._replay)
         reply = None if request.second_try_of else load_reply(await self._store.get(key))
         # A reply that no longer passes, as after a validator was tightened, is a miss.
         if reply and not request.check(reply):

@@ -4,28 +4,19 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Se
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from types import EllipsisType, MappingProxyType
+from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from .._checks import one_of
 from .._details import Call, Produced, Span
 from .._errors import ConfigurationError
-from .._history import History
-from .._protocols import Model, Reply, Request, is_model
+from .._protocols import Model, is_model
 from .budget import Account, Budget
 from .rank import Backlog, Rank
 
 T = TypeVar("T")
 Retriever: TypeAlias = Callable[[str, int], Sequence[str] | Awaitable[Sequence[str]]]
 Wrapper: TypeAlias = Callable[[Model], Model]
-
-
-class ClientRequest(NamedTuple):
-    """What a server's client sent: its last message, its tools and parameters, and its past."""
-
-    last_message: Mapping[str, Any]
-    options: Mapping[str, Any]
-    history: History | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,12 +35,8 @@ class Steering:
     made: dict[Any, Any] = field(default_factory=dict)
     # Takes a reply that has grown, for `partials`.
     on_draft: Callable[[Any], None] | None = None
-    # It applies only to a predictor that is given the client's own last message.
-    client: ClientRequest | None = None
     # Whether a model's fallback may answer in its place.
     fallback: bool = True
-    # Takes each request with its model and its reply, for `sample`.
-    on_reply: Callable[[Model, Request, Reply], None] | None = None
 
 
 class Scope(NamedTuple):  # a tuple, since each call copies it several times
@@ -69,31 +56,20 @@ class Scope(NamedTuple):  # a tuple, since each call copies it several times
     accounts: tuple[Account, ...] = ()
     rank: Rank | None = None
     backlog: Backlog | None = None
-    # A batch's whole row, which rewards see and models do not.
-    row: Mapping[str, Any] = MappingProxyType({})
-    # The names of the row's columns that rewards have asked for, if that is being noted.
-    columns_read: set[str] | None = None
     # The module whose answer a reward or metric is given.
     judged: Any = None
     # Whether only caches may answer. A request that would be sent raises NotSent.
     offline: bool = False
     # Whether a strategy may run this code more than once.
     repeated: bool = False
-    # How `compare` wants attempts scheduled: "sequential", "concurrent" or "hedged".
-    pace: str | None = None
     # What to do once the outermost call or batch has finished, and will not be run again.
     on_finish: list[Callable[[], None]] | None = None
-
-    @property
-    def finish_orders(self) -> Any:
-        return finish_orders.get()
 
     @property
     def withdraw(self) -> Any:
         return withdraw.get()
 
 
-finish_orders: ContextVar[Any] = ContextVar("manyways.finish_orders", default=())
 withdraw: ContextVar[Any] = ContextVar("manyways.withdraw", default=None)
 
 
