@@ -95,15 +95,11 @@ async def label(
         check_function("key", key, "pred")
     cheap = as_module(cheap, "cheap")
     reviewer = _as_expert(expert)
-    path = None if checkpoint is None else Path(checkpoint).expanduser()
-    if isinstance(reviewer, Sheet) and path is None:
-        # The person takes days, and the proposed labels must be the same ones when they are done.
-        path = reviewer.path.with_suffix(".cheap.jsonl")
     job = RowsJob(
         cheap,
         await _all_rows(rows, cheap, reviewer),
         concurrency,
-        checkpoint=path,
+        checkpoint=_checkpoint_for(checkpoint, reviewer),
         progress=progress,
         max_errors=max_errors,
         patience=patience,
@@ -158,6 +154,15 @@ def _as_expert(expert: Any) -> Module | Sheet:
             f"of a .csv or .xlsx sheet for a person; got {expert!r}."
         )
     return as_module(expert, "expert")
+
+
+def _checkpoint_for(given: str | os.PathLike[str] | None, expert: Module | Sheet) -> Path | None:
+    if given is not None:
+        return Path(given).expanduser()
+    if isinstance(expert, Sheet):
+        # A person takes days, and the proposed labels must be the same ones when they are done.
+        return expert.path.with_suffix(".cheap.jsonl")
+    return None
 
 
 async def _all_rows(rows: Any, cheap: Module, expert: Module | Sheet) -> list[Row]:
