@@ -96,7 +96,7 @@ def ours(case: Case, seed: int) -> Trial:
 
 
 class Recording:
-    """Both of bargain's models. The cheap answer is always 0, and the expert's is 1 if it differs."""
+    """Both of bargain's models. The cheap answer is 0, and the expert's is 1 if it differs."""
 
     def __init__(self, case: Case, seed: int) -> None:
         # bargain breaks ties by position, so each trial has the rows in a new order.

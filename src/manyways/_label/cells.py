@@ -47,8 +47,12 @@ def from_cell(cell: str, field: Field, proposed: Any) -> Any:
         return allowed[fitting[0]]
     if _ISO_DATE.fullmatch(written) or isinstance(proposed, datetime.date):
         text = _iso_date(text)
-    if proposed is not ... and is_same(text, written):
+    if proposed is not ... and is_same(text, written) and not fitting:
         return proposed
+    if text and not text.strip("? "):
+        raise ValueError(
+            f"is {text!r}. If letters were lost, retype it and save it as UTF-8."
+        )
     if _takes(field, 0.5):
         text = _decimal_point(text)
     if not text and _takes(field, None):
@@ -92,6 +96,10 @@ def is_same(text: str, written: str) -> bool:
     """Whether a cell is what we wrote, or what a spreadsheet program makes of that by itself."""
     if text.split() == written.split():
         return True
+    if "?" in text and re.search("[a-zA-Z]", text) and len(text) == len(written):
+        # It was saved in a code page that lacks some of its characters.
+        pairs = zip(text, written, strict=True)
+        return all(a == b or (a == "?" and not b.isascii()) for a, b in pairs)
     if written.lower() in ("true", "false"):
         return text.lower() == written.lower()
     number = read_number(written)

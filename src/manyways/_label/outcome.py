@@ -244,7 +244,7 @@ def _notes(outcome: Outcome) -> Iterator[str]:
     if failed and outcome.is_ranked:
         first = next(result.error for result in outcome.proposals if result.error)
         yield (
-            f"{outcome.cheap_name} failed on {_rows(failed)}, which are left to the expert. The "
+            f"{outcome.cheap_name} failed on {_rows(failed)}. The expert gets those. The "
             f"first error was {one_line(error_text(first), 200)}"
         )
     if outcome.kept and not outcome.waiting:

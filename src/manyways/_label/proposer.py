@@ -13,6 +13,7 @@ import anyio
 from anyio.to_thread import run_sync
 
 from .._datasets.fingerprint import Fingerprint
+from .._datasets.lines import usage_from, usage_to
 from .._datasets.row_call import was_cut_short
 from .._datasets.runner import RowsJob, run
 from .._details import details
@@ -20,6 +21,7 @@ from .._errors import BudgetExceeded, ConfigurationError, Error, InProgress, Pau
 from .._jsonable import json_or_repr
 from .._modules.description import describe
 from .._modules.module import as_module
+from .._protocols import Json
 from .._result import Result
 from .._runtime.row import Row
 from .._text import error_text, fold_name
@@ -39,8 +41,8 @@ class _Record:
     redraws: int = 0
     # The programs that made the cheap answers.
     programs: list[str] = field(default_factory=list)
-    # The errors of the rows that the expert has answered in the cheap module's place.
-    given_up: dict[str, str] = field(default_factory=dict)
+    # The error and usage of each failed row that the expert has answered instead, by its digest.
+    given_up: dict[str, Json] = field(default_factory=dict)
     format: int = FORMAT
 
 
@@ -98,7 +100,7 @@ class Proposer:
         async def around(index: int, row: Row, call: Callable[[], Awaitable[Result]]) -> Result:
             failure = self._record.given_up.get(self._digests[index])
             if failure:
-                return Result(index=index, inputs=row, error=Error(failure))
+                return Result(index=index, inputs=row, error=Error(failure["error"]))
             return await trial.run(call)
 
         try:
@@ -110,6 +112,10 @@ class Proposer:
             if trial.has_failed and self._is_first_run and self._checkpoint:
                 await run_sync(self._checkpoint.unlink)
             raise
+        for index, digest in enumerate(self._digests):
+            if results[index].error and digest in self._record.given_up:
+                usage = usage_from(self._record.given_up[digest]["usage"])
+                results[index] = replace(results[index], usage=usage)
         return results
 
     def inputs_of(self, row: Row) -> dict[str, Any]:
@@ -153,7 +159,8 @@ class Proposer:
         for result in self._proposals:
             if result.error:
                 text = f"It failed in an earlier run, with {error_text(result.error, 300)}"
-                self._record.given_up.setdefault(self._digests[result.index], text)
+                failure = {"error": text, "usage": usage_to(result.usage)}
+                self._record.given_up.setdefault(self._digests[result.index], failure)
         self._save_record()
 
     def _save_record(self) -> None:

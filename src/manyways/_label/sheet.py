@@ -12,18 +12,18 @@ import os
 import re
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._checks import import_extra
 from .._datasets.export import as_csv_cell
-from .._datasets.readers.text import MAX_ROW_CHARACTERS, Options, detect_encoding, lines
+from .._datasets.readers.text import MAX_ROW_CHARACTERS
 from .._datasets.readers.workbook import cell_text
 from .._errors import ConfigurationError, Error, InputError
 from .._signature.fields import Field
-from .._text import fold_name
+from .._text import encoding_of, fold_name
 from .cells import choices, from_cell, is_same, to_cell
 
 SUFFIXES = (".csv", ".xlsx")
@@ -32,11 +32,13 @@ KEY = "row_key"
 
 _KEY = re.compile(r"r[0-9a-f]{16}(-\d+)?")
 _SEPARATORS = ",;\t|"
+_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "mac-roman", "cp932", "gb18030")
 # The header may have a title and notes above it.
 _HEADER_WITHIN = 60
 _MISTAKES_SHOWN = 10
 _GUARDED = re.compile(r"'(?= *[-=+@\t\r])")
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]|_(?=x[0-9A-Fa-f]{4}_)")
+_WORD = re.compile(r"[a-zA-Z\x80-\U0010ffff]+")
 _LONGEST_DROP_DOWN = 255
 
 
@@ -100,6 +102,7 @@ class Sheet:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = _Workbook(path) if path.suffix.lower() == ".xlsx" else _Csv(path)
+        self._words: Set[str] = set()
 
     def check(self) -> None:
         """Raise now if the file could not be read later."""
@@ -111,6 +114,10 @@ class Sheet:
     def read(self, items: Sequence[Item], outputs: Mapping[str, Field]) -> Review:
         """Raises InputError, with the first few mistakes, if a checked row cannot be understood."""
         by_key = {item.key: item for item in items}
+        cells_written = [cell for field in outputs.values() for cell in choices(field.annotation)]
+        for item in items:
+            cells_written += [*item.inputs.values(), *map(to_cell, item.proposed.values())]
+        self._words = _accented_words(cells_written)
         review = Review({}, {})
         mistakes = []
         for table in self._tables():
@@ -139,7 +146,7 @@ class Sheet:
         return review
 
     def add(self, items: Sequence[Item], outputs: Mapping[str, Field]) -> None:
-        """Add these rows at the end. The file as it was is kept as NAME.bak."""
+        """Add these rows at the end, after a `read`. The file as it was is kept as NAME.bak."""
         records = []
         for item in items:
             record = {_input_column(name, outputs): cell for name, cell in item.inputs.items()}
@@ -170,7 +177,7 @@ class Sheet:
         try:
             if not self._content():
                 return []
-            tables = self._file.tables()
+            tables = self._file.tables(self._words)
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror or error}.") from None
         if not tables:
@@ -231,6 +238,11 @@ def _input_column(name: str, outputs: Mapping[str, Field]) -> str:
     return f"input_{name}" if is_taken else name
 
 
+def _accented_words(texts: Iterable[str]) -> set[str]:
+    words = (word for text in texts if not text.isascii() for word in _WORD.findall(text))
+    return {word for word in words if not word.isascii()}
+
+
 def _is_checked(cell: str | None) -> bool:
     # A tick box that is not ticked is saved as FALSE.
     return _worked_out(cell, CHECKED).strip().upper() not in ("", "FALSE")
@@ -289,13 +301,13 @@ class _Csv:
         self._path = path
         self._text = ""
         self._encoding = "utf-8"
+        self._is_encoding_known = True
         self._separator = ","
 
-    def tables(self) -> list[_Table]:
+    def tables(self, words: Set[str]) -> list[_Table]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-        self._encoding = detect_encoding(self._path)
-        text = list(lines(Options(self._path, None, self._encoding, None, None)))
-        self._text = "".join(text)
+        self._decode(self._path.read_bytes(), words)
+        text = list(io.StringIO(self._text, newline=""))
         for separator in _SEPARATORS:
             top = csv.reader(text[:_HEADER_WITHIN], delimiter=separator, skipinitialspace=True)
             if _table_in("", list(top)):
@@ -303,6 +315,21 @@ class _Csv:
                 table = _table_in(str(self._path), self._grid(text))
                 return [table] if table else []
         return []
+
+    def _decode(self, content: bytes, words: Set[str]) -> None:
+        """A few accents fit many code pages. The right one gives back the words that we wrote."""
+        guess = encoding_of(content)
+        is_unicode = guess.lower().startswith("utf")
+        texts = {}
+        for encoding in [guess] if is_unicode else [guess, *_CODE_PAGES]:
+            with contextlib.suppress(UnicodeError):
+                texts[encoding] = content.decode(encoding).lstrip("\ufeff")
+        if not texts:
+            raise InputError(f"{self._path} is not text. Save it as CSV in UTF-8.")
+        found = {encoding: len(words & _accented_words([text])) for encoding, text in texts.items()}
+        self._encoding = max(found, key=found.__getitem__)
+        self._is_encoding_known = is_unicode or found[self._encoding] > 0
+        self._text = texts[self._encoding]
 
     def _grid(self, text: list[str]) -> list[list[str]]:
         grid = []
@@ -330,7 +357,13 @@ class _Csv:
         text = self._text
         if not text.endswith(("\r", "\n")):
             text += "\r\n"
-        text += self._written(rows)
+        added = self._written(rows)
+        text += added
+        if not (self._is_encoding_known or added.isascii()):
+            raise InputError(
+                f"The encoding of {self._path} is not clear. Save it as CSV in UTF-8, so that rows "
+                "can be added to it."
+            )
         if not self._encoding.lower().startswith("utf-8"):
             with contextlib.suppress(UnicodeError):
                 return text.encode(self._encoding)
@@ -362,7 +395,7 @@ class _Workbook:
         except Exception as error:  # Zip and XML errors have no common base.
             raise InputError(f"Cannot read {self._path} as a workbook: {error}") from None
 
-    def tables(self) -> list[_Table]:
+    def tables(self, words: Set[str]) -> list[_Table]:
         values = self._load(data_only=True)
         formulas = self._load()
         tables = []
