@@ -192,6 +192,8 @@ def _verdict(outcome: Outcome) -> str:
         said += f", which saved {saved:.0%} of the cost."
     else:
         said += ", but nothing was saved: asking it about every row would have cost no more."
+    if spared < _LITTLE and 2 * len(audit.rows) > audit.total:
+        return f"{said} The audit took most of so small a file. Try more rows or a lower target."
     if spared < _LITTLE:
         return (
             f"{said} The cheap answers are wrong too often, even where they are surest. Try a "
@@ -282,7 +284,7 @@ def _plot(outcome: Outcome) -> Plot:
     cut = 100 * outcome.cut / audit.total
     most = f"At most, with {_percent(audit.certainty)} certainty"
     marks = [
-        Mark("dot", 2, f"The cut: {_rows(outcome.cut)}", [(cut, allowed), (cut, 0)]),
+        Mark("dot", 2, f"The cut: {_rows(outcome.cut)}", [(cut, 0), (cut, allowed)]),
         Mark("dashed", None, f"The target allows {allowed:.6g}%", [(0, allowed), (100, allowed)]),
         Mark("line", 0, "Estimated from the audit", estimate),
         Mark("line", 1, most, bound),
@@ -290,8 +292,8 @@ def _plot(outcome: Outcome) -> Plot:
     return Plot(
         title="Errors against rows kept",
         caption="The more of the cheap answers are kept, the more errors are left in the file. The "
-        "cut is the last point at which the upper line is within the target. Audited rows above "
-        "the cut have the expert's answer.",
+        "cut keeps the upper line within the target. Audited rows above the cut have the "
+        "expert's answer.",
         marks=marks,
         x_label="Rows above the cut, surest first (% of the file)",
         y_label="Errors left (% of the file)",

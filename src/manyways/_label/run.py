@@ -278,6 +278,7 @@ class _Labelling:
                 checkpoint=self._checkpoint and expert_checkpoint(self._checkpoint),
                 unit="rows for the expert",
                 backlog=Backlog(),
+                is_selection=True,
             )
             for index, result in zip(indices, await results_of(job), strict=True):
                 self._keep(index, result)
