@@ -1,7 +1,6 @@
 import csv
 import itertools
 import json
-import math
 import random
 import shutil
 from collections import Counter
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import pyarrow.parquet
 import pytest
-from helpers import command
+from helpers import both_loops, command  # noqa: F401
 
 import manyways as mw
 import manyways.blocking
@@ -115,7 +114,7 @@ def test_no_set_of_errors_misses_the_target_too_often(target, certainty):
 
 
 @pytest.mark.parametrize("kind", ["constant", "reversed", "tied"])
-def test_poor_confidences_use_up_the_allowed_chance_and_no_more(kind):
+def test_poor_confidences_miss_the_target_no_more_often_than_is_allowed(kind):
     total = 300
     wrong = set(range(90))
     confidences = {
@@ -128,7 +127,7 @@ def test_poor_confidences_use_up_the_allowed_chance_and_no_more(kind):
     for seed in range(500):
         asked = Audit(keys, confidences, 0.95, 0.9, seed).for_expert(wrong)
         misses += len(wrong - set(asked)) > 15
-    assert 25 <= misses <= 50 + 3 * math.sqrt(500 * 0.1 * 0.9)
+    assert 20 <= misses <= 50
 
 
 async def test_the_expert_answers_the_audit_and_the_rows_below_the_cut_once(job):

@@ -6,7 +6,7 @@ row from there on, so the file's errors are the wrong rows above the cut that th
 
 If the target allows b errors, it is missed only if the audit holds at most k of the ranking's first
 b + k + 1 wrong rows. That chance is hypergeometric whatever the confidences are, and the audit is
-just large enough to keep it within 1 - certainty. This is "learn then test" (Angelopoulos et al.,
+large enough to keep it within 1 - certainty. This is "learn then test" (Angelopoulos et al.,
 2021) with a fixed sequence, which needs no correction for the many cuts that it passes.
 
 The proof needs only that the ranking does not depend on the draw. So a row's lot is a hash of the
@@ -21,6 +21,10 @@ from collections.abc import Container, Sequence
 from fractions import Fraction
 from functools import partial
 from statistics import NormalDist
+
+# The test is exact for one look at one file, but people add rows and look again. A fifth of the
+# risk is left unspent as a cushion, which costs the expert under one row in a hundred.
+_RISK_SPENT = 0.8
 
 
 class Audit:
@@ -106,7 +110,7 @@ class Audit:
             return True
         wrong = min(self.total, errors + found + 1)
         chance = sum(_hypergeometric(hits, self.total, wrong, size) for hits in range(found + 1))
-        return chance <= 1 - self.certainty
+        return chance <= _RISK_SPENT * (1 - self.certainty)
 
 
 def _tolerated(allowed: int, certainty: float) -> int:

@@ -6,6 +6,7 @@ import math
 import re
 import types
 import typing
+import unicodedata
 from typing import Any
 
 import pydantic
@@ -18,9 +19,11 @@ from .._text import one_line, read_number
 # A spreadsheet holds 32,767 characters in a cell, and some characters count twice.
 _LONGEST = 16_000
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_YEAR_FIRST = re.compile(r"(\d{4})[./](\d\d?)[./](\d\d?)")
 _LOCAL_DATE = re.compile(r"(\d\d?)([./-])(\d\d?)\2(\d{4})")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(E[-+]\d+)?")
 _THOUSANDS_COMMA = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_THOUSANDS_POINT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 _ROUNDED = re.compile(r"-?\d([.,]\d+)?E\+\d+")
 _CHOICES_SHOWN = 30
 
@@ -42,7 +45,7 @@ def from_cell(cell: str, field: Field, proposed: Any) -> Any:
     allowed = choices(field.annotation)
     if text in allowed:
         return allowed[text]
-    fitting = [name for name in allowed if is_same(text.casefold(), name.casefold())]
+    fitting = [name for name in allowed if is_same(_folded(text), _folded(name))]
     if len(fitting) == 1:
         return allowed[fitting[0]]
     if _ISO_DATE.fullmatch(written) or isinstance(proposed, datetime.date):
@@ -50,11 +53,11 @@ def from_cell(cell: str, field: Field, proposed: Any) -> Any:
     if proposed is not ... and is_same(text, written) and not fitting:
         return proposed
     if text and not text.strip("? "):
-        raise ValueError(
-            f"is {text!r}. If letters were lost, retype it and save it as UTF-8."
-        )
+        raise ValueError(f"is {text!r}. If letters were lost, retype it and save it as UTF-8.")
     if _takes(field, 0.5):
         text = _decimal_point(text)
+    elif _takes(field, 1) and _THOUSANDS_POINT.fullmatch(text):
+        raise ValueError(f"is {text!r}. Write a whole number with digits alone.")
     if not text and _takes(field, None):
         return None
     try:
@@ -65,6 +68,8 @@ def from_cell(cell: str, field: Field, proposed: Any) -> Any:
         problem = f"{error.errors()[0]['msg']}."
         if written.startswith(("[", "{")):
             problem += f" Write it as JSON, like {one_line(written, 60)}"
+        elif isinstance(proposed, datetime.date):
+            problem = f"Write it like {written}."
     if allowed:
         names = list(allowed)
         if len(names) > _CHOICES_SHOWN:
@@ -111,6 +116,10 @@ def is_same(text: str, written: str) -> bool:
     return text in (shortest, shortest.replace(".", ","))
 
 
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
 def _takes(field: Field, value: float | None) -> bool:
     """Whether it is of the field's type, though it may be out of its bounds."""
     try:
@@ -121,6 +130,8 @@ def _takes(field: Field, value: float | None) -> bool:
 
 
 def _decimal_point(text: str) -> str:
+    if text.lower() == "nan":
+        raise ValueError(f"is {text!r}, which is not a number.")
     if _THOUSANDS_COMMA.fullmatch(text):
         raise ValueError(
             f"is {text!r}, which may be {text.replace(',', '')} or {text.replace(',', '.')}. "
@@ -131,6 +142,8 @@ def _decimal_point(text: str) -> str:
 
 def _iso_date(text: str) -> str:
     """A spreadsheet program saves a CSV file's dates in the local order."""
+    if found := _YEAR_FIRST.fullmatch(text):
+        return f"{found[1]}-{found[2]:0>2}-{found[3]:0>2}"
     found = _LOCAL_DATE.fullmatch(text)
     if not found:
         return text
