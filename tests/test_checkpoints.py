@@ -482,6 +482,9 @@ async def test_a_restored_row_keeps_its_confidences_and_its_stage(path):
     found = mw.details(result.prediction)
     assert (result.restored, found.stage, len(found.calls)) == (True, 0, 1)
     assert found.confidence == found.field_confidence["answer"] == pytest.approx(0.75)
+    (result,) = await mw.batch(cascade, questions("a"), checkpoint=path)
+    handed_on = await mw.Cascade([lambda question: result.prediction])(question="a")
+    assert mw.details(handed_on).field_confidence == found.field_confidence
 
 
 async def test_a_restored_result_is_whole_however_late_it_is_read(path):

@@ -33,7 +33,7 @@ from .._result import Result, restored_result
 from .._runtime.row import EVERY_COLUMN, Row
 from .._values import Rebuilder
 from .fingerprint import Fingerprint, OnChange, changed_program
-from .journal import Journal, check_format, encode_line, lines_in, parse_line
+from .journal import Journal, check_format, encode_line, lines_in, only_keys, parse_line
 from .lines import FORMAT_VERSION, REQUIRED, from_line, from_text, is_done, to_line
 from .program import may_read_any_column
 from .saved_rows import RowId, SavedRows, record
@@ -246,9 +246,12 @@ class Checkpoint:
         self._entries: dict[str, Json] = {self.fingerprint.name: self.fingerprint.entries}
         self._count = 0
         names: dict[str, str] = {}
+        parse = only_keys(
+            [*REQUIRED, "id", "read", "programs", "digests", "types", "run", "paused"]
+        )
         for offset, text in lines_in(self._journal.path):
             self._count += 1
-            line = parse_line(text)
+            line = parse_line(text, parse)
             if line and line["format"] != FORMAT_VERSION:
                 check_format(self._journal.path, line["format"], FORMAT_VERSION)
             if not (line and line.keys() >= REQUIRED):

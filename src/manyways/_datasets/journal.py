@@ -3,14 +3,15 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import anyio
 import anyio.to_thread
 import filelock
 import pydantic_core
+from pydantic_core import core_schema
 
 from .._errors import ConfigurationError, Error
 from .._files import OPENING
@@ -161,7 +162,7 @@ class Journal:
 def lines_in(path: Path) -> Iterator[tuple[int, bytes]]:
     """Each line of a file that is not blank, with its offset."""
     offset = 0
-    with path.open("rb") as file:
+    with path.open("rb", buffering=2**16) as file:
         for text in file:
             if not text.isspace():
                 yield offset, text
@@ -192,10 +193,17 @@ def encode_line(line: Json) -> bytes:
     return f"{text}\n".encode()
 
 
-def parse_line(text: bytes) -> Json | None:
+def only_keys(names: Iterable[str]) -> Callable[[bytes], Any]:
+    """A parser for `parse_line` that checks a whole line, but is faster as it builds only these."""
+    field = core_schema.typed_dict_field(core_schema.any_schema(), required=False)
+    schema = core_schema.typed_dict_schema(dict.fromkeys(("index", "format", *names), field))
+    return pydantic_core.SchemaValidator(schema).validate_json
+
+
+def parse_line(text: bytes, parse: Callable[[bytes], Any] = pydantic_core.from_json) -> Json | None:
     """None for a line that is damaged."""
     try:
-        line = pydantic_core.from_json(text)
+        line = parse(text)
     except ValueError:
         try:
             line = json.loads(text)  # It is slower, but reads deeper nesting.

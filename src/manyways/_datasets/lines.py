@@ -28,7 +28,7 @@ REQUIRED = {"inputs", "outputs", "reward", "passed", "stop_reason", "error", "us
 
 _USAGE = [field.name for field in fields(Usage)]
 _ERROR_CHARACTERS = 500
-_FILLED_AT_ONCE = {"reward", "passed", "stop_reason", "confidence", "field_confidence", "stage"}
+_SUMMARY = ("passed", "stop_reason", "confidence", "field_confidence", "stage")
 
 
 def as_record(result: Result, recorded: Json) -> Json:
@@ -186,38 +186,44 @@ class _Writer:
 
 
 class SavedDetails(Details):
-    """A restored row's details. Its attempts and spans are rebuilt only when they are asked for."""
+    """A restored row's details. Its attempts and spans are rebuilt only when they are asked for.
 
-    __slots__ = ("_line", "_rebuilder")
+    Until then it has no fields of its own, and from then on it has them all.
+    """
+
+    __slots__ = ("_rebuild", "_summary")
 
     @classmethod
     def of(cls, line: Json, text: bytes, rebuilder: Rebuilder) -> Details:
+        summary = {name: line.get(name) for name in _SUMMARY}
+        summary["reward"] = _number(line["reward"])
         found = object.__new__(cls)
-        found._fill(
-            # As text, since the garbage collector would go over every row's many small lists.
-            _line=text,
-            _rebuilder=rebuilder,
-            reward=_number(line["reward"]),
-            passed=line["passed"],
-            stop_reason=line["stop_reason"],
-            confidence=line.get("confidence"),
-            field_confidence=line.get("field_confidence"),
-            stage=line.get("stage"),
-        )
+        object.__setattr__(found, "_summary", summary)
+        # It keeps the text, since the garbage collector would go over a line's many small lists.
+        object.__setattr__(found, "_rebuild", functools.partial(_parts_of, text, rebuilder))
         return found
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in Details.__slots__:
-            raise AttributeError(name)
-        line = json.loads(self._line)
-        rest = Details(**_Reader(line, self._rebuilder).parts())
-        for slot in set(Details.__slots__) - _FILLED_AT_ONCE:
-            self._fill(**{slot: getattr(rest, slot)})
-        return getattr(self, name)
 
-    def _fill(self, **values: Any) -> None:
-        for name, value in values.items():
-            object.__setattr__(self, name, value)
+class _SavedField:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, found: Any, owner: type) -> Any:
+        if found is None:
+            return self
+        summary = found._summary  # noqa: SLF001
+        if self._name in summary:
+            return summary[self._name]
+        vars(found).update(vars(Details(**summary, **found._rebuild())))  # noqa: SLF001
+        return vars(found)[self._name]
+
+
+for _field in fields(Details):
+    setattr(SavedDetails, _field.name, _SavedField(_field.name))
+
+
+def _parts_of(text: bytes, rebuilder: Rebuilder) -> Json:
+    return _Reader(json.loads(text), rebuilder).parts()
 
 
 class _Reader:
