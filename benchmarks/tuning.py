@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import random
 import time
 import tracemalloc
@@ -14,6 +15,7 @@ from harness import table
 
 import manyways as mw
 from manyways import blocking, lowlevel
+from manyways.testing import Confident, FakeLM
 
 # From the notes that come with the pools: (strategy, stops early) and the scores at N = 4, 8, 16.
 REFERENCE = {
@@ -194,6 +196,58 @@ async def at_scale(lines: list[dict], size: int) -> None:
     table(["Questions", "Settings", "Seconds", "Peak MB, beside the pool"], figures)
 
 
+async def by_field(lines: list[dict], runs: int) -> None:
+    """Each four questions become the four fields of one record."""
+    records = []
+    for start in range(len(lines)):
+        four = [lines[(start + 37 * n) % len(lines)] for n in range(4)]
+        answers = zip(*(line["answers"] for line in four), strict=True)
+        records.append(
+            {
+                "truth": dict(zip("abcd", (line["truth"] for line in four), strict=True)),
+                "answers": [json.dumps(dict(zip("abcd", each, strict=True))) for each in answers],
+                "tokens": four[0]["tokens"],
+            }
+        )
+
+    async def share_right(row: dict, pred: mw.Prediction) -> mw.Score:
+        checks = {
+            name: value == row["truth"][name] for name, value in json.loads(pred.text).items()
+        }
+        return mw.Score(fmean(checks.values()), checks=checks)
+
+    case = Case(records)
+    pool, start = await case.sample(), time.process_time()
+    report = tune(pool, share_right)
+    print(f"{len(records)} records took {time.process_time() - start:.1f} s of CPU.\n")
+    figures = []
+    for setting in (each for each in report.settings if each.N in (1, 8)):
+        scores = []
+        for run in range(runs):
+            case.models[0].shuffle(run, 16)
+            scores.append((await mw.evaluate(setting.module, case.rows, share_right)).score)
+        figures.append([setting.label, f"{100 * setting.score:.1f}", f"{100 * fmean(scores):.1f}"])
+    table(["Setting", "Fields right, by tune", "By real runs"], figures)
+
+
+async def on_confidence(path: Path, cheap: str, strong: str) -> None:
+    """One recorded answer of each model, with its probability and its bill."""
+    lines = [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+    def recorded(name: str) -> mw.Module:
+        def reply(request) -> Confident:
+            line = lines[int(request.prompt.split()[-1])][name]
+            return Confident({"right": bool(line["right"])}, math.exp(line["logprob"]))
+
+        dollars = fmean(line[name]["usd"] for line in lines)
+        lm = FakeLM(reply, logprobs=True, price=lambda tokens: dollars)
+        return mw.Predict("question -> right: bool", lm=lm)
+
+    rows = [{"question": str(n)} for n in range(len(lines))]
+    pool = await mw.sample({name: recorded(name) for name in (cheap, strong)}, rows, 1)
+    print(f"{path.stem}\n\n{tune(pool, lambda row, pred: pred.right)}\n")
+
+
 def read(folder: Path) -> dict[str, list[dict]]:
     return {
         path.stem: [json.loads(line) for line in path.read_text("utf-8").splitlines()]
@@ -217,12 +271,17 @@ async def main(options: argparse.Namespace) -> None:
             await against_compare(lines)
         if case.reward and "scale" in options.parts:
             await at_scale(lines, options.size)
+        if case.reward and "fields" in options.parts:
+            await by_field(lines, options.runs)
+    if "confidence" in options.parts:
+        mmlu = options.folder.parent / "confidence/mmlu.jsonl"
+        await on_confidence(mmlu, "gpt-4o-mini", "gpt-4o")
     if "null" in options.parts:
         await with_no_signal(options.pools, options.size // 3)
 
 
 if __name__ == "__main__":
-    parts = ["reference", "real", "requests", "scale", "null"]
+    parts = ["reference", "real", "requests", "scale", "fields", "confidence", "null"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--parts", nargs="*", choices=parts, default=parts)
