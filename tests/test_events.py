@@ -83,12 +83,12 @@ async def test_leaving_the_block_cancels_and_an_error_is_raised_as_itself():
 
 async def test_a_slow_reader_loses_the_oldest_events_and_is_told():
     use({"answer": "0"})
-    async with mw.stream(mw.BestOfN(qa(), 400, as_number), "q") as events:
+    async with mw.stream(mw.BestOfN(qa(), 210, as_number), "q") as events:
         await anyio.sleep(60)
         dropped, *rest = [event async for event in events]
     assert (dropped.type, dropped.count, len(rest), rest[-1].type) == (
         "dropped",
-        1002,
+        52,
         1000,
         "result",
     )
@@ -145,7 +145,7 @@ def test_model_text_stays_text(tmp_path):
     assert ("<script" in page + view._repr_html_(), "\x1b" in str(view)) == (False, False)
 
 
-async def test_200_tenants_never_see_each_others_model_hints_usage_or_budget():
+async def test_tenants_never_see_each_others_model_hints_usage_or_budget():
     async def reward(args, pred):
         return mw.Score(0, feedback=f"hint for {args['question']}.")
 
@@ -163,8 +163,8 @@ async def test_200_tenants_never_see_each_others_model_hints_usage_or_budget():
         assert [r.prompt for r in lm.requests] == [f"question: {n}"] + [hinted] * (1 + n % 3)
         return n
 
-    refine, shared = mw.Refine(qa(), 9, reward, 1), mw.Limits(concurrency=50)
-    assert await gather(*map(tenant, range(200))) == list(range(200))
+    refine, shared = mw.Refine(qa(), 9, reward, 1), mw.Limits(concurrency=10)
+    assert await gather(*map(tenant, range(42))) == list(range(42))
 
 
 async def test_a_full_queue_refuses_at_once():

@@ -84,7 +84,7 @@ def service(tmp_path):
         yield service
 
 
-async def test_answers_budgets_deadlines_and_statuses(service):
+async def test_answers_budgets_deadlines_statuses_and_events(service):
     assert (await service.post("hi")).json() == {
         "summary": "Short.",
         "reward": 1,
@@ -99,9 +99,6 @@ async def test_answers_budgets_deadlines_and_statuses(service):
     assert (await service.post("hi", tenant="stranger")).status_code == 401
     for text, status in ("", 422), ("bad_key", 502), ("no_credit", 502), ("context_overflow", 400):
         assert (await service.post(text)).status_code == status
-
-
-async def test_server_sent_events(service):
     for text, last in ("hi", "result"), ("bad_key", "error"):
         response = await service.post(text, "/summarize/events")
         events = [

@@ -55,7 +55,7 @@ class Workers:
         return self.finish()
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def workers():
     line = [sys.executable, "-c", "import refund_worker; refund_worker.serve()"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -333,7 +333,7 @@ def test_nothing_is_stored_without_need(till, tmp_path, cache):
     [failed] = mw.batch(reader, rows_of("B"), checkpoint=tmp_path / "out.jsonl")
     assert reader.resume(mw.details(failed.error).state).answer == "done"
     mw.batch(reader, rows_of("B"), checkpoint=tmp_path / "out.jsonl")
-    assert (till.orders(), list(cache.iterdir())) == (once("AB"), [])
+    assert (till.orders(), list(cache.glob("*"))) == (once("AB"), [])
 
 
 def test_the_default_store_is_for_its_owner_only(till, cache):

@@ -128,7 +128,9 @@ async def mcp_tools(
     if connected:
         raise error
     # A URL's query and a command's arguments may hold secrets.
-    where = server.partition("?")[0] if isinstance(server, str) else getattr(target, "command", "")
+    where = getattr(target, "command", "")
+    if isinstance(server, str):
+        where = server.partition("?")[0]
     raise ConfigurationError(f"Cannot use the MCP server {where}: {error!r}") from None
 
 

@@ -436,5 +436,7 @@ def _batches(calls: list[Action], toolbox: Toolbox) -> Iterator[list[Action]]:
 def _pause_for(calls: list[PausedCall]) -> None:
     if calls:
         # The arguments are the model's own text, which must stay out of logs.
-        names = ", ".join(call.tool + " (interrupted)" * call.interrupted for call in calls)
+        names = ", ".join(
+            f"{call.tool} (interrupted)" if call.interrupted else call.tool for call in calls
+        )
         raise Paused(f"The agent is waiting for a decision on: {names}.", calls=calls)

@@ -277,4 +277,6 @@ def _as_written(value: Any) -> str:
         return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_as_written, value)) + "]"
-    return value.text if isinstance(value, Written) else json.dumps(value, default=json_or_repr)
+    if isinstance(value, Written):
+        return value.text
+    return json.dumps(value, default=json_or_repr)

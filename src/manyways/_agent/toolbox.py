@@ -123,7 +123,9 @@ class Toolbox:
             quoted = shorten(show(args), 500)
             raise _Failed(f"Cannot read the arguments for {name}, as {error}: {quoted}") from None
         try:
-            return self.outputs.load_answer(data) if name == FINISH else self.tools[name].load(data)
+            if name == FINISH:
+                return self.outputs.load_answer(data)
+            return self.tools[name].load(data)
         except ValueError as error:
             raise _Failed(f"Invalid arguments for {name}: {error}.") from None
 

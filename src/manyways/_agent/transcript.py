@@ -1,5 +1,6 @@
 """One ReAct run so far, as messages for the model and as a trajectory for the user."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -146,8 +147,12 @@ class Transcript:
             hidden = len(action.images) - len(self._images_of(action))
             if hidden:
                 text += f"\n[{hidden} of its images or files cannot be shown]"
-            fits = len(text) <= max(room, _LEAST // 2)
-            kept.append(text if fits else trim(text, room if room >= _LEAST // 2 else 0))
+            if len(text) <= _LEAST // 2:
+                kept.append(text)
+            elif room < _LEAST // 2:  # So short a beginning would only mislead.
+                kept.append(trim(text, 0))
+            else:
+                kept.append(trim(text, room))
             room = max(0, room - len(text))
         for turn in self.turns:
             yield turn, [kept.pop() for _ in turn.actions]
@@ -172,7 +177,9 @@ def _steps(hop: int, turn: Turn) -> list[Step]:
 
 def _native(turn: Turn, observed: list[tuple[Action, str]]) -> list[Message]:
     calls = [ToolRequest(a.provider_id, _safe_name(a), to_json(_safe_args(a))) for a, _ in observed]
-    text = turn.thought or ("" if calls else "(no reply)")
+    text = turn.thought
+    if not (text or calls):
+        text = "(no reply)"
     results = [
         Message("tool", observation, tool_call_id=a.provider_id) for a, observation in observed
     ]
@@ -189,5 +196,5 @@ def _safe_args(action: Action) -> object:
 
 
 def _safe_name(action: Action) -> str:
-    name = "".join(c if c.isascii() and (c.isalnum() or c == "-") else "_" for c in action.name)
+    name = re.sub(r"[^A-Za-z0-9-]", "_", action.name)
     return name[:64] or "unnamed"

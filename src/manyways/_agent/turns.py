@@ -1,6 +1,7 @@
 """Read what a model did in one ReAct step, whichever way it wrote it."""
 
 import contextlib
+import copy
 import re
 from itertools import count
 from typing import Any
@@ -55,7 +56,10 @@ def read_turn(reply: Reply, taken: set[str], toolbox: Toolbox, step: Shape | Non
         ]
     else:
         calls = [("", call) for call in _written_calls(reply, toolbox, step)]
-        turn = Turn(str(calls[0][1].get("thought", "")) if calls else text, echo=reply.echo)
+        turn = Turn(text, echo=reply.echo)
+        if calls:
+            _, first = calls[0]
+            turn.thought = str(first.get("thought", ""))
     for provider_id, output in calls:
         if not provider_id or provider_id in taken:
             provider_id = _unused_id(taken)
@@ -63,7 +67,7 @@ def read_turn(reply: Reply, taken: set[str], toolbox: Toolbox, step: Shape | Non
         with contextlib.suppress(ValueError):  # `act` will quote them
             output["args"] = read_arguments(output["args"])
         output = {"thought": turn.thought, **output}
-        args = dict(output["args"]) if isinstance(output["args"], dict) else output["args"]
+        args = copy.copy(output["args"])  # An override of `act` may change those in `output`.
         turn.actions.append(Action(provider_id, output["tool"], args, output))
     if not calls:
         _read_answer(turn, reply, toolbox)

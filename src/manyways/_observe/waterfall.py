@@ -144,9 +144,10 @@ def _lines(span: Span, root: Span, depth: int) -> Iterator[Line]:
         sent = ended
         notes = ["never sent"]
     elif span.kind == "tool":
-        texts = [(key, show(span.subject.get(key))) for key in ("args", "observation")]
-        texts = texts if "args" in span.subject else []  # A checkpoint keeps neither.
-        notes = ["failed"] if span.subject.get("failed") else []
+        if "args" in span.subject:  # A checkpoint keeps neither.
+            texts = [(key, show(span.subject.get(key))) for key in ("args", "observation")]
+        if span.subject.get("failed"):
+            notes.append("failed")
     if span.error:
         notes.append(type(span.error).__name__)
         texts.append(("error", str(span.error)))
