@@ -233,7 +233,8 @@ async def test_a_clients_options_never_reach_judges_comparers_or_the_programs_ow
 
     async def with_own_step(messages):
         await mw.Chat("Is this polite?")(messages[-1]["content"])
-        return await mw.Chat()([{"role": "system", "content": "Notes"}, *messages])
+        rebuilt = json.loads(json.dumps(messages))
+        return await mw.Chat()([{"role": "system", "content": "Notes"}, *rebuilt])
 
     for module, attempts in (
         (mw.BestOfN(mw.Chat(), 1, chat_judge), 1),

@@ -234,6 +234,8 @@ class Request:
 
     Attributes:
         messages: The conversation so far.
+        conversation: The list of messages that a `Chat` was given, as its caller wrote them. It is
+            not sent.
         schema: The JSON schema that the reply should fit.
         any_json: Whether the reply should be a JSON object of any shape.
         tools: The tools that the model may call.
@@ -248,6 +250,7 @@ class Request:
     """
 
     messages: Sequence[Message]
+    conversation: Sequence[Json] = field(default=(), repr=False, compare=False)
     schema: Schema | None = None
     any_json: bool = False
     tools: Sequence[ToolSpec] = ()

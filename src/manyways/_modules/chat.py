@@ -85,7 +85,11 @@ class Chat(Predictor):
     async def forward(self, /, **inputs: Any) -> Prediction:
         checked = check_inputs(self.signature, inputs)
         lm = nearest_lm(self.lm)
-        request = self._request(self._messages(checked), tools=self._tools)
+        given = checked.values.get("messages")
+        conversation = given if isinstance(given, list) else ()
+        request = self._request(
+            self._messages(checked), conversation=conversation, tools=self._tools
+        )
         try:
             reply = await ask(lm, request, lambda reply: reply, Drafted(_OUTPUTS, prose="text"))
         except ToolsRefused:

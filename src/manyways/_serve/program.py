@@ -22,7 +22,7 @@ from .._prompting.messages import is_chat, show
 from .._protocols import Json, Message, Tokens, finish_reason
 from .._runtime.scope import Wrapper, current, enter
 from .._text import to_json_bytes
-from .steering import Conversation, WithConversation, WithOptions, marked
+from .steering import Conversation, WithConversation, WithOptions
 
 _INSTRUCTING = ("system", "developer")
 # In a tool call's id, this comes before whatever else the provider needs back with the call.
@@ -82,8 +82,8 @@ class ServedModule:
     async def _chat(self, messages: list[Json], options: Json) -> Prediction:
         _read(messages)
         *earlier, last = map(_unpacked, messages)
-        wrapper = partial(WithOptions, options=options) if options else None
-        return await self._call([*earlier, marked(last)], History(), wrapper)
+        wrapper = partial(WithOptions, last_message=last, options=options) if options else None
+        return await self._call([*earlier, last], History(), wrapper)
 
     async def _predict(self, messages: list[Json], options: Json) -> Prediction:
         turns = _read(messages)

@@ -21,17 +21,6 @@ _EFFORTS = typing.get_args(Effort)
 # Where the owner has set none, the model uses its own, which is seldom more than this.
 _USUAL_EFFORT = "medium"
 
-# Copies that equal the plain names, but are told from them by `is`. A step of the program's own,
-# such as a check of the client's text, may have a message that is equal in every other way.
-_CLIENTS_ROLES = {
-    role: "".join(role) for role in ("system", "developer", "user", "assistant", "tool")
-}
-
-
-def marked(message: Json) -> Json:
-    """The client's last message, by which `WithOptions` knows the client's conversation."""
-    return {**message, "role": _CLIENTS_ROLES[message["role"]]}
-
 
 class _Wrapper:
     def __init__(self, model: Model) -> None:
@@ -48,12 +37,13 @@ class _Wrapper:
 class WithOptions(_Wrapper):
     """Adds a client's tools and parameters. It may lower the owner's numbers, and no more."""
 
-    def __init__(self, model: Model, options: Mapping[str, Any]) -> None:
+    def __init__(self, model: Model, last_message: Json, options: Mapping[str, Any]) -> None:
         super().__init__(model)
+        self._last_message = last_message
         self._options = options
 
     async def complete(self, request: Request) -> Reply:
-        if not any(turn.role is _CLIENTS_ROLES.get(turn.role) for turn in request.messages):
+        if self._last_message not in request.conversation:  # It is a step of the program's own.
             return await complete(self._model, request)
         owners = self._owners_params(request, self._model)
         less_effort = _lower_effort(self._options.get("reasoning_effort"), owners)
