@@ -491,6 +491,14 @@ async def test_a_cascade_and_a_vote_work_on_patches(folder):
     assert (mw.details(pred).stage, "+5" in pred.patch) == (1, True)
 
 
+def test_a_dry_run_starts_no_agent(folder, tmp_path):
+    job = f"import manyways as mw; coder = mw.Workspace(['touch', '{{task}}'], '{folder}')"
+    write(tmp_path, {"job.py": job, "rows.csv": f"task\n{tmp_path / 'ran'}\n"})
+    said = sh(tmp_path, f"'{sys.executable}' -m manyways batch job.py:coder rows.csv --dry-run")
+    assert "cannot be told" in said
+    assert not (tmp_path / "ran").exists()
+
+
 def race(folder, *arguments):
     command = [sys.executable, "-m", "manyways", "race", "--check", "sh tests/run.sh", *arguments]
     return subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True)

@@ -125,7 +125,7 @@ class Workspace(Module):
 
     async def forward(self, /, **inputs: Any) -> Prediction:
         if current().offline:  # A dry run must not start an agent.
-            raise NotSent({"model": repr(self)})
+            raise NotSent({})
         base = await off_loop(self._folder.snapshot)
         start = await self._starting_tree(base)
         async with opened(self._folder, base, start) as copy:
