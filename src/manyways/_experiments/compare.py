@@ -72,7 +72,8 @@ async def compare(
     Args:
         variants: A dict from names to modules, of which the first is the baseline. One module in
             place of the dict is run as sequential, concurrent and hedged.
-        rows: As for `batch`. They are held in memory.
+        rows: As for `batch`. They are held in memory, and a row that one variant cannot take is
+            left out for all.
         metric: `metric(row, pred)` scores the results. Without it, a strategy's own reward does.
         concurrency: How many rows a variant runs concurrently.
         repeats: The calls to make for each row.

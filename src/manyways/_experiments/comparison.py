@@ -22,15 +22,23 @@ _UNSCORED = "No variant has a reward. Give a metric to score them."
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sample:
-    """One variant's call on one row. It holds no prompt or reply."""
+    """One variant's call on one row. It holds no prompt or reply.
+
+    Attributes:
+        row: The row's position.
+        seconds: How long the call took.
+        usage: What it spent.
+        queued: How long its first request waited for our limiter.
+        reward: Its score, if it has one.
+        reward_by_n: The score that N = 1, 2 ... would have got, where the run tells.
+        error: Why the call or its metric failed.
+    """
 
     row: int
     seconds: float
     usage: Usage
-    # How long its first request waited for our limiter.
     queued: float = 0.0
     reward: float | None = None
-    # The reward that N = 1, 2 ... would have got, where the run tells.
     reward_by_n: Sequence[float | None] = ()
     error: str | None = None
 
@@ -39,9 +47,28 @@ class Sample:
 class Variant:
     """One variant's figures. Latencies are in seconds, over the calls that did not fail.
 
-    `speedup` is the first variant's mean latency over this one's, on the calls that both answered.
-    `reward` is its mean score, and `gain` is that less the first variant's, on the same rows.
     Intervals are 95% confidence intervals. A figure that cannot be given is None.
+
+    Attributes:
+        program: What was run.
+        N: The most attempts that it makes.
+        calls: How many calls were measured.
+        failures: How many of those failed.
+        latency_mean: The mean time of a call.
+        latency_p50: The median, which a report marks as weak with fewer than 5 calls.
+        latency_p95: The 95th percentile, which needs 59 calls.
+        latency_p99: The 99th percentile, which needs 299 calls.
+        speedup: The first variant's mean latency over this one's, on the calls that both answered.
+        speedup_interval: Its interval, paired by row.
+        usage: What all of its calls spent.
+        reward: Its mean score.
+        reward_interval: Its interval.
+        reward_by_n: The mean score that the same calls would have got with N = 1, 2 and so on. It
+            is known for `Refine`, and for a `BestOfN` that is sequential, is ordered or has no
+            threshold.
+        gain: Its score less the first variant's.
+        gain_interval: Its interval, paired by row.
+        samples: Each call's figures.
     """
 
     program: str

@@ -24,7 +24,7 @@ class Evaluation:
 
     Attributes:
         score: The mean of the rows' scores. It is minus infinity if no row could be scored.
-        interval: The 95% confidence interval of that mean.
+        interval: The mean's 95% interval: Wilson's if every score is 0 or 1, and else Student's t.
         usage: What all the rows spent, including the metric's own requests.
         latency_p50: The median time that a row took, in seconds.
         latency_p95: The time within which 95% of the rows finished.
@@ -90,7 +90,7 @@ async def evaluate(
             number, a bool or a `Score`.
         concurrency: The most rows that run at the same time, as for `batch`.
         checkpoint: A file that keeps finished rows, so that a second run does not pay for them
-            again. The metric does run again.
+            again. The metric does run again, so if it calls a model, give that model a cache.
         progress: Whether to show progress, as for `batch`.
         max_errors: Stop once this many rows have failed.
         patience: The seconds to wait for a provider's outage to end before stopping.

@@ -8,7 +8,6 @@ in fewer orders, since that is slower.
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +26,7 @@ from .plans import Plan
 _FEWEST_ORDERS = 128
 _MOST_ORDERS = 512
 _RUNS = 40_000
-_SLOW_RUNS = 2_500
+_SLOW_RUNS = 1_500
 # The most values in one array, so that memory does not grow with the rows.
 _AT_A_TIME = 100_000
 _LOWEST = np.finfo(float).min
@@ -204,7 +203,7 @@ class _Counts:
 
 
 class _Ballots(_Counts):
-    """The same, found by the functions that `Vote` uses. Each is called once for a state."""
+    """The same, found by the functions that `Vote` uses wherever counting does not settle it."""
 
     def __init__(self, runs: _Runs) -> None:
         super().__init__(runs)
@@ -212,56 +211,50 @@ class _Ballots(_Counts):
         module = runs.graded.pool.programs[runs.model].module
         self._outputs = describe(module).outputs if module else {}
         lines = runs.graded.ballots[runs.model]
-        grades = runs.graded.columns[runs.model].grade
-        # Samples that no vote and no metric can tell apart have the same number.
-        numbers: dict[Hashable, int] = {}
-        self._ballots: list[list[Ballot | None]] = []
-        self._numbers: list[list[int]] = []
-        for line, order in zip(runs.lines.tolist(), runs.order.tolist(), strict=True):
-            ballots = [lines[line][column] for column in order]
-            kinds = [
-                (line, grade, ballot and (ballot.answer, repr(ballot.fields)))
-                for ballot, grade in zip(ballots, grades[line, order].tolist(), strict=True)
-            ]
-            self._ballots.append(ballots)
-            self._numbers.append([numbers.setdefault(kind, len(numbers)) for kind in kinds])
+        self._ballots = [
+            [lines[line][column] for column in order]
+            for line, order in zip(runs.lines.tolist(), runs.order.tolist(), strict=True)
+        ]
+        self._has_calls = np.array([any(b and b.tools for b in each) for each in self._ballots])
 
     def to_go(self, plan: Plan, index: int, going: Array) -> Array:
-        table = _stopping_rule(plan.N, plan.confidence, plan.is_weighted)
         needed = super().to_go(plan, index, going)
         if plan.confidence is None:  # It makes all N attempts, whatever they say.
             return needed
-        rule = table[:, :, plan.N - index - 1].tolist()
+        rule = _stopping_rule(plan.N, plan.confidence, plan.is_weighted)[:, :, plan.N - index - 1]
         find = self._field_contests if plan.by_field else self._contests
-        for run in np.flatnonzero(going).tolist():
-            needed[run] = max(rule[first][second] for first, second in self._ask(find, run, index))
+        for run in np.flatnonzero(going & (self._has_calls | plan.by_field)).tolist():
+            needed[run] = max(rule[contest] for contest in self._once(find, run, index))
         return needed
 
     def winner(self, last: Array, weighed: Array) -> Array:
+        runs = self._runs.columns
+        every = self._runs.every
         places = super().winner(last, weighed)
-        for run, index in enumerate(last.tolist()):
-            if weighed[run]:
-                places[run] = self._ballots[run].index(self._weighed(run, index))
-            elif self._counted(run, index):
-                places[run] = self._numbers[run].index(self._ask(self._most_voted, run, index))
+        # Counting settles it if one answer leads, and every sample of it has the same grade.
+        alike = runs.answer == runs.answer[every, places][:, None]
+        differ = alike & (runs.grade != runs.grade[every, places][:, None])
+        is_tied = self.leader[every, last] == self.second[every, last]
+        is_open = self._has_calls | differ.any(1) | (is_tied & ~weighed)
+        for run in np.flatnonzero(is_open).tolist():
+            find = self._heaviest_place if weighed[run] else self._winning_place
+            if self._counted(run, last[run]):
+                places[run] = self._once(find, run, last[run])
         return places
 
     def merged(self, last: Array) -> Array:
         grades = super().merged(last)
         for run, index in enumerate(last.tolist()):
             if self._counted(run, index):
-                grades[run] = self._ask(self._grade_of_merged, run, index)
+                grades[run] = self._once(self._grade_of_merged, run, index)
         return grades
 
-    def _ask(self, function: Callable[[int, list[Ballot]], Any], run: int, index: int) -> Any:
-        place = function.__name__, run, index
-        if place not in self._known:
-            # Ties go to the earliest, so the order of first appearances is part of the state.
-            state = function.__name__, tuple(Counter(self._numbers[run][: index + 1]).items())
-            if state not in self._known:
-                self._known[state] = function(run, self._counted(run, index))
-            self._known[place] = self._known[state]
-        return self._known[place]
+    def _once(self, function: Callable[[int, list[Ballot]], Any], run: int, index: int) -> Any:
+        """Votes of every N pass through the same states."""
+        key = function.__name__, run, index
+        if key not in self._known:
+            self._known[key] = function(run, self._counted(run, index))
+        return self._known[key]
 
     def _counted(self, run: int, index: int) -> list[Ballot]:
         return answers.counted([ballot for ballot in self._ballots[run][: index + 1] if ballot])
@@ -272,18 +265,17 @@ class _Ballots(_Counts):
     def _field_contests(self, run: int, ballots: list[Ballot]) -> set[tuple[int, int]]:
         return answers.contests(ballots, by_field=True)
 
-    def _most_voted(self, run: int, ballots: list[Ballot]) -> int:
-        return self._numbers[run][self._ballots[run].index(answers.winner(ballots))]
+    def _winning_place(self, run: int, ballots: list[Ballot]) -> int:
+        return self._ballots[run].index(answers.winner(ballots))
 
-    def _weighed(self, run: int, index: int) -> Ballot | None:
-        place = "weighed", run, index
-        if place not in self._known:
-            rewards = np.nan_to_num(self._runs.columns.reward[run]).tolist()
-            given = dict(zip(self._ballots[run], rewards, strict=True))
-            weights = {ballot: given[ballot] for ballot in self._counted(run, index)}
-            self._known[place] = _heaviest(weights) if weights else self._ballots[run][0]
-        ballot: Ballot | None = self._known[place]
-        return ballot
+    def _heaviest_place(self, run: int, ballots: list[Ballot]) -> int:
+        rewards = np.nan_to_num(self._runs.columns.reward[run]).tolist()
+        weights = dict(zip(self._ballots[run], rewards, strict=True))
+        for sides in answers.stages(ballots):
+            sides.sort(key=lambda side: sum(weights[ballot] for ballot in side), reverse=True)
+        highest = max(weights[ballot] for ballot in sides[0])
+        best = [ballot for ballot in sides[0] if weights[ballot] == highest]
+        return self._ballots[run].index(answers.most_typical(best, ballots))
 
     def _grade_of_merged(self, run: int, ballots: list[Ballot]) -> int:
         runs = self._runs
@@ -394,15 +386,6 @@ class _Replay:
             sent_at[sent[more], every[more]] = clock[more]
             sent = np.where(more, wanted, sent)
         return counted, sent, clock
-
-
-def _heaviest(weights: dict[Ballot, float]) -> Ballot:
-    """The winner of a weighted vote."""
-    ballots = list(weights)
-    for sides in answers.stages(ballots):
-        sides.sort(key=lambda side: sum(weights[ballot] for ballot in side), reverse=True)
-    highest = max(weights[ballot] for ballot in sides[0])
-    return answers.most_typical([each for each in sides[0] if weights[each] == highest], ballots)
 
 
 def _outcome(plan: Plan, models: dict[str, _Replay]) -> Outcome:

@@ -60,7 +60,8 @@ class Setting:
         samples: The mean number of attempts that a call makes.
         cost: The mean cost of a call, in the report's `unit`.
         seconds: The mean time of a call.
-        code: The line of Python that builds it.
+        code: The line of Python that builds it. Modules have their names in the pool, and the
+            reward function has its own name, or else `reward_fn`.
     """
 
     label: str

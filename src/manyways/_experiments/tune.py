@@ -25,7 +25,9 @@ from .settings import Report, Results
 async def tune(pool: Pool, metric: RewardFn, *, key: Callable[[Any], Any] | None = None) -> Report:
     """Find what each strategy, N and model would score and cost, by replaying a pool's samples.
 
-    It makes no request, unless the metric does.
+    It makes no request, unless the metric does. N runs from 2 to 16 and then in steps of 8, with up
+    to four thresholds. A row's samples are tried in at least 128 orders; but a vote on a row whose
+    answers partly agree is slow to work out, so it may get as few orders as the row has samples.
 
     Args:
         pool: What `sample` or `Pool.load` returned.
