@@ -10,8 +10,10 @@ import sqlite3
 import stat
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,7 @@ from redis_server import MISSING, PROGRAM, RedisServer
 from refund_worker import FINISH, Till, reply
 
 import manyways.blocking as mw
+from manyways._agent import stores
 from manyways.testing import FakeLM, Fault, ToolCall
 
 FROZEN = Path(__file__).parent / "frozen"
@@ -324,6 +327,18 @@ def test_a_store_that_cannot_be_written_is_an_error_before_the_tool_runs(till, t
         with pytest.raises(mw.ConfigurationError, match="Cannot keep the agent's run in"):
             mw.batch(till.agent(store=place), rows_of("B"), checkpoint=tmp_path / "out.jsonl")
     assert till.payments() == []
+
+
+def test_threads_that_open_a_store_together_get_the_same_one(tmp_path, monkeypatch):
+    def slowly(path):
+        both.wait()
+        return object()
+
+    both = threading.Barrier(2)
+    monkeypatch.setattr(stores, "SQLiteStore", slowly)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(stores.open_store, [str(tmp_path / "runs.sqlite")] * 2)
+    assert first is second
 
 
 def test_nothing_is_stored_without_need(till, tmp_path, cache):

@@ -7,7 +7,6 @@ methods block, and raise OSError or sqlite3.Error if the store cannot be reached
 
 import atexit
 import contextlib
-import functools
 import math
 import os
 import sqlite3
@@ -67,12 +66,18 @@ class Store(Protocol):
     def release(self, record_id: str, owner: str) -> None: ...
 
 
+_stores: dict[tuple[str, int], Store] = {}
+
+
 def open_store(location: str | None) -> Store:
-    return _open_store(location or str(cache_folder() / "runs.sqlite"), os.getpid())
+    """A process has one store for a location, since only that knows the records that it holds."""
+    location = location or str(cache_folder() / "runs.sqlite")
+    key = location, os.getpid()
+    # Threads that race here all get the first one, which functools.cache does not promise.
+    return _stores.get(key) or _stores.setdefault(key, _new_store(location))
 
 
-@functools.lru_cache(maxsize=64)
-def _open_store(location: str, process: int) -> Store:
+def _new_store(location: str) -> Store:
     if location.startswith(SCHEMES):
         return RedisStore(Url(location))
     return SQLiteStore(Path(location))
