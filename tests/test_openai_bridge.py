@@ -430,3 +430,14 @@ async def test_a_batch_waits_out_an_outage_and_its_test_request_calls_no_tool():
     assert [result.prediction.answer for result in results] == ["A", "B"]
     test = sim.requests[2].body
     assert (test["tool_choice"], "conversation" in test) == ("none", False)
+
+
+async def test_another_route_counts_as_a_request_of_unknown_cost(respx_mock):
+    async def embed(question):
+        return (await sdk.embeddings.create(model="e", input=question)).data
+
+    route = respx_mock.post(f"{URL}/embeddings").respond(json={"data": [{"embedding": [1.0]}]})
+    sdk = mw.LM("m", base_url=URL, price=(1, 5)).openai_client()
+    with mw.context(budget=mw.Budget(requests=2, cost=1)):
+        pred = await mw.BestOfN(embed, 4, lambda *_: 0, concurrency=1)("q")
+    assert (route.call_count, mw.details(pred).usage) == (2, mw.Usage(requests=2, unmetered=2))

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, urlencode
 
@@ -20,20 +21,23 @@ import anyio
 import httpx
 import openai
 
-from .._errors import ConfigurationError, Error, LMTimeoutError
+from .._errors import ConfigurationError, Error, LMTimeoutError, NotSent
 from .._limits.headers import retry_after
 from .._limits.limits import limiter_of
 from .._limits.quota import Load
-from .._protocols import Json, Message, ModelDescription, Reply, Request, ToolRequest
+from .._protocols import Json, Message, ModelDescription, Reply, Request, Tokens, ToolRequest
 from .._runtime.bridge import call_in_progress
 from .._runtime.loops import now, start_in_background
+from .._runtime.records import _record_elsewhere
 from .._runtime.scope import current
 from .._transport.pool import ClosingStream
+from .._usage import Usage
 from .ask import complete, hinted, send
 from .composer import Composed, Composer
 from .credentials import Secrets
 from .exchange import Listeners, exchange
 from .faults import LONGEST_WAIT, Fault
+from .meter import Room
 from .prices import ListPrice
 from .prompt_cache import Prompt
 from .quirks import Quirks
@@ -171,8 +175,10 @@ class _HttpClient(httpx.AsyncClient):
         return sender
 
     async def _within_limits(self, request: httpx.Request) -> httpx.Response:
-        """Any other route, such as embeddings, only shares the limits. The SDK retries it."""
+        """Any other route, such as embeddings, shares the limits. The SDK retries it."""
         sender = self._sender
+        if request.method == "POST":
+            await _count_unmetered(sender, request.url.path)
         secrets = await sender.credentials.secrets(sender.endpoint.provider.key_header)
         request.headers.pop("authorization", None)
         request.headers.update(secrets.headers)
@@ -198,6 +204,19 @@ class _HttpClient(httpx.AsyncClient):
             permit.refused(wait)
         stream = ClosingStream(response, release)
         return httpx.Response(response.status_code, headers=response.headers, stream=stream)
+
+
+async def _count_unmetered(sender: Sender, route: str) -> None:
+    """Enter a request whose cost we cannot read, so that it does not pass for free."""
+    if current().offline:
+        raise NotSent({"model": route})
+    blank = Request(messages=[])
+    nothing = partial(Tokens, prompt=0, completion=0)
+    charge = await sender.meter.reserve(sender.description, blank, b"", nothing, Room(), 1)
+    if charge:
+        await charge.commit_when_sure()
+        charge.settle(Usage(requests=1))
+    _record_elsewhere(Usage(requests=1, unmetered=1))
 
 
 def _copy(original: Any, kind: type[T], **changes: Any) -> T:
