@@ -24,6 +24,7 @@ T = TypeVar("T")
 _Parts: TypeAlias = dict[tuple[Any, ...], set[Hashable]]
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_LONGEST_CACHED = 300
 _ABSENT: Any = object()
 
 
@@ -100,9 +101,16 @@ def agreement(values: Sequence[Any], *, spelling: bool = False) -> list[float]:
         spelling: Whether fields agree only if they are also written in the same way.
     """
     leaf = repr if spelling else _canonical_leaf
-    parts = [_parts(value, leaf) for value in values]
+    forms = [_frozen(value, leaf) for value in values]
+    counts = Counter(forms)
+    examples = dict(zip(forms, values, strict=True))
+    parts = {form: _parts(value, leaf) for form, value in examples.items()}
+    scores = {
+        form: sum(count * _overlap(parts[form], parts[other]) for other, count in counts.items())
+        for form in counts
+    }
     # The rounding keeps a tie from turning on the order of a sum.
-    return [round(sum(_overlap(one, other) for other in parts), 9) for one in parts]
+    return [round(scores[form], 9) for form in forms]
 
 
 def commonest_spelling(values: Sequence[Any]) -> int:
@@ -185,11 +193,19 @@ def _frozen(value: Any, leaf: Callable[[Any], Hashable]) -> Hashable:
 def _canonical_leaf(value: Hashable) -> Hashable:
     if type(value) is not str:
         return value
-    parsed = read_json(value)
+    return _canonical_text(value) if len(value) > _LONGEST_CACHED else _cached_text(value)
+
+
+def _canonical_text(text: str) -> Hashable:
+    parsed = read_json(text)
     if parsed is None:
-        value = normalize(value)
-        parsed = read_json(value)  # An interval may have lost its LaTeX, and look like an array.
-    return value if parsed is None else canonical(parsed)
+        text = normalize(text)
+        parsed = read_json(text)  # An interval may have lost its LaTeX, and look like an array.
+    return text if parsed is None else canonical(parsed)
+
+
+# A vote compares the same few answers many times.
+_cached_text = functools.lru_cache(maxsize=1024)(_canonical_text)
 
 
 def _readable_leaf(value: Hashable) -> Hashable:

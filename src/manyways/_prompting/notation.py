@@ -3,7 +3,6 @@ r"""One way to write a short text that has many: `**\dfrac{3}{8}**` and `3 / 8` 
 This rewrites notation and does no algebra, so `x + 1` and `1 + x` stay different.
 """
 
-import functools
 import re
 import unicodedata
 from decimal import Decimal
@@ -54,11 +53,8 @@ _SPACE = re.compile(r"((?<=[^\W\d]) (?=[^\W\d])|(?<=\d) (?=\d))| ")
 def tidy(text: str) -> str:
     """A text in lower case, without its markup, and with a number written in one way."""
     text = text.strip()
-    return _tidy(text) if _is_short(text) else text.casefold()
-
-
-@functools.lru_cache(maxsize=1024)  # A vote compares the same few answers many times.
-def _tidy(text: str) -> str:
+    if not _is_short(text):
+        return text.casefold()
     text = _without_latex(text)
     while found := _DECORATED.fullmatch(text):
         text = next(filter(None, found.groupdict().values())).strip()
