@@ -16,8 +16,8 @@ from .._prompting.messages import show
 from .._signature.fields import Field
 from .._text import one_line, read_number
 
-# A spreadsheet holds 32,767 characters in a cell, and some characters count twice.
-_LONGEST = 16_000
+# A spreadsheet's cell holds a little more than this, counted in UTF-16.
+_MOST_BYTES = 2 * 32_000
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _YEAR_FIRST = re.compile(r"(\d{4})[./](\d\d?)[./](\d\d?)")
 _LOCAL_DATE = re.compile(r"(\d\d?)([./-])(\d\d?)\2(\d{4})")
@@ -32,7 +32,10 @@ def to_cell(value: Any) -> str:
     if value is None:
         return ""
     text = show(value)
-    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]} [cut short]"
+    encoded = text.encode("utf-16-le")
+    if len(encoded) <= _MOST_BYTES:
+        return text
+    return f"{encoded[:_MOST_BYTES].decode('utf-16-le', 'ignore')} [cut short]"
 
 
 def from_cell(cell: str, field: Field, proposed: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from .._datasets.export import check_export, export
 from .._datasets.saved_rows import record
+from .._errors import BudgetExceeded
 from .._experiments.report import Document, Reportable
 from .._files import refuse_to_overwrite
 from .._protocols import Json
@@ -121,10 +122,12 @@ def _label(outcome: Outcome, index: int, waiting: set[int]) -> Label:
     if answer:
         values["usage"] = add_up([proposal.usage, answer.usage])
         values["seconds"] += answer.seconds
-    if answer and index in waiting:
-        values["error"] = answer.error or proposal.error
-    elif answer and index in outcome.answered:
+    if index in outcome.answered and index not in waiting:
+        assert answer
         values.update(source="expert", prediction=answer.prediction, error=None)
         if not isinstance(outcome.expert, Path):
             values.update(restored=answer.restored, program=answer.program)
+    elif answer and index in waiting and outcome.is_ranked:
+        # An answer with no error is waiting only if a budget cut it short.
+        values["error"] = answer.error or BudgetExceeded("The budget ran out during this row.")
     return Label(confidence=outcome.confidences[index], audited=index in outcome.audit, **values)
