@@ -3,6 +3,8 @@ import itertools
 import json
 import random
 import shutil
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -290,6 +292,12 @@ def test_the_report_gives_the_guarantee_the_cost_and_a_plot(job, tmp_path):
     ]
 
 
+def test_it_says_so_when_a_fallback_stood_in_for_the_expert(job):
+    job.expert = FakeLM(Fault("no_credit"), model="strong", fallback=job.expert)
+    for _ in range(2):
+        assert "fallback answered 5 rows in its place" in said(job.label(rows(5)))
+
+
 def test_it_says_so_when_nothing_is_saved(job):
     few = job.label(rows(40), target=0.95, checkpoint=None)
     assert (len(job.asked), few.threshold) == (40, 1)
@@ -333,12 +341,13 @@ class Shell:
         with (folder / "in.csv").open("w", newline="") as file:
             csv.writer(file).writerows([["ID", "Number"], *(row.values() for row in rows())])
 
-    def run(self, *options, program=SIGNATURE):
-        self.sim.requests.clear()
+    def line(self, *options, program=SIGNATURE):
         model = "--model", "cheap", "--base-url", self.sim.url, "--price", "1", "1"
-        code, output = command(
-            self.folder, "label", program, "in.csv", "--target", "0.9", "-q", *model, *options
-        )
+        return ["label", program, "in.csv", "--target", "0.9", "-q", *model, *options]
+
+    def run(self, *options, **program):
+        self.sim.requests.clear()
+        code, output = command(self.folder, *self.line(*options, **program))
         return code, " ".join(output.split())
 
     def table(self, name):
@@ -363,6 +372,7 @@ def test_the_command_rehearses_stops_at_a_budget_and_goes_on(shell):
     assert ("First prompt, for strong" in output, "The audit has" in output) == (True, True)
     code, output = shell.run(*options, "--budget-requests", "110")
     assert (code, "The budget ran out" in output) == (4, True)
+    assert "Expected: about" in shell.run(*options, "--dry-run")[1]
     assert "waiting" in {line["source"] for line in shell.table("out.csv")}
     code, output = shell.run(*options, "--report", "report.html")
     assert (code, "the answer that strong would give" in output) == (0, True)
@@ -400,15 +410,12 @@ def test_the_command_waits_for_a_person_and_overwrites_neither_sheet_nor_input(s
 
 
 @pytest.mark.ray
+@pytest.mark.release
 @pytest.mark.timeout(300)
 def test_the_command_runs_on_ray(shell, monkeypatch):
-    ray = pytest.importorskip("ray")
+    pytest.importorskip("ray", reason='Ray is missing; run: pip install ".[ray]"')
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    was_running = ray.is_initialized()
-    try:
-        options = "--expert", "strong", "--export", "out.csv"
-        assert shell.run(*options, "--ray", "--actors", "1")[0] == 0
-    finally:
-        if not was_running:
-            ray.shutdown()
-    assert (shell.run(*options)[0], shell.sim.requests) == (0, [])
+    line = shell.line("--expert", "strong", "--ray", "--actors", "1")
+    done = subprocess.run([sys.executable, "-m", "manyways", *line], cwd=shell.folder)
+    assert (done.returncode, len(shell.sim.requests) > 100) == (0, True)
+    assert (shell.run("--expert", "strong")[0], shell.sim.requests) == (0, [])

@@ -12,6 +12,7 @@ import click
 
 from .._datasets import export
 from .._datasets.fingerprint import OnChange
+from .._datasets.forecast import SavedSpend
 from .._datasets.journal import Journal
 from .._datasets.lines import FORMAT_VERSION
 from .._datasets.row_call import was_cut_short
@@ -223,7 +224,10 @@ class _LabelCommand:
                 saved = labelling.saved_results(module, rows, path, self.on_change)
             unsaved = [row for index, row in enumerate(rows) if index not in saved]
             judges = bool(self.options["judge"]) and module is cheap
-            asyncio.run(dry_run.report(module, unsaved, self._run.budget, judges, title))
+            spend = SavedSpend(module)
+            for index, result in saved.items():
+                spend.add(rows[index], result.usage)
+            asyncio.run(dry_run.report(module, unsaved, self._run.budget, judges, title, spend))
             click.echo()
         keys = [str(index) for index in range(len(rows))]
         audit = Audit(keys, [None] * len(rows), self.target, self.certainty, self.seed)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from .._datasets.row_call import was_cut_short
+from .._datasets.row_call import details_of, was_cut_short
 from .._errors import Paused
 from .._experiments.plot import Mark, Point
 from .._experiments.report import Block, Document, Heading, Notes, Paragraph, Plot, Table
@@ -171,6 +171,8 @@ def _next_step(outcome: Outcome) -> str:
     )
     if outcome.is_audited:
         return f"The audit is done, and these are the last rows to check. {steps}"
+    if len(outcome.audit.rows) == outcome.audit.total:
+        return f"{steps} The file is too small for an audit, so these are all its rows."
     return f"{steps} These rows are a random audit, which decides how many more must be checked."
 
 
@@ -186,7 +188,9 @@ def _verdict(outcome: Outcome) -> str:
     spared = outcome.kept / audit.total
     saved = outcome.dollars_saved
     said = f"The expert was spared {spared:.0%} of the rows"
-    if saved is None:
+    if not outcome.kept:
+        said = "Nothing was saved."
+    elif saved is None:
         said += "."
     elif saved > 0:
         said += f", which saved {saved:.0%} of the cost."
@@ -249,11 +253,20 @@ def _notes(outcome: Outcome) -> Iterator[str]:
             f"{outcome.cheap_name} failed on {_rows(failed)}. The expert gets those. The "
             f"first error was {one_line(error_text(first), 200)}"
         )
+    if stand_ins := sum(_is_from_fallback(outcome.answers[row]) for row in outcome.answered):
+        yield (
+            f"The expert's fallback answered {_rows(stand_ins)} in its place, and those answers "
+            "count as right too."
+        )
     if outcome.kept and not outcome.waiting:
         yield (
             "The guarantee is about the file as a whole. It counts the expert as right, and says "
             "nothing of any one row or of a rare label."
         )
+
+
+def _is_from_fallback(result: Result) -> bool:
+    return any(call.fallback and call.status == "completed" for call in details_of(result).calls)
 
 
 def _cut(outcome: Outcome) -> str:
