@@ -220,10 +220,11 @@ async def test_free_is_not_confused_with_unknown():
 
 async def test_a_program_whose_spend_nobody_counted_is_not_shown_as_free():
     variants = {"ours": qa(lm=FakeLM({"answer": "1"}, price=(1, 1))), "agent": taking(1)}
-    variants["voting"] = mw.Vote(taking(1), 3)
+    free_judge = mw.Judge("Right.", lm=FakeLM({"passes": True}, price=(0, 0)))
+    variants["judged"] = mw.BestOfN(taking(1), 3, free_judge)
     result = await mw.compare(variants, rows(2), as_number)
     assert re.search(r"1,000 calls +\$0\.\d+ +unknown +unknown", str(result))
-    assert has_note(result, "what agent, voting spent, so that is unknown")
+    assert has_note(result, "what agent, judged spent, so that is unknown")
     by_spend = re.findall("&lt;svg.*?&lt;/svg", result._repr_html_())[0]
     assert ("ours" in by_spend, "agent" in by_spend) == (True, False)
 

@@ -292,6 +292,17 @@ async def test_a_program_whose_spend_nobody_counted_is_not_ranked_as_free():
     report = await mw.tune(await mw.sample(modules, rows(2), 2), is_right)
     assert (report.unit, min(s.cost for s in report.settings)) == ("samples", 1)
     assert "what agent spent, so that is unknown" in " ".join(report.notes)
+    judge = mw.Judge("Right.", lm=FakeLM({"passes": True}, price=(1, 1)))
+    modules["agent"] = mw.BestOfN(agent, 2, judge)
+    assert (await mw.tune(await mw.sample(modules, rows(1), 1), is_right)).unit == "samples"
+
+    async def honest(question):
+        mw.record_cost(0.012)
+        return "right"
+
+    report = await mw.tune(await mw.sample(modules | {"agent": honest}, rows(2), 2), is_right)
+    assert (report.unit, report.best().model) == ("dollars", "ours")
+    assert find(report, "once", model="agent").cost == pytest.approx(0.012)
 
 
 async def test_the_judge_is_measured_check_by_check(tmp_path):
@@ -828,6 +839,19 @@ def test_the_command_exports_by_the_metric_and_from_stored_rewards(folder):
     assert (code, "no rewards" in said, len(sim.requests)) == (0, False, 8)
     replies = [each["messages"][-1]["content"] for each in read_lines(folder / "chat.jsonl")]
     assert [json.loads(text)["answer"] for text in replies] == ["pass", "pass"]
+
+
+def test_a_dry_run_goes_by_the_samples_so_far_and_counts_the_judges_price(folder):
+    judge = "--judge", "Right.", "--judge-model", "j price=[1000, 1000]"
+    with Simulator() as sim:
+        arguments = tune_command(sim, "--model", "m", "--price", "1", "1", *judge)
+        assert command(folder, *arguments, "-n", "3")[0] == 0
+        said = command(folder, *arguments, "-n", "6", "--dry-run")[1]
+    figures = re.search(r"Expected: about \$([\d.]+).*At most .*?\$(\d+)", said, re.S)
+    assert float(figures[1]) == pytest.approx(
+        mw.Pool.load(folder / "rows.pool.jsonl").usage.cost, 0.1
+    )
+    assert float(figures[2]) > float(figures[1])
 
 
 def test_one_model_is_tried_with_different_parameters_and_another_judges(folder):

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import textwrap
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -40,7 +41,7 @@ from .._text import error_text
 from .._usage import add_up
 from .comparison import Comparison, Sample, caveats, summarize
 from .report import score_name
-from .trials import Trial, run_row, score_of_failure, score_row
+from .trials import Trial, has_uncounted_part, run_row, score_of_failure, score_row
 
 T = TypeVar("T")
 
@@ -178,7 +179,8 @@ class Bench:
         for lm in all_models(*self.variants.values()):
             await anyio.to_thread.run_sync(lm.description.cost, Tokens(prompt=0, completion=0))
         each = f"{self.repeats * len(self._rows):,} calls each of {', '.join(self.variants)}."
-        return "\n".join([each, *self.notes, SIMULATED if self.simulated else spend])
+        lines = [each, *self.notes, *(SIMULATED if self.simulated else spend).splitlines()]
+        return "\n".join(textwrap.fill(line, 96) for line in lines)
 
     async def run(self, shown: bool | None) -> None:
         calls = self._rows * self.repeats
@@ -218,6 +220,7 @@ class Bench:
             row=result.index,
             seconds=result.seconds,
             usage=result.usage,
+            uncounted=has_uncounted_part(result),
             queued=next(queue_times(found.span), 0.0) if found.span else 0.0,
         )
         if result.error is not None:

@@ -12,7 +12,7 @@ from .._text import shorten
 from .._usage import Usage, add_up
 from .plot import Mark, Point
 from .report import Document, Legend, Notes, Plot, Reportable, SmallPlots, Table, figure
-from .trials import is_uncounted, tokens_in, uncounted_note
+from .trials import tokens_in, uncounted_note
 
 FORMAT = 1
 # The share of a variant's time spent in our limiter's queue, above which that is worth saying.
@@ -28,6 +28,7 @@ class Sample:
         row: The row's position.
         seconds: How long the call took.
         usage: What it spent.
+        uncounted: Whether it spent something more, which nothing counted.
         queued: How long its first request waited for our limiter.
         reward: Its score, if it has one.
         reward_by_n: The score that N = 1, 2 ... would have got, where the run tells.
@@ -37,6 +38,7 @@ class Sample:
     row: int
     seconds: float
     usage: Usage
+    uncounted: bool = False
     queued: float = 0.0
     reward: float | None = None
     reward_by_n: Sequence[float | None] = ()
@@ -231,34 +233,33 @@ def caveats(variants: dict[str, Variant]) -> Iterator[str]:
     uncounted = [name for name, variant in variants.items() if _is_uncounted(variant)]
     if uncounted:
         yield uncounted_note(uncounted)
-    if any(each.usage.unmetered and not _is_uncounted(each) for each in variants.values()):
+    counted = [each for each in variants.values() if not _is_uncounted(each)]
+    if any(each.usage.unmetered for each in counted):
         yield (
             "Cancelled requests report no usage, and may still be billed. A cost marked 'about' "
-            "is an estimate that counts them in full, as the top of a range of tokens does. One "
-            "marked 'at least' leaves out something that could not be counted."
+            "is an estimate that counts them in full, as the top of a range of tokens does."
         )
 
 
 def _is_uncounted(variant: Variant) -> bool:
-    return is_uncounted(variant.usage) and variant.failures < variant.calls
+    answered = [sample for sample in variant.samples if not sample.error]
+    return bool(answered) and all(sample.uncounted for sample in answered)
 
 
 def _cost(variant: Variant) -> str:
     usage = variant.usage
-    if usage.estimated_cost is None:
+    if usage.estimated_cost is None or _is_uncounted(variant):
         return "unknown"
     dollars = f"${figure(1000 * usage.estimated_cost / variant.calls)}"
-    if usage.estimated_cost != usage.cost:
-        return f"about {dollars}"
-    if usage.unpriced or (usage.unmetered and usage.cost):
+    if usage.unpriced or any(each.uncounted and not each.error for each in variant.samples):
         return f"at least {dollars}"
-    return dollars
+    return dollars if usage.estimated_cost == usage.cost else f"about {dollars}"
 
 
 def _tokens(variant: Variant) -> str:
     """A range, if some requests reported none. Its top is if each took what the others did."""
     usage = variant.usage
-    if not tokens_in(usage):
+    if not tokens_in(usage) or _is_uncounted(variant):
         return "unknown"
     reported = tokens_in(usage) / variant.calls
     factor = usage.requests / max(1, usage.requests - usage.unmetered)
@@ -268,6 +269,7 @@ def _tokens(variant: Variant) -> str:
 def _column(variant: Variant, score_name: str) -> dict[str, str]:
     usage = variant.usage
     calls = variant.calls
+    # A server that reports no usage still shows how many requests it got.
     is_hidden = _is_uncounted(variant) and not usage.requests
 
     def seconds(value: float | None, percentile: int = 1) -> str:
@@ -301,15 +303,16 @@ def _bills(result: Comparison) -> tuple[str, list[list[float]]]:
     counted = [each for each in result.variants.values() if not _is_uncounted(each)]
     costs = [each.usage.cost for each in counted]
     in_dollars = None not in costs and any(costs)
-    bills = []
+    bills: list[list[float]] = []
     for variant in result.variants.values():
         usage = variant.usage
-        spend: list[float] = []
-        if in_dollars and usage.cost is not None:
-            spend = [1000 * (usage.estimated_cost or 0.0), 1000 * usage.cost]
-        elif not in_dollars and usage.requests:
-            spend = [usage.requests]
-        bills.append([each / variant.calls for each in spend])
+        if _is_uncounted(variant):
+            bills.append([])
+        elif in_dollars:
+            ends = usage.estimated_cost or 0.0, usage.cost or 0.0
+            bills.append([1000 * each / variant.calls for each in ends])
+        else:
+            bills.append([usage.requests / variant.calls])
     return ("Dollars for 1,000 calls" if in_dollars else "Requests a call"), bills
 
 

@@ -210,33 +210,34 @@ def _answer_numbers(samples: list[Sample], ballots: list[Ballot | None]) -> list
 
 def _choose_unit(graded: Graded) -> None:
     """Take the best unit in which every model's spend is known, so that none passes for free."""
-    answered: dict[str, list[Usage]] = {}
     every: list[Usage] = []
+    uncounted = []
+    partly = []
+    has_tokens = True
     for name, lines in graded.samples.items():
         samples = [each for line in lines for each in line]
-        answered[name] = [each.usage for each in samples if each.prediction is not None]
         every += [usage for each in samples for usage in (each.usage, each.judge_usage)]
-    models = {name: usages for name, usages in answered.items() if usages}
-    uncounted = [name for name, usages in models.items() if all(map(is_uncounted, usages))]
+        answered = [each for each in samples if each.prediction is not None]
+        unknown = [each for each in answered if each.uncounted or is_uncounted(each.usage)]
+        if unknown and len(unknown) == len(answered):
+            uncounted.append(name)
+        elif unknown:
+            partly.append(name)
+        if answered and not any(tokens_in(each.usage) for each in answered):
+            has_tokens = False
     priced = all(usage.estimated_cost is not None for usage in every if tokens_in(usage))
     if uncounted:
         graded.unit = "samples"
         graded.notes.append(f"Costs are in samples. {uncounted_note(uncounted)}")
-    elif not (priced and any(usage.estimated_cost for usage in every)):
-        has_tokens = all(any(map(tokens_in, usages)) for usages in models.values())
+        return
+    if not (priced and any(usage.estimated_cost for usage in every)):
         graded.unit = "tokens" if has_tokens else "samples"
         graded.notes.append(
             f"Costs are in {graded.unit}, since a model has no price or all are free."
         )
-    partly = [
-        name
-        for name, usages in models.items()
-        if any(usage.unmetered and usage.estimated_cost == usage.cost for usage in usages)
-    ]
-    if partly and graded.unit != "samples":
+    if partly:
         graded.notes.append(
-            f"Part of what {', '.join(partly)} spent could not be counted, so the true cost is "
-            "higher than shown."
+            f"Nothing counted part of what {', '.join(partly)} spent, so it costs more than shown."
         )
 
 

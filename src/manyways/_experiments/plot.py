@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from html import escape
 from typing import Literal, TypeAlias
 
-from .._text import shorten
-
 Point: TypeAlias = tuple[float, float]
 _Box: TypeAlias = tuple[float, float, float, float]
 
@@ -33,6 +31,7 @@ _RIGHT_MARGIN = 20
 _BOTTOM_MARGIN = 44
 _LETTER = 6.1
 _LINE = 14
+_LONGEST_LABEL = 46
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,9 @@ def _labels(placed: list[tuple[Mark, list[Point]]], frame: _Box) -> Iterator[str
     taken: list[_Box] = [(x - 6, y - 6, x + 6, y + 6) for _, (x, y) in named]
     ink = [(x, y, x, y) for mark, points in placed if mark.kind != "dot" for x, y in points]
     for mark, point in named:
-        text = shorten(mark.label, 44)
+        text = mark.label
+        if len(text) > _LONGEST_LABEL:  # Long labels tend to differ at their ends.
+            text = f"{text[:12]}\N{HORIZONTAL ELLIPSIS}{text[13 - _LONGEST_LABEL :]}"
         places = _places(point, _LETTER * len(text), frame)
         free = [box for box in places if not _hits(box, taken)]
         if not free:

@@ -72,6 +72,8 @@ class Sample:
     # What its tokens, and its judges', came to at the prices of the day, before any surcharge.
     base_cost: float | None = field(default=None, repr=False)
     judge_base_cost: float | None = field(default=None, repr=False)
+    # Whether it also spent something that nothing counted.
+    uncounted: bool = field(default=False, repr=False)
     # Its last request and the whole reply, in OpenAI's form. A reply that was cut off is None.
     prompt: Json | None = field(default=None, repr=False)
     reply: Json | None = field(default=None, repr=False)
@@ -132,7 +134,7 @@ _PROGRAM = [f.name for f in fields(Program) if f.name not in ("module", "reward_
 _AS_THEY_ARE = (
     *("model", "attempt", "error", "seconds", "judge_seconds", "judged_by"),
     *("cache_saving", "cache_fee", "base_cost", "judge_base_cost", "reply", "redraw"),
-    *("read", "judge_read", "confidence", "checks"),
+    *("read", "judge_read", "confidence", "checks", "uncounted"),
 )
 
 

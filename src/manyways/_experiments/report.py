@@ -34,11 +34,13 @@ table { margin: 8px 0; overflow-wrap: normal } tr { border-top: 1px solid var(--
 tr:first-child, tr.more { border: 0 } tr.more td:first-child { padding-left: 1em }
 th, td { padding: 3px 12px 3px 0; text-align: left; vertical-align: top }
 .figures :is(th, td) + * { text-align: right } .figures td + td { white-space: nowrap }
-.figures td:first-child { min-width: 9em } .examples td { overflow-wrap: anywhere; min-width: 5em }
+.figures td:first-child { min-width: 7em } .examples td { overflow-wrap: anywhere; min-width: 5em }
 .plots { display: grid; gap: 0 24px; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)) }
+.plots section { display: flex; flex-direction: column } .small { margin-top: auto }
 .narrow { display: none }
 @media (max-width: 600px) { .narrow { display: block } .wide { display: none } }
-@media (max-width: 600px) { table { font-size: 12px } }
+@media (max-width: 600px) { table { font-size: 12px } th, td { padding-right: 6px } }
+@media (max-width: 600px) { .figures td + td { white-space: normal } }
 """
 
 

@@ -40,7 +40,7 @@ from .._usage import Usage
 from .plans import name_in_code
 from .pool import Pool
 from .pool_file import FORMAT, Program, Sample, Store, as_judged_by
-from .trials import Verdict, run_row, score_row, without_queueing
+from .trials import Verdict, has_uncounted_part, run_row, score_row, without_queueing
 
 _OPENAI = find_endpoint("any", "https://api.openai.com/v1")
 
@@ -351,6 +351,7 @@ class Draw(Module):
             sample,
             prediction=result.prediction,
             usage=result.usage,
+            uncounted=has_uncounted_part(result),
             seconds=without_queueing(result.seconds, found.span),
             confidence=found.confidence,
             read=sorted(result.columns_read),

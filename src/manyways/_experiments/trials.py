@@ -125,6 +125,14 @@ def is_uncounted(usage: Usage) -> bool:
     return usage.estimated_cost is None and not tokens_in(usage)
 
 
+def has_uncounted_part(result: Result) -> bool:
+    """Whether the call, or an attempt in it, made no counted request and recorded no cost."""
+    calls = details_of(result).calls
+    if any(call.usage.unmetered and not call.usage.requests for call in calls):
+        return True
+    return is_uncounted(result.usage)
+
+
 def tokens_in(usage: Usage) -> int:
     return usage.prompt_tokens + usage.completion_tokens
 
