@@ -11,31 +11,30 @@ theme:
 
 nav:
   - index.md
-  - tutorial.md
-  - Building:
+  - Get a better answer:
+      - tutorial.md
       - modules.md
-      - chat.md
       - choosing.md
       - strategies.md
-      - agents.md
-      - testing.md
-      - dspy.md
-      - extending.md
-  - Running:
-      - datasets.md
       - tuning.md
       - serving.md
       - services.md
-      - outages.md
+      - deployment.md
+  - Label a file:
+      - datasets.md
+      - batches.md
+      - ray.md
+  - Run agents:
+      - your-agent.md
+      - agents.md
+      - dspy.md
+  - Look it up:
+      - models.md
+      - replies.md
       - spending.md
       - comparing.md
-      - deployment.md
-      - ray.md
-  - Looking up:
-      - models.md
-      - providers.md
-      - replies.md
-      - edge-cases.md
+      - testing.md
+      - extending.md
       - reference.md
       - benchmarks.md
       - architecture.md

@@ -28,7 +28,7 @@ from .._limits.quota import Load
 from .._protocols import Json, Message, ModelDescription, Reply, Request, Tokens, ToolRequest
 from .._runtime.bridge import call_in_progress
 from .._runtime.loops import now, start_in_background
-from .._runtime.records import _record_elsewhere
+from .._runtime.records import record_elsewhere
 from .._runtime.scope import current
 from .._transport.pool import ClosingStream
 from .._usage import Usage
@@ -216,7 +216,7 @@ async def _count_unmetered(sender: Sender, route: str) -> None:
     if charge:
         await charge.commit_when_sure()
         charge.settle(Usage(requests=1))
-    _record_elsewhere(Usage(requests=1, unmetered=1))
+    record_elsewhere(Usage(requests=1, unmetered=1))
 
 
 def _copy(original: Any, kind: type[T], **changes: Any) -> T:

@@ -80,7 +80,7 @@ def record_cost(dollars: float) -> None:
     cost = number("dollars", dollars, least=0)
     if math.isinf(cost):
         raise ConfigurationError("dollars must be finite.")
-    _record_elsewhere(Usage(cost=cost))
+    record_elsewhere(Usage(cost=cost))
     for account in current().accounts:
         account.add_cost(cost)
 
@@ -109,13 +109,13 @@ def foreign_code(is_whole: bool) -> Iterator[None]:
         raise
     finally:
         if has_run and not scope.ledgers[-1]:
-            _record_elsewhere(Usage(unmetered=1))
+            record_elsewhere(Usage(unmetered=1))
     if scope.ledgers[-1][-1].usage == Usage(unmetered=1):
         for account in scope.accounts:
             account.warn_of_unseen_cost()
 
 
-def _record_elsewhere(usage: Usage) -> None:
+def record_elsewhere(usage: Usage) -> None:
     time = now()
     call = Call(
         model="", messages=[], request={}, status="completed", usage=usage, started=time, ended=time
