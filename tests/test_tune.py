@@ -232,7 +232,8 @@ async def all_fields(row, pred):
     return mw.Score(all(checks.values()), checks=checks)
 
 
-async def test_a_vote_by_field_is_found_where_no_single_answer_is_right():
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_vote_by_field_is_found_where_no_single_answer_is_right(anyio_backend):
     module = mw.Predict(Ticket, lm=each_wrong_once())
     report = await mw.tune(await mw.sample(module, rows(3), 3), all_fields)
     best = report.best()
@@ -386,6 +387,8 @@ def test_best_claims_no_gain_from_settings_that_were_only_lucky():
 
 def test_too_few_rows_are_said_to_be_too_few(report):
     assert not any("Too few" in note for note in report.notes)
+    nearly_all_sure = [[("right", 1, 5)] * 2] * 298 + [[("right", 1, 5), ("a", 0, 5)]]
+    assert not any("Too few" in note for note in report_on(nearly_all_sure).notes)
     for count in 1, 6:
         note = report_on(varied(count, 4)).notes[0]
         assert int(re.fullmatch(r"Too few rows .* about ([\d,]+) rows .*", note)[1]) > count

@@ -107,13 +107,12 @@ def _rate(errors: Array, cases: Array) -> tuple[float | None, tuple[float, float
     if not total:
         return None, None
     share = float(errors.sum() / total)
-    rows = np.count_nonzero(sizes)
-    # This is the number if a row's samples always agree, which few errors cannot rule out.
-    independent = total**2 / float((sizes**2).sum())
+    # There are this many independent cases even if a row's samples always agree.
+    fewest = total**2 / float((sizes**2).sum())
     spread = float(((errors.sum(1) - share * sizes) ** 2).sum())
-    if rows > 1 and spread:
-        variance = rows / (rows - 1) * spread / total**2
-        independent = min(total, share * (1 - share) / variance)
+    # The rows may happen to lack one that is all errors, or all free of them, so one is added.
+    spread += (total / fewest * max(share, 1 - share)) ** 2
+    independent = min(total, max(fewest, share * (1 - share) * total**2 / spread))
     return share, share_interval(share, independent)
 
 

@@ -35,7 +35,7 @@ FORMAT = 1
 _FOLDS = 10
 _SPLITS = 5
 # With fewer rows, even an interval is not to be trusted.
-ENOUGH_ROWS = 30
+_ENOUGH_ROWS = 30
 # A difference of this many standard errors is found four times in five, at 95% confidence.
 _DETECTABLE = 2.8
 _STEPS_SHOWN = 6
@@ -299,10 +299,12 @@ def rows_needed(gains: Array) -> int:
     """About how many rows it takes to show a gain of this size, to two digits."""
     gain = max(abs(float(gains.mean())), 0.01 * float(np.abs(gains).max()))
     needed = (_DETECTABLE * float(gains.std()) / gain) ** 2 if gain else 0
-    return int(float(f"{max(ENOUGH_ROWS, 2 * len(gains), needed):.2g}"))
+    return int(float(f"{max(_ENOUGH_ROWS, 2 * len(gains), needed):.2g}"))
 
 
 class Summary:
+    """What a report says, in words, tables and plots."""
+
     def __init__(
         self,
         results: Results,
@@ -318,12 +320,11 @@ class Summary:
         self.chosen = settings[winner]
         self._held_out = held_out
         self._singles = {s.model: i for i, s in enumerate(settings) if s.strategy == "once"}
-        # Dollars are shown for 1,000 calls, since one call costs a fraction of a cent.
-        in_dollars = results.unit == "dollars"
-        self.calls = 1000 if in_dollars else 1
-        self.cost_name = (
-            "Dollars for 1,000 calls" if in_dollars else f"{results.unit.title()} a call"
-        )
+        self.calls = 1
+        self.cost_name = f"{results.unit.title()} a call"
+        if results.unit == "dollars":  # One call costs a fraction of a cent.
+            self.calls = 1000
+            self.cost_name = "Dollars for 1,000 calls"
         self.scale = 100 if results.is_share else 1
 
     def heading(self) -> str:
@@ -334,10 +335,13 @@ class Summary:
     def recommendation(self) -> str:
         choice = self.choice
         single = self.settings[self._singles[self.choice.model]]
-        price = f"{figure(choice.cost)} {self.results.unit} a call"
-        if self.calls > 1:
-            dollars = self.calls * choice.cost
-            price = f"${f'{dollars:,.2f}' if dollars >= 1 else figure(dollars)} for 1,000 calls"
+        dollars = self.calls * choice.cost
+        if self.results.unit != "dollars":
+            price = f"{figure(choice.cost)} {self.results.unit} a call"
+        elif dollars >= 1:
+            price = f"${dollars:,.2f} for 1,000 calls"
+        else:
+            price = f"${figure(dollars)} for 1,000 calls"
         score = self.score(choice.score)
         said = f'Use "{choice.label}", which should score {score} on new rows, at {price}'
         if choice.strategy == "once":
@@ -377,13 +381,10 @@ class Summary:
         lines = [["Setting", "Score", "95% interval", cost, "Samples", "Seconds"]]
         for each in sorted(self.shown(), key=lambda each: each.cost):
             interval = " to ".join(self.score(end, digits=0) for end in each.interval)
-            spent = (
-                figure(self.calls * each.cost),
-                f"{each.samples:.1f}",
-                f"{each.seconds:.{2 if each.seconds < 10 else 0}f}",
-            )
-            mark = " (chosen)" if each is self.chosen else ""
-            lines.append([each.label + mark, self.score(each.score), interval, *spent])
+            label = f"{each.label} (chosen)" if each is self.chosen else each.label
+            seconds = f"{each.seconds:.2f}" if each.seconds < 10 else f"{each.seconds:.0f}"
+            spent = [figure(self.calls * each.cost), f"{each.samples:.1f}", seconds]
+            lines.append([label, self.score(each.score), interval, *spent])
         return lines
 
     def ceilings(self) -> str:
@@ -410,7 +411,9 @@ class Summary:
         others = [index for index in range(len(means)) if index != single]
         gains = scores[max(others, key=lambda index: means[index], default=single)] - scores[single]
         low, high = t_interval(gains.tolist())
-        if rows >= ENOUGH_ROWS and not low < 0 < high:
+        # Within a point either way, the settings are known to be about as good.
+        is_known = not low < 0 < high or (self.results.is_share and high - low < 0.02)
+        if rows >= _ENOUGH_ROWS and is_known:
             return []
         return [
             f"Too few rows to tell whether any setting beats '{self.settings[single].label}'. On "
