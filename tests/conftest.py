@@ -84,7 +84,7 @@ def no_blocking_calls():
         for function in detector.functions.values():
             for file, callers in MAY_BLOCK.items():
                 function.can_block_in(file, callers)
-        yield
+        yield detector
 
 
 @pytest.fixture(autouse=True)

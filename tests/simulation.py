@@ -21,13 +21,15 @@ from unittest import mock
 
 import anyio
 import anyio.lowlevel
+import httpx
+import openai
 import trio
 from helpers import run_virtual
 
 import manyways as mw
 from manyways._agent import stores
 from manyways._models import retry
-from manyways.testing import FakeLM, Fault, ToolCall
+from manyways.testing import Confident, FakeLM, Fault, ToolCall
 from manyways.testing._render import count_tokens
 
 PRICE = (1, 4)
@@ -77,7 +79,11 @@ class Provider:
         length = min(length, request.body.get("max_tokens", length))
         self.bill.append((request, count_tokens(request.messages), length))
         await anyio.sleep(self.chance.uniform(0.2, 2))
-        return Fault(fault) if fault else reply
+        if fault:
+            return Fault(fault)
+        if request.body.get("logprobs"):
+            return Confident(reply, confidence_in(reply["answer"]))
+        return reply
 
     def written(self, request):
         text = json.dumps(request.messages)
@@ -111,6 +117,10 @@ class Provider:
 
 def approves(answer, check):
     return roll(answer, check, sides=3) > 0
+
+
+def confidence_in(answer):
+    return (5 + roll(answer, sides=5)) / 10
 
 
 @functools.cache
@@ -158,6 +168,10 @@ class Program:
             verdict = await reward(args, pred)
             return getattr(verdict, "value", verdict) == 1
 
+        if kind == 2 and n == 3:
+            return mw.Vote(inner, n + 1, by="field")
+        if kind == 7 and n == 3:
+            return mw.Cascade([mw.Vote(inner, 2), self.plain()], accept=0.5)
         return [
             lambda: mw.BestOfN(inner, n, reward, threshold, ordered=True),
             lambda: mw.BestOfN(inner, n, reward, 1, hedge=chance.choice([None, 0.5])),
@@ -309,6 +323,10 @@ class World:
         """Its scores are true, and it is the healthy run's answer or says what it lost."""
         found, program = mw.details(pred), self.program
         assert re.fullmatch(rf"{row['question']}/\w+/v{program.version}/\d", pred.answer), "stale"
+        if isinstance(program.build(), mw.Cascade):
+            assert found.stage is not None, "it does not name its stage"
+        if isinstance(program.build(), mw.Vote) and found.confidence is not None:
+            assert found.field_confidence["answer"] >= found.confidence, "it lost a confidence"
         spans = list(found.span.below())
         for attempt in [span.subject for span in spans if span.kind == "attempt"]:
             if attempt.reward is not None:
@@ -414,6 +432,85 @@ async def in_a_pool(world):
         assert (each.prediction, each.reward) == (healthy[key].prediction, healthy[key].reward)
 
 
+async def labelled(world):
+    world.rows = [world.new_row(number) for number in range(6)]
+    cheap = mw.ChainOfThought("question -> answer", instructions="Version 0.", logprobs=True)
+    expert = mw.ChainOfThought("question -> answer", instructions="Version 9.")
+
+    def job():
+        options = {"target": 0.5, "certainty": 0.7, "checkpoint": world.path, "patience": 30}
+        return mw.label(cheap, world.rows, expert=expert, key=last_digit, **options)
+
+    for number in range(MOST_RUNS):
+        labels = await world.run(job, calm=number >= 3)
+        if labels and not labels.waiting and number >= 2:
+            break
+        assert not (labels and labels.waiting and "certainty" in str(labels)), "it claims too soon"
+        if number < 2:
+            world.edit(program=False)
+    else:
+        raise AssertionError("it never finished")
+    again = await world.run(job, calm=True)
+    assert world.provider.bill == [], "it was paid for again"
+    assert [each.source for each in again] == [each.source for each in labels], "the cut moved"
+    for row, each in zip(world.rows, again, strict=True):
+        answer, version = each.prediction.answer, {"model": 0, "expert": 9}[each.source]
+        assert re.fullmatch(rf"{row['question']}/\w+/v{version}/\d", answer), "stale"
+        if each.source == "model":
+            confidence = mw.details(each.prediction).confidence
+            assert abs(confidence - confidence_in(answer)) < 1e-6, "a confidence is not true"
+            assert confidence >= again.threshold, "a row below the cut was kept"
+
+
+def last_digit(pred):
+    return pred.answer[-1]
+
+
+async def with_a_foreign_agent(world):
+    client, program = world.lm.openai_client(), world.program
+    schema = {"name": "reply", "schema": {"properties": {"answer": {"type": "string"}}}}
+
+    async def agent(question):
+        try:
+            reply = await client.chat.completions.create(
+                model="first",
+                messages=[{"role": "user", "content": question}],
+                response_format={"type": "json_schema", "json_schema": schema},
+                seed=0,
+            )
+        except openai.APIError as error:
+            raise mw.LMError(str(error)) from None
+        return json.loads(reply.choices[0].message.content)["answer"]
+
+    program.uses_judge = True
+    best = mw.BestOfN(agent, 3, program.reward(), 1)
+    for row in world.rows:
+        pred = await world.run(functools.partial(best, row["question"]), calm=False)
+        for attempt in mw.details(pred).attempts if pred else ():
+            if attempt.reward is not None:
+                truth = program.true_score(attempt.prediction.answer, row)
+                assert attempt.reward == truth, "a score is not the true one"
+
+
+async def served(world):
+    world.program.uses_judge = True
+    transport = httpx.ASGITransport(mw.asgi({"program": world.program.build()}))
+
+    async def ask(question):
+        body = {"model": "program", "messages": [{"role": "user", "content": question}]}
+        async with httpx.AsyncClient(transport=transport) as client:
+            return await client.post("http://localhost/v1/chat/completions", json=body)
+
+    for row in world.rows[:2]:
+        reply = await world.run(functools.partial(ask, row["question"]), calm=False)
+        if reply is not None:
+            assert reply.status_code != 500, "the server failed"
+            assert all(line[0].status != "open" for line in world.provider.bill), "one is left open"
+        if reply is not None and reply.is_success:
+            content = reply.json()["choices"][0]["message"]["content"]
+            assert answer_in(content)[0].startswith(f"{row['question']}/"), "stale"
+
+
 async def with_side_effects(world):
     chance, pay = world.chance, world.paid.append
 
@@ -508,6 +605,7 @@ def _noting(states, decide):
 
 
 JOBS = [live, in_a_batch, in_a_batch, in_a_pool, with_side_effects]
+JOBS += [labelled, with_a_foreign_agent, served]
 
 
 async def _inline(function, *args, **options):
@@ -516,7 +614,8 @@ async def _inline(function, *args, **options):
     return function(*args)
 
 
-def simulate(seed):
+def simulate(seed, job=None):
+    job = job or JOBS[seed % len(JOBS)]
     retry._jitter.seed(seed)
     trio._core._run._r.seed(seed)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
@@ -527,7 +626,7 @@ def simulate(seed):
         stack.enter_context(mock.patch.object(stores, "open_store", return_value=world.store))
         stack.enter_context(mock.patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True))
         try:
-            run_virtual("trio" if seed % 7 == 0 else "asyncio", JOBS[seed % len(JOBS)], world)
+            run_virtual("trio" if seed % 7 == 0 else "asyncio", job, world)
         except BaseException as error:
             error.add_note(f"To repeat this: python tests/simulation.py {seed} {seed + 1}")
             raise

@@ -1,12 +1,15 @@
 """Where features meet. See simulation.py."""
 
 import pytest
-from simulation import simulate
+from simulation import in_a_batch, simulate, with_side_effects
 
 
 @pytest.fixture(autouse=True)
-def no_blocking_calls():
+def may_block(no_blocking_calls):
     """The simulation runs on the event loop what would be run in threads."""
+    no_blocking_calls.deactivate()
+    yield
+    no_blocking_calls.activate()
 
 
 @pytest.mark.slow
@@ -16,6 +19,14 @@ def test_whatever_goes_wrong_nothing_is_quietly_wrong(first):
         simulate(seed)
 
 
-@pytest.mark.parametrize("seed", [102, 13342, 13969, 14269])
-def test_seeds_that_have_found_a_fault(seed):
-    simulate(seed)
+@pytest.mark.parametrize(
+    ("seed", "job"),
+    [
+        (102, in_a_batch),
+        (13342, in_a_batch),
+        (13969, with_side_effects),
+        (14269, with_side_effects),
+    ],
+)
+def test_seeds_that_have_found_a_fault(seed, job):
+    simulate(seed, job)

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -191,7 +192,9 @@ def _set_up(options: dict[str, Any]) -> tuple[str, Any]:
     pick(ModelOptions, options).apply([module], _CONCURRENCY)
     models = [lm for lm in all_models(module) if isinstance(lm, LM)]
     change_limits(models, concurrency=options["concurrency"])
-    own_name = program.program.rpartition(":")[2] if program.home() else options["model"]
+    own_name = options["model"]
+    if program.home():
+        own_name = Path(program.program.rpartition(":")[2]).name.removesuffix(".py")
     name = options["name"] or own_name
     budget = budget_from(options)
     return name, asgi(

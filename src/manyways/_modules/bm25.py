@@ -49,7 +49,10 @@ class BM25:
 
     @classmethod
     def from_folder(cls, path: str | os.PathLike[str]) -> Self:
-        """Index the text and Markdown files below a folder, as passages headed by their path.
+        """Index the .txt, .md, .markdown and .rst files below a folder.
+
+        They are cut into passages of about 1,200 characters, each headed by its path. A binary file
+        or a broken link is skipped with a warning.
 
         Args:
             path: The folder. Its subfolders are included, and hidden files are not.
