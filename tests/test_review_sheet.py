@@ -296,6 +296,19 @@ def test_a_deleted_row_comes_back_and_an_unticked_box_is_not_a_check(tmp_path):
     assert review.read()[1:] == [second, third, [*first[:2], "", first[3]]]
 
 
+def test_taking_out_the_rows_that_were_corrected_does_not_lower_the_cut(tmp_path):
+    texts = [f"row {number}" for number in range(160)]
+    review = Review(tmp_path / "review.csv", texts=texts)
+    review.label()
+    corrected = {line[0] for line in review.read()[1:] if line[1] != truth(line[0])}
+    review.check()
+    threshold = review.label().threshold
+    review.texts = [text for text in texts if text not in corrected]
+    while (labels := review.label()).threshold is None:
+        review.check()
+    assert labels.threshold >= threshold > 0
+
+
 def test_somebody_elses_file_is_refused_before_anything_is_sent(tmp_path):
     review = Review(tmp_path / "budget.csv")
     review.write([["item", "cost"], ["tea", "2"]])

@@ -23,7 +23,7 @@ from functools import partial
 from statistics import NormalDist
 
 # The test is exact for one look at one file, but people add rows and look again. A fifth of the
-# risk is left unspent as a cushion, which costs the expert under one row in a hundred.
+# risk is left unspent as a cushion, which costs the expert about one row in a hundred.
 _RISK_SPENT = 0.8
 
 
@@ -67,7 +67,9 @@ class Audit:
             for row, confidence in enumerate(confidences)
             if confidence is not None
         ]
-        self.ranking = [row for _, _, row in sorted(places)]
+        self._places = sorted(places)
+        self.ranking = [row for _, _, row in self._places]
+        self._removed: list[int] = []
         self._unranked = [row for row, confidence in enumerate(confidences) if confidence is None]
 
     def __contains__(self, row: object) -> bool:
@@ -80,7 +82,12 @@ class Audit:
 
     def disagreements(self, wrong: Container[int]) -> list[int]:
         """The places in the ranking of the audited rows that are wrong."""
-        return [place for place, row in enumerate(self.ranking) if row in wrong and row in self]
+        places = [place for place, row in enumerate(self.ranking) if row in wrong and row in self]
+        return sorted([*places, *self._removed])
+
+    def count_removed(self, confidence: float) -> None:
+        """Count a disagreement whose row has left the file, since rows like it are still there."""
+        self._removed.append(bisect_left(self._places, (-confidence,)))
 
     def cut(self, wrong: Container[int]) -> int:
         """How many rows of the ranking are above the cut. More wrong rows make it fewer."""

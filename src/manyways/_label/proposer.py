@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,8 @@ class _Record:
     programs: list[str] = field(default_factory=list)
     # The error and usage of each failed row that the expert has answered instead, by its digest.
     given_up: dict[str, Json] = field(default_factory=dict)
+    # The confidence and the proposed cells of each row of a person's audit, by its key.
+    audited: dict[str, Json] = field(default_factory=dict)
     format: int = FORMAT
 
 
@@ -148,8 +150,16 @@ class Proposer:
         if is_remade:
             self.is_redrawn = True
             self._record.redraws += 1
+            self._record.audited = {}
         self._record.programs = sorted(programs)
         self._save_record()
+
+    def note_audit(self, audited: dict[str, Json], keys: Collection[str]) -> dict[str, Json]:
+        """Remember today's audit, and return the rows of earlier ones that have left the file."""
+        removed = {key: each for key, each in self._record.audited.items() if key not in keys}
+        self._record.audited = removed | audited
+        self._save_record()
+        return removed
 
     def give_up_failures(self) -> None:
         """Stop retrying the cheap module's failures, now that the expert has answered them all.

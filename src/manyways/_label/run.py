@@ -32,7 +32,7 @@ from .._runtime.row import Row
 from .._signature.fields import Field
 from .._usage import add_up
 from .audit import Audit
-from .cells import to_cell
+from .cells import is_same, to_cell
 from .labels import Labels
 from .outcome import Outcome
 from .proposer import Proposer, confidence_of, is_unfinished, results_of
@@ -317,17 +317,32 @@ class _Labelling:
             inputs = {name: to_cell(cell) for name, cell in cells.items()}
             proposed = {name: value for name, value in result.prediction or () if name in outputs}
             items.append(Item(key, inputs, proposed))
-        review = await run_sync(sheet.read, items, outputs) if outputs else Review({}, {})
+        review = await run_sync(sheet.read, items, outputs) if outputs else Review({}, {}, {})
         for index, key in enumerate(keys):
             if key in review.answers:
                 pred = Prediction(**review.answers[key])
                 self._answers[index] = Result(index=index, inputs={}, prediction=pred)
+        await run_sync(self._count_removed, audit, items, review)
         await self._compare(audit, lambda index: Prediction(**items[index].proposed))
         missing = [items[i] for i in self._wanted(audit) if keys[i] not in review.numbers]
         if missing and may_add:
             await run_sync(sheet.add, missing, outputs)
             review = await run_sync(sheet.read, items, outputs)
         return {i: review.numbers[key] for i, key in enumerate(keys) if key in review.numbers}
+
+    def _count_removed(self, audit: Audit, items: list[Item], review: Review) -> None:
+        """Taking out the rows that the person had to correct must not flatter the audit."""
+        audited = {}
+        for index in audit.rows:
+            confidence = confidence_of(self._proposals[index])
+            if confidence is not None:
+                cells = {name: to_cell(value) for name, value in items[index].proposed.items()}
+                audited[items[index].key] = {"confidence": confidence, "cells": cells}
+        removed = self._proposer.note_audit(audited, {item.key for item in items})
+        for key, was in removed.items():
+            now = review.removed.get(key, {})
+            if not all(is_same(cell, was["cells"].get(name, "")) for name, cell in now.items()):
+                audit.count_removed(was["confidence"])
 
 
 def _outputs(module: Module, results: Sequence[Result]) -> dict[str, Field]:

@@ -58,6 +58,8 @@ class Review:
     answers: dict[str, dict[str, Any]]
     # The number that a spreadsheet program shows beside each row.
     numbers: dict[str, int]
+    # The outputs' cells of the rows that are no longer among those to be labelled.
+    removed: dict[str, dict[str, str]]
 
 
 class _Table(NamedTuple):
@@ -118,18 +120,19 @@ class Sheet:
         for item in items:
             cells_written += [*item.inputs.values(), *map(to_cell, item.proposed.values())]
         self._words = _accented_words(cells_written)
-        review = Review({}, {})
+        review = Review({}, {}, {})
         mistakes = []
         for table in self._tables():
             _check_order(table, by_key, outputs)
             mark = table.needed_column(CHECKED)
             columns = {name: table.needed_column(name) for name in outputs}
             for number, key, cells in table.keyed_lines():
+                written = {name: cells[column] for name, column in columns.items()}
                 if key not in by_key:
+                    review.removed[key] = {name: cell or "" for name, cell in written.items()}
                     continue
                 try:
                     if _is_checked(cells[mark]):
-                        written = {name: cells[column] for name, column in columns.items()}
                         answer = _answer(written, by_key[key], outputs)
                         if review.answers.setdefault(key, answer) != answer:
                             raise ValueError(
