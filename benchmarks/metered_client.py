@@ -6,29 +6,15 @@ import statistics
 import time
 from typing import Any
 
-import httpx
 import openai
 from harness import in_fresh_process, served, table
 
 import manyways as mw
-from manyways._transport.pool import ConnectionPool
-from manyways._transport.route import route_to
 
 QUESTION = "A train leaves at nine and covers 240 km at 80 km/h. When does it arrive? " * 10
 ANSWER = "It covers 80 km in an hour, so it needs three. " * 6
 WIDTH = 8
 WAYS = ("chat", "chat, streamed", "responses", "responses, streamed")
-# The second takes our connections and nothing else, so that their saving hides none of our cost.
-CLIENTS = ("SDK", "SDK on our connections", "metered")
-
-
-def client_named(name: str, lm: mw.LM) -> openai.AsyncOpenAI:
-    if name == "metered":
-        return lm.openai_client()
-    options: dict[str, Any] = {}
-    if name != "SDK":
-        options["http_client"] = httpx.AsyncClient(transport=ConnectionPool(route_to(lm.base_url)))
-    return openai.AsyncOpenAI(base_url=lm.base_url, api_key="unused", **options)
 
 
 async def request(client: openai.AsyncOpenAI, way: str) -> None:
@@ -46,8 +32,11 @@ async def request(client: openai.AsyncOpenAI, way: str) -> None:
 async def cpu(url: str, way: str, requests: int, rounds: int) -> dict[str, float]:
     """Each client's median milliseconds for a request. They take turns, so drift falls on all."""
     lm = mw.LM("vllm/simulated", base_url=url, price=(1, 5))
-    clients = {name: client_named(name, lm) for name in CLIENTS}
-    times: dict[str, list[float]] = {name: [] for name in CLIENTS}
+    clients = {
+        "SDK": openai.AsyncOpenAI(base_url=url, api_key="unused"),
+        "ours": lm.openai_client(),
+    }
+    times: dict[str, list[float]] = {name: [] for name in clients}
     each = max(1, requests // WIDTH)
 
     async def caller(client: openai.AsyncOpenAI) -> None:
@@ -67,15 +56,13 @@ def main(requests: int, rounds: int) -> None:
     rows = []
     with served(False, replies=ANSWER, latency=0.01, first_token=0) as server:
         for way in WAYS:
-            sdk, bare, metered = in_fresh_process(cpu, server.url, way, requests, rounds).values()
-            added = [f"{(metered - other) / sdk:+.0%}" for other in (sdk, bare)]
-            rows.append([way, sdk, bare, metered, *added])
-    head = ["CPU for a request (ms)", *CLIENTS, "Added to the SDK", "Metering alone"]
-    table(head, rows)
+            sdk, ours = in_fresh_process(cpu, server.url, way, requests, rounds).values()
+            rows.append([way, sdk, ours, f"{ours / sdk - 1:+.0%}"])
+    table(["CPU for a request (ms)", "The SDK alone", "Metered", "Added"], rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=400)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--requests", type=int, default=80)
+    parser.add_argument("--rounds", type=int, default=41)
     main(**vars(parser.parse_args()))
