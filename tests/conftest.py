@@ -87,6 +87,13 @@ def no_blocking_calls():
         yield detector
 
 
+@pytest.fixture
+def may_block(no_blocking_calls):
+    no_blocking_calls.deactivate()
+    yield
+    no_blocking_calls.activate()
+
+
 @pytest.fixture(autouse=True)
 def clean_settings(monkeypatch, tmp_path_factory):
     cache = tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex

@@ -468,6 +468,7 @@ def last_digit(pred):
 
 async def with_a_foreign_agent(world):
     client, program = world.lm.openai_client(), world.program
+    client._platform = "Linux"  # Or the SDK finds it in a thread, while the clock runs on.
     schema = {"name": "reply", "schema": {"properties": {"answer": {"type": "string"}}}}
 
     async def agent(question):

@@ -140,11 +140,8 @@ def pydantic_ai():
     return pydantic_ai
 
 
-@pytest.fixture
-def no_blocking_calls():
-    """The frameworks, and not manyways, run on this loop."""
-
-
+# The frameworks, and not manyways, run on this loop.
+@pytest.mark.usefixtures("may_block")
 async def test_the_agents_sdk(client_settings, agents):
     tools = [agents.function_tool(weather)]
     agent = agents.Agent("advisor", instructions="Be brief.", tools=tools, output_type=Advice)
@@ -158,6 +155,7 @@ async def test_the_agents_sdk(client_settings, agents):
 
 
 @pytest.mark.parametrize("api", ["openai", "openai-chat"])
+@pytest.mark.usefixtures("may_block")
 async def test_pydantic_ai(client_settings, pydantic_ai, api):
     options = {"instructions": "Be brief.", "tools": [weather], "output_type": Advice}
     if api == "openai-chat":  # There it sends this model no tools while its reasoning is on.

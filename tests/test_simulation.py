@@ -3,13 +3,8 @@
 import pytest
 from simulation import in_a_batch, simulate, with_side_effects
 
-
-@pytest.fixture(autouse=True)
-def may_block(no_blocking_calls):
-    """The simulation runs on the event loop what would be run in threads."""
-    no_blocking_calls.deactivate()
-    yield
-    no_blocking_calls.activate()
+# The simulation runs on the event loop what would be run in threads.
+pytestmark = pytest.mark.usefixtures("may_block")
 
 
 @pytest.mark.slow

@@ -9,9 +9,8 @@ from .._errors import ConfigurationError, LMError, NotSent
 from .._protocols import Json, Message, Model, Reply, Request, Tokens
 from .._runtime.budget import open_request
 from .._runtime.loops import now
-from .._runtime.records import record, refuse_if_stopping, request_span, usage_of
+from .._runtime.records import outer_entry, record, refuse_if_stopping, request_span, usage_of
 from .._runtime.scope import current, using
-from .._runtime.scope import withdraw as scope_withdraw
 from .._runtime.tracing import emit
 from .._text import one_line, to_json_bytes
 from .._usage import Usage
@@ -158,7 +157,7 @@ async def _try_once(model: Model, request: Request, room: Room) -> tuple[Reply, 
                     charge.settle(Usage())
 
         try:
-            with using(scope_withdraw, withdraw):
+            with using(outer_entry, withdraw):
                 reply = opened.notes["reply"] = _as_reply(model, await model.complete(request))
             call.status = "completed"
             call.reply = reply.text

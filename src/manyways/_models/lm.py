@@ -11,6 +11,7 @@ from .._errors import ConfigurationError
 from .._limits.limits import Limits
 from .._protocols import Model, ModelDescription, Reply, Request
 from .._runtime.bridge import call_in_progress
+from .._runtime.records import withdraw_outer_entry
 from .._runtime.scope import check_lm, current
 from .cache import Cached, open_store
 from .composer import Composer
@@ -264,14 +265,12 @@ class LM:
             request: The messages, and what the reply should look like.
         """
         sender = self._sender
-        scope = current()
-        if scope.withdraw:  # We count this request, in place of the user's model around us.
-            scope.withdraw()
+        if withdraw_outer_entry():
             request = replace(request, params=without_budget_limit(request.params))
         model = self._outlet
         if self._store:
             model = Cached(model, self._store, sender.record_cached, self._replay)
-        if self._fallback and scope.steering.fallback:
+        if self._fallback and current().steering.fallback:
             model = Fallback(model, self._fallback, self._health)
         with call_in_progress():
             return await model.complete(request)

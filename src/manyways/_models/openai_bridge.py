@@ -28,7 +28,7 @@ from .._limits.quota import Load
 from .._protocols import Json, Message, ModelDescription, Reply, Request, Tokens, ToolRequest
 from .._runtime.bridge import call_in_progress
 from .._runtime.loops import now, start_in_background
-from .._runtime.records import record_elsewhere
+from .._runtime.records import outer_entry, record_elsewhere
 from .._runtime.scope import current
 from .._transport.pool import ClosingStream
 from .._usage import Usage
@@ -413,7 +413,7 @@ class _Relay(httpx.AsyncByteStream):
         try:
             with call_in_progress():
                 # A user's own model that uses this client has been steered and wrapped already.
-                if current().withdraw:
+                if outer_entry.get():
                     await complete(sender, self._as_request(self._body, {}))
                 else:
                     body = _with_hints(self._body)

@@ -1,8 +1,9 @@
 """A request's entries: in the tree of spans, and in the details of calls."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from .._checks import number
 from .._details import Call, Span
@@ -14,13 +15,24 @@ from .loops import now
 from .scope import current
 from .tracing import emit, settings, span
 
+# Set while a user's own model is answering. It takes back the entry that was made for that model.
+outer_entry: ContextVar[Callable[[], None] | None] = ContextVar(
+    "manyways.outer_entry", default=None
+)
+
+
+def withdraw_outer_entry() -> bool:
+    """Whether a user's model is around this request, which is then counted in its place."""
+    withdraw = outer_entry.get()
+    if withdraw:
+        withdraw()
+    return withdraw is not None
+
 
 @contextmanager
 def request_span(model: ModelDescription, request: Request) -> Iterator[Span]:
     """A request's span, from when it joins the queue."""
-    withdraw = current().withdraw
-    if withdraw:
-        withdraw()
+    withdraw_outer_entry()
     with span("request", model.name) as opened:
         opened.notes["messages"] = request.messages
         try:

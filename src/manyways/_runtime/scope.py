@@ -65,13 +65,6 @@ class Scope(NamedTuple):  # a tuple, since each call copies it several times
     # What to do once the outermost call or batch has finished, and will not be run again.
     on_finish: list[Callable[[], None]] | None = None
 
-    @property
-    def withdraw(self) -> Any:
-        return withdraw.get()
-
-
-withdraw: ContextVar[Any] = ContextVar("manyways.withdraw", default=None)
-
 
 _defaults = Scope()
 _scope = ContextVar("manyways.scope", default=Scope())  # noqa: B039 (it is frozen)
