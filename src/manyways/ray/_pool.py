@@ -3,8 +3,8 @@
 The command's own runner hands them one row at a time, so each row is on disk as it finishes.
 """
 
+import asyncio
 import contextlib
-import json
 import os
 import sys
 from collections.abc import AsyncIterator
@@ -18,14 +18,13 @@ from ray import cloudpickle
 from .. import _errors
 from .._agent.records import RowRuns
 from .._datasets.journal import encode_line
-from .._datasets.lines import from_line, to_line
+from .._datasets.lines import from_text, to_line
 from .._datasets.runner import RowsJob, rows_at_once
 from .._details import add_details, details
 from .._errors import ConfigurationError
 from .._modules.description import describe
 from .._modules.module import Module, as_module
 from .._result import Result
-from .._runtime.rank import PATIENCE
 from .._runtime.row import Row
 from .._text import error_text
 from .._values import Rebuilder
@@ -71,6 +70,8 @@ class RowActor:
     def __init__(self, packed: bytes, folders: list[str], patience: float) -> None:
         sys.path += folders  # for what the program imports from beside it
         self._problem = None
+        # The rows that wait for `go_on`: what lets each go on, and its task.
+        self._held: dict[int, tuple[asyncio.Event, asyncio.Task[_Outcome]]] = {}
         try:
             self._worker = Worker(packed, patience)
         except Exception as error:  # raised here, Ray would print it as a crash
@@ -79,7 +80,40 @@ class RowActor:
     async def problem(self) -> str | None:
         return self._problem
 
-    async def run(self, index: int, row: Row, runs: RowRuns | None) -> _Outcome:
+    async def run(
+        self, index: int, row: Row, runs: RowRuns | None, needs_line: bool = False
+    ) -> _Outcome | None:
+        """None if the row is held, because an agent is about to save a run that has no line yet.
+
+        Only the command can write to the checkpoint. Once it has, it calls `go_on`.
+        """
+        if not (runs and needs_line):
+            return await self._run(index, row, runs)
+        answered = asyncio.Event()
+        written = asyncio.Event()
+
+        async def wait_for_line() -> None:
+            answered.set()
+            await written.wait()
+
+        runs.before_first_save = wait_for_line
+        task = asyncio.create_task(self._run(index, row, runs))
+        task.add_done_callback(lambda _: answered.set())
+        await answered.wait()
+        if task.done():
+            return task.result()
+        self._held[index] = written, task
+        return None
+
+    async def go_on(self, index: int) -> _Outcome | None:
+        """None if the actor has been restarted since it held the row."""
+        if index not in self._held:
+            return None
+        written, task = self._held.pop(index)
+        written.set()
+        return await task
+
+    async def _run(self, index: int, row: Row, runs: RowRuns | None) -> _Outcome:
         result = await self._worker.call(index, row, runs)
         failure = None if result.error is None else _Failure.of(result.error)
         line = encode_line(to_line(result, {}, ""))
@@ -93,40 +127,41 @@ class ActorPool:
         self._rebuilder = Rebuilder(describe(module).outputs)
 
     async def call(self, index: int, row: Row, runs: RowRuns | None) -> Result:
-        # An actor cannot write to the checkpoint, so the row's id goes there before it starts.
-        if runs and runs.before_first_save:
-            await runs.before_first_save()
-        sent = runs and RowRuns(runs.id, state=runs.state, decisions=runs.decisions)
         for tried in range(TRIES):
-            try:
-                # One suspect at a time, so that a row which kills its actor takes no other along.
-                async with self._suspect if tried > 1 else contextlib.nullcontext():
-                    outcome = await self._send(index, row, sent)
-            except _LOST:
-                continue
-            if runs:
-                runs.has_acted = outcome.has_acted
-                runs.is_new = runs.is_new and not tried
-            return self._result(index, row, outcome)
-        if runs:
-            runs.is_new = False
-        return Result(index=index, inputs=row, error=lost())
+            # One suspect at a time, so that a row which kills its actor takes no other along.
+            async with self._suspect if tried > 1 else contextlib.nullcontext():
+                outcome = await self._send(index, row, runs)
+            if outcome:
+                if runs:
+                    runs.has_acted = outcome.has_acted
+                return self._result(index, row, outcome)
+            if runs and runs.before_first_save is None:  # The lost try may have saved something.
+                runs.is_new = False
+        return Result(index=index, inputs=row, error=lost(TRIES))
 
-    async def _send(self, index: int, row: Row, runs: RowRuns | None) -> Any:
+    async def _send(self, index: int, row: Row, runs: RowRuns | None) -> _Outcome | None:
+        """None if the actor died."""
         actor = min(self._busy, key=self._busy.__getitem__)
+        sent = runs and RowRuns(runs.id, state=runs.state, decisions=runs.decisions)
+        write_line = runs.before_first_save if runs else None
         self._busy[actor] += 1
         try:
-            return await actor.run.remote(index, row, runs)
+            outcome: _Outcome | None = await actor.run.remote(index, row, sent, bool(write_line))
+            if outcome is None and runs and write_line:
+                await write_line()
+                runs.before_first_save = None
+                outcome = await actor.go_on.remote(index)
+            return outcome
         except _LOST:
             # Wait until it is back, so that one death costs a row one try.
             await actor.problem.options(max_task_retries=-1).remote()
-            raise
+            return None
         finally:
             self._busy[actor] -= 1
 
     def _result(self, index: int, row: Row, outcome: _Outcome) -> Result:
         line, failure, throttled, _ = outcome
-        result = from_line(json.loads(line), index, row, self._rebuilder)
+        result = from_text(line, index, row, self._rebuilder)
         # A pause is in the line itself, with its calls and its state.
         error = result.error or (failure.error() if failure else None)
         return replace(result, error=error, restored=False, throttled=throttled)
@@ -134,22 +169,12 @@ class ActorPool:
 
 @contextlib.asynccontextmanager
 async def on_actors(job: RowsJob, home: str | None, actors: int | None) -> AsyncIterator[None]:
+    """In this block the job's rows run on actors.
+
+    `home` names the Python module that holds the program. Workers need not have its file.
+    """
     module = as_module(job.module)
-    width = rows_at_once(job.concurrency, module)
-    async with open_pool(module, home, actors, width, job.patience) as pool:
-        job.call = pool.call
-        yield
-
-
-@contextlib.asynccontextmanager
-async def open_pool(
-    module: Module,
-    home: str | None,
-    actors: int | None,
-    concurrency: int,
-    patience: float = PATIENCE,
-) -> AsyncIterator[ActorPool]:
-    """`home` names the Python module that holds the program. Workers need not have its file."""
+    concurrency = rows_at_once(job.concurrency, module)
     folders = [os.getcwd()]
     if home:
         folders.append(os.path.dirname(sys.modules[home].__file__ or ""))
@@ -159,7 +184,7 @@ async def open_pool(
     kind = ray.remote(RowActor)
     options: dict[str, Any] = {"num_cpus": cpus, "scheduling_strategy": "SPREAD"}
     options |= {"max_concurrency": concurrency, "max_restarts": -1}
-    given = packed, folders, patience
+    given = packed, folders, job.patience
     started: list[Any] = [kind.options(**options).remote(*given) for _ in range(count)]
     try:
         for actor in started:
@@ -172,7 +197,8 @@ async def open_pool(
                     f"Ray's workers cannot load the program ({problem}). Install manyways there, "
                     "and what the program imports."
                 )
-        yield ActorPool(started, module)
+        job.call = ActorPool(started, module).call
+        yield
     finally:
         for actor in started:
             ray.kill(actor)

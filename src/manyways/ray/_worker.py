@@ -17,14 +17,14 @@ from .._runtime.budget import Budget
 from .._runtime.rank import PATIENCE, Backlog
 from .._runtime.row import Row
 from .._runtime.scope import ambient_lm, context, current, enter, nearest_retriever
-from ._counts import store_for
+from ._cluster import store_for
 
 # How often a row is sent to an actor that then dies.
 TRIES = 4
 
 
-def lost() -> Error:
-    return Error(f"Its Ray actor died on each of {TRIES} tries; it may be out of memory.")
+def lost(tries: int) -> Error:
+    return Error(f"Its Ray actor died on each of {tries} tries; it may be out of memory.")
 
 
 def pack(module: Module) -> bytes:
