@@ -309,3 +309,22 @@ def test_a_number_input_gets_the_number_behind_a_percentage_or_an_amount(tmp_pat
 def test_no_number_format_stops_a_workbook_from_being_read(tmp_path, value, pattern):
     (row,) = workbook_of(tmp_path / "rows.xlsx", [(value, pattern)])
     assert row["value"]
+
+
+@pytest.mark.parametrize(
+    ("amount", "day", "seen"),
+    [
+        ("40.25-", " 2026-01-31 ", "-40.25 2026-01-31"),
+        ("\uff11\uff12\uff0e\uff15", "2026-01-31", "12.5 2026-01-31"),
+        ("1234,5", "2026-01-31", "write '1234,5' as a number like 1234.5"),
+        ("n/a", "2026-01-31", "write 'n/a' as a number"),
+        ("1", "01/02/2026", "write '01/02/2026' as a date like 2026-01-31"),
+    ],
+    ids=["padded", "full-width", "decimal comma", "words", "day or month first"],
+)
+def test_a_function_gets_its_types_or_the_row_fails(amount, day, seen):
+    async def show(amount: float, day: datetime.date):
+        return mw.Prediction(seen=f"{amount + 0} {day.isoformat()}")
+
+    (result,) = blocking.batch(show, [{"amount": amount, "day": day}])
+    assert seen in str(result.error or result.prediction.seen)

@@ -37,6 +37,15 @@ from .readers import FileRows, with_errors
 # A column is taken to be misspelt if none of this many rows at the start has it.
 _LOOKAHEAD = 20
 _PANDAS_BLANKS = ("NAType", "NaTType")
+_FULL_WIDTH = re.compile("[\uff10-\uff19]")
+_EXAMPLES = {
+    int: "a whole number like 1234",
+    float: "a number like 1234.5",
+    Decimal: "a number like 1234.5",
+    bool: "true or false",
+    datetime.date: "a date like 2026-01-31",
+    datetime.datetime: "a time like 2026-01-31 09:30",
+}
 
 
 class Source:
@@ -163,6 +172,14 @@ def _as_input(name: str, cell: Any, field: Field) -> Any:
         value = converted(cell, field)
     else:  # text in a signature, and anything at all for a user's own `forward`
         value = _as_written(cell) if field.is_input else cell
+    # A signature checks its inputs itself, but a function would be handed the text.
+    if (
+        isinstance(value, str)
+        and isinstance(field.annotation, type)
+        and field.annotation in _EXAMPLES
+    ):
+        example = _EXAMPLES[field.annotation]
+        raise InputError(f"Invalid input {name}: write {cell!r:.100} as {example}.")
     # pydantic would read a spreadsheet's day number, or 20260102, as seconds since 1970.
     if isinstance(value, datetime.date) and re.fullmatch(r"\d{1,8}(\.\d*)?", str(cell)):
         raise InputError(f"Invalid input {name}: write {cell!r} as a date like 2026-01-31.")
@@ -185,6 +202,8 @@ def converted(cell: Any, field: Field) -> Any:
     with contextlib.suppress(Exception):
         return field.adapter.validate_python(cell)
     with contextlib.suppress(Exception):
+        return field.adapter.validate_python(cell.strip())
+    with contextlib.suppress(Exception):
         if isinstance(cell, str):  # a list or a model, written in one cell
             return field.adapter.validate_json(cell)
         plain = jsonable(_as_written(cell))
@@ -198,8 +217,11 @@ def converted(cell: Any, field: Field) -> Any:
 
 
 def _read_amount(text: str) -> Decimal | None:
-    """A number as a sheet shows it, such as 3.5%, $1,200.00, or (40.00) for a negative one."""
-    bare = "".join(each for each in text if unicodedata.category(each) != "Sc").strip()
+    """A number as a sheet shows it, such as 3.5%, $1,200.00, or (40.00) or 40.00- if negative."""
+    usual = unicodedata.normalize("NFKC", text) if _FULL_WIDTH.search(text) else text
+    bare = "".join(each for each in usual if unicodedata.category(each) != "Sc").strip()
+    if bare.endswith("-"):
+        bare = f"-{bare[:-1]}"
     if bare.startswith("(") and bare.endswith(")"):
         bare = f"-{bare[1:-1].strip()}"
     number = read_number(bare.removesuffix("%"))
