@@ -50,8 +50,8 @@ class Shell:
         model = ["--model", "vllm/m", "--base-url", self.sim.url] if "->" in program else []
         return ["batch", program, "in.csv", "-o", "out.jsonl", *model, *options]
 
-    def start(self, *options, program=SIGNATURE, **popen):
-        line = [sys.executable, "-m", "manyways", *self.arguments(options, program)]
+    def start(self, *options, program=SIGNATURE, launch=("-m", "manyways"), **popen):
+        line = [sys.executable, *launch, *self.arguments(options, program)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(line, cwd=self.folder, **pipes | popen)
 
@@ -296,7 +296,9 @@ def test_mistakes_exit_with_2(program, options, words, shell):
 def test_an_interruption_keeps_the_finished_rows(stop, shell):
     shell.rows("a", "hang")
     in_the_background = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
-    with shell.start("--concurrency", "1", preexec_fn=in_the_background) as process:
+    short_grace = "import manyways._datasets.runner as runner; runner.GRACE_SECONDS = 0.2"
+    launch = "-c", f"{short_grace}; from manyways._cli.main import main; main()"
+    with shell.start("--concurrency", "1", launch=launch, preexec_fn=in_the_background) as process:
         anyio.run(shell.sim.wait_for, lambda: len(shell.sim.requests) == 2)
         process.send_signal(stop)
         output = process.communicate()[0]

@@ -38,10 +38,11 @@ def export(lines: Callable[[], Iterable[Json]], path: Path, headers: Mapping[str
     kinds: dict[_Column, set[type]] = {}
     for cells in _cells(lines()):
         for column, value in cells.items():
-            huge = type(value) is int and abs(value) > 2**53
-            kinds.setdefault(column, set()).update(
-                () if value is None else [str if huge else type(value)]
-            )
+            found = kinds.setdefault(column, set())
+            if type(value) is int and abs(value) > 2**53:  # A float column would round it.
+                found.add(str)
+            elif value is not None:
+                found.add(type(value))
     names = column_names(kinds)
     names |= {c: headers.get(n, n) for c, n in names.items() if c[0] == "inputs"}
     partial = path.with_name(f"{path.name}.tmp")
@@ -78,7 +79,8 @@ def lines_for(rows: Iterable[Row | InputError], checkpoint: Checkpoint) -> Itera
         else:
             entry = checkpoint.claim(index, row)
             line = entry.line or as_record(Result(index=index, inputs=row), entry.recorded)
-            line["error"] = line["error"] if entry.line else "Not run yet."
+            if entry.line is None:
+                line["error"] = "Not run yet."
         if not checkpoint.has_other_programs:
             line.pop("program", None)
         yield line

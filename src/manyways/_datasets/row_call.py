@@ -52,8 +52,10 @@ async def call_row(
 
 def _result(index: int, row: Row, started: float, found: Details, **outcome: Any) -> Result:
     throttled = sum(isinstance(c.error, LMError) and c.error.status == 429 for c in found.calls)
-    outcome.update(usage=found.usage, seconds=now() - started, throttled=throttled)
-    return Result(index=index, inputs=row, **outcome)
+    seconds = now() - started
+    return Result(
+        index=index, inputs=row, usage=found.usage, seconds=seconds, throttled=throttled, **outcome
+    )
 
 
 def fails_every_row(error: Exception) -> bool:

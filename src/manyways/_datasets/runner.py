@@ -212,7 +212,9 @@ class _Runner:
         notes = list(self._backlog.notes.values())
         if len(notes) > _NOTES_SHOWN:
             notes[_NOTES_SHOWN:] = [f"and {len(notes) - _NOTES_SHOWN:,} more"]
-        return notes or ([f"{self._rank.parked:,} waiting for quota"] if self._rank.parked else [])
+        if not notes and self._rank.parked:
+            notes.append(f"{self._rank.parked:,} waiting for quota")
+        return notes
 
     async def _feed(self) -> None:
         supervisor.set(None)  # A batch that a row starts is the program's own.
