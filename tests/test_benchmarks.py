@@ -11,7 +11,7 @@ from redis_server import MISSING, PROGRAM
 
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 PEERS = pytest.mark.skipif(
-    not (find_spec("pydantic_ai") and find_spec("aiohttp")),
+    not (find_spec("its_hub") and find_spec("aiohttp")),
     reason="the peers are missing; run: pip install --group bench",
 )
 REDIS = [pytest.mark.redis, pytest.mark.skipif(not PROGRAM, reason=MISSING)]
@@ -38,6 +38,8 @@ def run(command):
         pytest.param("trees.py --calls 4 --runs 2", 1, marks=PEERS),
         pytest.param("server.py --clients 4 --seconds 0.2", 1, marks=PEERS),
         ("racing.py --calls 1", 2),
+        ("metered_client.py --requests 8 --rounds 1", 1),
+        ("workspaces.py --files 50 --races 4 --rounds 1", 3),
         ("batch_api.py --rows 20", 1),
         ("caps.py --rows 20 --rounds 1", 1),
         pytest.param("dollars.py --calls 2 --latency 0.01", 2, marks=PEERS),
@@ -61,7 +63,7 @@ def test_a_benchmark_prints_its_tables(command, tables):
 @pytest.mark.parametrize(
     ("command", "tables"),
     [
-        ("pools.py --shuffles 1", 1),
+        ("pools.py --shuffles 1", 2),
         ("tuning.py --runs 1 --pools 1 --size 6 --parts reference requests scale null", 4),
         pytest.param("peers.py --calls 2 --gap 0", 1, marks=PEERS),
     ],
@@ -71,6 +73,16 @@ def test_a_benchmark_on_recorded_samples_prints_its_tables(command, tables, tmp_
     (tmp_path / "math-judged.jsonl").write_text(f"{json.dumps(line)}\n" * 2)
     script, options = command.split(maxsplit=1)
     assert run(f"{script} {tmp_path} {options}").count("\n| --- |") == tables
+
+
+@PEERS
+def test_the_labels_benchmark_prints_its_tables(tmp_path):
+    models = "gpt-4o-mini", "gpt-4o", "llama3.1-8b", "llama3.1-405b"
+    line = dict.fromkeys(models, {"answer": "a", "right": 1, "logprob": -0.1, "usd": 0.001})  # noqa: RUF024
+    for name, rows in ("mmlu", 60), ("triviaqa", 60), ("binary", 0):
+        (tmp_path / f"{name}.jsonl").write_text(f"{json.dumps(line)}\n" * rows)
+    printed = run(f"labels.py {tmp_path} --trials 2 --peer-trials 1 --runs 1")
+    assert printed.count("\n| --- |") == 4
 
 
 @pytest.mark.ray
