@@ -42,6 +42,9 @@ class Label(Result):
 class Labels(Reportable, list[Label]):
     """One `Label` for each row, in the order of the input. Print it, `save` it or `export` it.
 
+    Args:
+        outcome: What `label` found. Only `label` builds one of these.
+
     Attributes:
         waiting: How many rows still need an answer. Nothing is guaranteed until it is 0.
         threshold: The confidence at the cut, or None until the audit is done. Rows above it keep
