@@ -7,6 +7,7 @@ from typing import Any
 
 from .._checks import import_extra, one_of
 from .._errors import ConfigurationError
+from .._runtime.scope import using
 from .._runtime.tracing import given_call_id, settings
 
 _SIGNALS = ("TRACES", "METRICS")
@@ -41,6 +42,7 @@ def instrument(
     if opentelemetry or metrics:
         exporter = _otel().Exporter(opentelemetry, metrics, by_tenant)
     settings.tracer = exporter
+    settings.on_cost = exporter.record_cost if exporter else None
     settings.content = content
 
 
@@ -79,12 +81,9 @@ def instrumented_from_environment(by_tenant: bool = False) -> Iterator[None]:
 @contextlib.contextmanager
 def incoming_call(headers: Mapping[str, str], call_id: str) -> Iterator[None]:
     """For a server: give the block's call the id that its client sees, and the client's trace."""
-    token = given_call_id.set(call_id)
-    try:
-        with _otel().continuing(headers) if settings.tracer else contextlib.nullcontext():
-            yield
-    finally:
-        given_call_id.reset(token)
+    trace = _otel().continuing(headers) if settings.tracer else contextlib.nullcontext()
+    with using(given_call_id, call_id), trace:
+        yield
 
 
 def _exporter_for(signal: str) -> str:

@@ -59,6 +59,10 @@ class Exporter:
                 if self._metrics:
                     self._metrics.record(span)
 
+    def record_cost(self, dollars: float) -> None:
+        if self._metrics:
+            self._metrics.record_cost(dollars)
+
 
 @contextlib.contextmanager
 def continuing(headers: Mapping[str, str]) -> Iterator[None]:
@@ -109,7 +113,7 @@ class _Metrics:
         self._requests = seconds("gen_ai.client.inference.duration", "Requests that were sent.")
         self._queued = seconds("manyways.queue.duration", "Waits for limits and budgets.")
         self._attempts = meter.create_counter("manyways.attempts", "{attempt}", "By outcome.")
-        self._cost = meter.create_counter("manyways.cost", "{USD}", "Dollars spent on requests.")
+        self._cost = meter.create_counter("manyways.cost", "{USD}", "Dollars spent.")
         self._tokens = {
             ours: meter.create_counter(f"gen_ai.client.inference.usage.{name}", "{token}")
             for name, ours in _TOKENS.items()
@@ -117,9 +121,7 @@ class _Metrics:
 
     def record(self, span: Span) -> None:
         assert span.ended is not None
-        labels = _known(*_operation(span))
-        if self._by_tenant:
-            labels |= _known(("manyways.tenant", tenant_label()))
+        labels = self._labels(*_operation(span))
         if span.kind == "request":
             self._request(span, labels | _known(*_server(span)))
         elif span.kind == "tool":
@@ -131,6 +133,13 @@ class _Metrics:
         elif span.kind in ("module", "agent") and current().span is None:
             labels |= _known(*_outcome(span), *_first_model(span))
             self._calls.record(span.ended - span.started, labels)
+
+    def record_cost(self, dollars: float) -> None:
+        self._cost.add(dollars, self._labels(("manyways.estimated", False)))
+
+    def _labels(self, *pairs: tuple[str, Any]) -> dict[str, Any]:
+        tenant = tenant_label() if self._by_tenant else None
+        return _known(*pairs, ("manyways.tenant", tenant))
 
     def _request(self, span: Span, labels: dict[str, Any]) -> None:
         assert span.ended is not None
@@ -210,7 +219,9 @@ def _request(span: Span, call: Call) -> Attributes:
     yield "gen_ai.request.max_tokens", output_cap(call.request)
     for name in "temperature", "top_p", "seed":
         value = call.request.get(name)
-        yield f"gen_ai.request.{name}", float(value) if isinstance(value, float) else value
+        if isinstance(value, float):
+            value = float(value)  # Our defaults are a subclass, which an exporter may refuse.
+        yield f"gen_ai.request.{name}", value
     response = call.response or {}
     yield "gen_ai.response.id", response.get("id")
     yield "gen_ai.response.model", response.get("model")

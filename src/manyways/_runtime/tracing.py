@@ -25,6 +25,8 @@ class _Settings:
     content: bool = False
     # Wraps each span, as OpenTelemetry must to make its own span current.
     tracer: Callable[[Span], contextlib.AbstractContextManager[Any]] | None = None
+    # Takes the dollars of each `record_cost`, which belong to no request's span.
+    on_cost: Callable[[float], None] | None = None
 
 
 settings = _Settings()
