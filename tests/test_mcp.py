@@ -113,3 +113,10 @@ def test_approval_that_names_no_tool_is_refused(url, approval, words):
 def test_a_server_that_does_not_start():
     with pytest.raises(mw.ConfigurationError, match="no-such-program"):
         blocking.mcp_tools(["no-such-program"]).__enter__()
+
+
+def test_an_error_shows_no_secret_from_the_url(url):
+    wrong = url.replace("://", "://ann:SECRET@") + "/nowhere?key=SECRET"
+    with pytest.raises(mw.ConfigurationError, match="/nowhere") as caught:
+        blocking.mcp_tools(wrong).__enter__()
+    assert "SECRET" not in str(caught.value)

@@ -409,6 +409,47 @@ async def test_a_strategys_model_does_not_redirect_the_client_and_says_so():
     assert [request.body["model"] for request in sim.requests] == ["simulated"] * 2
 
 
+async def served(module, *turns):
+    transport = httpx.ASGITransport(mw.asgi({"m": module}))
+    async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
+        return await client.post("/v1/chat/completions", json={"model": "m", "messages": turns})
+
+
+@pytest.mark.parametrize("asked", ["hi", "Say hi in a word."])
+@pytest.mark.parametrize("way", ["chat", "responses stream"])
+async def test_a_served_agent_gets_the_clients_system_message_and_earlier_turns(way, asked):
+    own = [{"role": "user", "content": asked}]
+    options = {"messages": own}
+    if way != "chat":
+        own += [{"type": "reasoning", "summary": []}, *CALLED]
+        options = {"input": own, "instructions": "Be kind."}
+    earlier = [{"role": "user", "content": "I am Ann."}, {"role": "assistant", "content": "OK"}]
+    system = {"role": "system", "content": "Use French."}
+    with Simulator(replies="Salut.") as sim:
+        await served(agent(sim.lm(), way, **options), system, *earlier, *HELLO)
+    body = sim.requests[0].body
+    told = {"role": "user", "content": f"<instructions>\nUse French.\n</instructions>\n\n{asked}"}
+    assert (body.get("messages") or body["input"]) == [*earlier, told, *own[1:]]
+    assert body.get("instructions") == options.get("instructions")
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [("rate_limit", 429), ("bad_key", 502), ("context_overflow", 400), ("disconnect", 502)],
+)
+@pytest.mark.parametrize("way", ["chat", "responses stream"])
+async def test_a_served_agents_provider_error_has_its_own_status(way, fault, status):
+    async def framework(question):
+        try:
+            return await say(sdk, way)
+        except openai.APIError as error:
+            raise RuntimeError("The framework's own error.") from error
+
+    with Simulator(replies=Fault(fault, retry_after=0)) as sim:
+        sdk = sim.lm(max_retries=0).openai_client()
+        assert (await served(framework, *HELLO)).status_code == status
+
+
 async def test_what_an_agent_spends_elsewhere_is_added_to_its_requests():
     async def searching(question):
         mw.record_cost(0.01)

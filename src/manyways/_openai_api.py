@@ -17,6 +17,8 @@ RESPONSES_NAMES = {
     "response_format": "text",
 }
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
+# The extension under which a response to the OpenAI SDK holds our error for the same failure.
+PROVIDER_ERROR = "manyways.error"
 
 
 class InvalidParameter(InputError):

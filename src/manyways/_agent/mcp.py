@@ -127,10 +127,10 @@ async def mcp_tools(
         error = error.exceptions[0]
     if connected:
         raise error
-    # A URL's query and a command's arguments may hold secrets.
+    # A URL's password and query, and a command's arguments, may hold secrets.
     where = getattr(target, "command", "")
     if isinstance(server, str):
-        where = server.partition("?")[0]
+        where = re.sub(r"(?<=://).*@|\?.*", "", server)
     raise ConfigurationError(f"Cannot use the MCP server {where}: {error!r}") from None
 
 

@@ -30,7 +30,7 @@ from .._runtime.budget import requests_left, within_deadline
 from .._runtime.invoke import invoke
 from .._runtime.loops import task_group
 from .._runtime.redis import Url
-from .._runtime.scope import current, nearest_lm
+from .._runtime.scope import current, nearest_lm, using
 from .._runtime.tracing import emit, span
 from .._signature.classes import SignatureLike
 from .._signature.fields import Field
@@ -257,22 +257,16 @@ class ReAct(Predictor[Out]):
         lm = nearest_lm(self.lm)
         toolbox = self._toolboxes.current()
         drafted = Drafted(list(self.signature.output_fields), tool=FINISH)
+        read = partial(read_turn, provider_ids=transcript.provider_ids(), toolbox=toolbox)
         try:
             try:
                 request = self._request(transcript.with_native_tools(), tools=toolbox.specs)
-                return await ask(
-                    lm, request, lambda r: read_turn(r, transcript.provider_ids(), toolbox), drafted
-                )
+                return await ask(lm, request, read, drafted)
             except ToolsRefused:
                 step = self._shape_for(self.max_iters - hop)
                 messages = transcript.as_text(f"{toolbox.description}\n\n{describe_reply(step)}")
                 request = self._request(messages, schema=step.response_schema)
-                return await ask(
-                    lm,
-                    request,
-                    lambda r: read_turn(r, transcript.provider_ids(), toolbox, step),
-                    drafted,
-                )
+                return await ask(lm, request, partial(read, step=step), drafted)
         except Unusable as bad:
             return bad.turn
 
@@ -288,7 +282,8 @@ class ReAct(Predictor[Out]):
             except Paused as paused:  # from an agent inside the tool; the calls beside it go on
                 inner_calls.extend(paused.calls)
                 return
-            if answer is not None or action.output.get("answer", ...) is None:
+            is_null_answer = "answer" in action.output and action.output["answer"] is None
+            if answer is not None or is_null_answer:
                 answers.append(toolbox.outputs_from(answer))
             elif action.output.get("observation") == FINISHED:  # an override turned it down
                 action.output.update(observation="That answer was not accepted.", failed=True)
@@ -323,13 +318,12 @@ class ReAct(Predictor[Out]):
         changes = toolbox.has_side_effects(action.name)
         if changes and not isinstance(toolbox.tools[action.name].func, ReAct):
             await _begin(action)
-        token = current_action.set(action)
         try:
-            answer = await self._traced_act(action, hop)
+            with using(current_action, action):
+                answer = await self._traced_act(action, hop)
             action.status = "done"
             return answer
         finally:
-            current_action.reset(token)
             if "observation" in action.output:  # an override may raise after the tool has returned
                 action.status = "done"
             if action.running:

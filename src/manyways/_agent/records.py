@@ -10,10 +10,10 @@ Nothing is written until there is a decision to keep or a side effect to come.
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextvars import ContextVar, Token
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 import anyio.to_thread
@@ -21,6 +21,7 @@ import anyio.to_thread
 from .._errors import ConfigurationError, InProgress, InputError
 from .._protocols import Json
 from .._runtime.loops import now, to_the_end
+from .._runtime.scope import using
 from .._text import error_text
 from .agent_run import AgentRun, current_action, is_isolated
 from .state import Decisions, State, from_record, from_state, to_record
@@ -135,13 +136,8 @@ def _in_progress() -> InProgress:
 current_records: ContextVar[tuple[Record, ...]] = ContextVar("manyways.records", default=())
 
 
-@contextlib.contextmanager
-def saving_to(record: Record) -> Iterator[None]:
-    token = current_records.set((*current_records.get(), record))
-    try:
-        yield
-    finally:
-        current_records.reset(token)
+def saving_to(record: Record) -> contextlib.AbstractContextManager[None]:
+    return using(current_records, (*current_records.get(), record))
 
 
 async def save_records(*, only_claimed: bool = False) -> None:
@@ -176,11 +172,10 @@ class RowRuns:
 
     @contextlib.asynccontextmanager
     async def active(self) -> AsyncIterator[None]:
-        token = current_row.set(self)
         try:
-            yield
+            with using(current_row, self):
+                yield
         finally:
-            current_row.reset(token)
             for record in self.records.values():
                 self.has_acted = self.has_acted or any(run.has_acted for run in record.runs)
                 await record.close()
@@ -200,7 +195,8 @@ class RowRuns:
         run.restored = False
         # The same decisions may come again with each rerun, so they approve a call only once.
         declined = {key: value for key, value in self.decisions.items() if value is not True}
-        if run.decide(self.decisions, {}) | run.decide(declined, None):
+        decided = run.decide(self.decisions, {})
+        if run.decide(declined, None) or decided:
             await record.save()
         return record, run
 
@@ -256,14 +252,10 @@ def isolated() -> Iterator[None]:
     Their tools run one at a time, and may be cancelled or repeated. Nothing is saved for resuming,
     since the copy will be gone by then.
     """
-    tokens: list[Token[Any]] = [
-        is_isolated.set(True),
-        current_row.set(None),
-        current_action.set(None),
-        current_records.set(()),
-    ]
-    try:
+    with (
+        using(is_isolated, True),
+        using(current_row, None),
+        using(current_action, None),
+        using(current_records, ()),
+    ):
         yield
-    finally:
-        for token in tokens:
-            token.var.reset(token)

@@ -145,15 +145,17 @@ def _upgraded(run: Mapping[str, Any]) -> Json:
 
 def check_agent(run: AgentRun, signature: str, tools: list[str]) -> None:
     """Refuse a run that an agent of this signature and these tools cannot carry on."""
-    for what, saved, own in (
-        ("other tools", ", ".join(run.tools), ", ".join(tools)),
-        ("another signature", run.signature, signature),
-    ):
-        if saved != own:
-            raise _refusal(
-                f"The state is from an agent with {what}. That agent had "
-                f"{one_line(saved, 1000) or 'none'}, and this one has {own or 'none'}."
-            )
+    if run.tools != tools:
+        raise _mismatch("other tools", ", ".join(run.tools), ", ".join(tools))
+    if run.signature != signature:
+        raise _mismatch("another signature", run.signature, signature)
+
+
+def _mismatch(what: str, saved: str, own: str) -> InputError:
+    return _refusal(
+        f"The state is from an agent with {what}. That agent had "
+        f"{one_line(saved, 1000) or 'none'}, and this one has {own or 'none'}."
+    )
 
 
 def check_decisions(decisions: object) -> None:

@@ -102,11 +102,11 @@ class Toolbox:
                 output.update(observation=FINISHED, failed=False, answer=answer)
                 return answer
             observation = await self._observe(self.tools[str(name)], values)
-            output.update(observation=trim(observation, OBSERVATION_CHARACTERS), failed=False)
+            failed = False
         except _Failed as failure:
-            output.update(
-                observation=trim(f"Error: {failure}", OBSERVATION_CHARACTERS), failed=True
-            )
+            observation = f"Error: {failure}"
+            failed = True
+        output.update(observation=trim(observation, OBSERVATION_CHARACTERS), failed=failed)
         return None
 
     def is_valid(self, name: str, args: Any) -> bool:

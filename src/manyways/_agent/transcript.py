@@ -21,6 +21,7 @@ _LEAST = 200
 _MOST_IMAGES = 8
 
 _GUIDE = f"Work in steps. Call a tool when you need it, and call {FINISH} when you have the answer."
+_LAST_REQUEST = "No steps are left. Give your best answer now."
 
 
 class Transcript:
@@ -91,9 +92,7 @@ class Transcript:
                 lines.append(f"Observation: {observation}")
         text = self._question.text
         if lines:
-            text = "\n".join(
-                [text, "", *lines, "", "No steps are left. Give your best answer now."]
-            )
+            text = "\n".join([text, "", *lines, "", _LAST_REQUEST])
         returned = [url for action in self._actions() for url in self._images_of(action)]
         images = [*self._question.images, *returned]
         return [

@@ -42,24 +42,23 @@ class Unusable(Exception):
         self.turn = turn
 
 
-def read_turn(reply: Reply, taken: set[str], toolbox: Toolbox, step: Shape | None = None) -> Turn:
-    """`taken` holds the provider ids in use. `step` is given where steps are written as JSON."""
+def read_turn(
+    reply: Reply, provider_ids: set[str], toolbox: Toolbox, step: Shape | None = None
+) -> Turn:
+    """`provider_ids` are those in use. `step` is given where steps are written as JSON."""
     text = whole_characters(without_thinking(reply.text))
     if reply.cut_off and (reply.tool_calls or step):
         # Some servers close the JSON of a call that was cut off, so a whole one proves nothing.
         raise Unusable(Turn(text, reminder=_CUT_OFF))
-    calls: list[tuple[str, dict[str, Any]]]
-    if reply.tool_calls:
-        turn = Turn(text, echo=reply.echo)
-        calls = [
-            (c.id, {"tool": _meant(c.name, toolbox), "args": c.arguments}) for c in reply.tool_calls
-        ]
-    else:
-        calls = [("", call) for call in _written_calls(reply, toolbox, step)]
-        turn = Turn(text, echo=reply.echo)
-        if calls:
-            _, first = calls[0]
-            turn.thought = str(first.get("thought", ""))
+    turn = Turn(text, echo=reply.echo)
+    calls: list[tuple[str, dict[str, Any]]] = [
+        (call.id, {"tool": _meant(call.name, toolbox), "args": call.arguments})
+        for call in reply.tool_calls
+    ]
+    if not calls and (written := _written_calls(reply, toolbox, step)):
+        calls = [("", call) for call in written]
+        turn.thought = str(written[0].get("thought", ""))
+    taken = set(provider_ids)
     for provider_id, output in calls:
         if not provider_id or provider_id in taken:
             provider_id = _unused_id(taken)

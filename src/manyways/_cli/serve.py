@@ -134,16 +134,16 @@ def _log_with_call_ids() -> None:
 
 
 def _run(uvicorn: Any, app: Any, options: dict[str, Any]) -> None:
-    from .._serve.errors import Refusal
+    from .._serve.errors import APIError
 
     async def stoppable(scope: Any, receive: Any, send: Any) -> None:
         try:
             await app(scope, receive, send)
         except asyncio.CancelledError:  # The grace is over.
-            refusal = Refusal(503, "shutting_down", "The server stopped before the call finished.")
-            refusal.headers["x-should-retry"] = "false"  # It may have had side effects.
+            failure = APIError(503, "shutting_down", "The server stopped before the call finished.")
+            failure.headers["x-should-retry"] = "false"  # It may have had side effects.
             with suppress(RuntimeError):  # A stream has sent its status already.
-                await refusal.response()(scope, receive, send)
+                await failure.response()(scope, receive, send)
 
     def on_signal(number: int, frame: Any) -> None:
         # Cancelling cannot end a thread that is stuck, or a write to a client that does not read.

@@ -24,7 +24,7 @@ BUFFERED_EVENTS = 1000
 _GROWTH = 1 / 64
 
 
-class Events:
+class _Events:
     """The run never waits for its reader. Unread text is joined, and then the oldest events go."""
 
     def __init__(self) -> None:
@@ -104,7 +104,7 @@ async def stream(
         *args: Its inputs, in order.
         **inputs: Its inputs by name.
     """
-    async with _watching(Events(), module, args, inputs) as events:
+    async with _watching(_Events(), module, args, inputs) as events:
         yield events
 
 
@@ -194,7 +194,7 @@ async def partials(
 
 @asynccontextmanager
 async def _watching(
-    feed: Events | _Drafts, module: ModuleLike, args: tuple[Any, ...], inputs: dict[str, Any]
+    feed: _Events | _Drafts, module: ModuleLike, args: tuple[Any, ...], inputs: dict[str, Any]
 ) -> AsyncIterator[Items[Any]]:
     """The block in which a call runs while its caller reads what comes of it."""
     called = as_module(module)

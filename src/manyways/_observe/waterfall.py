@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from html import escape
 
@@ -16,6 +16,7 @@ from .._usage import dollars
 from .markup import in_frame, whole_page
 
 _BAR = 32
+_INSTANT_SECONDS = 0.005
 _STYLE = """
 :root { color-scheme: light dark; --soft: color-mix(in srgb, currentColor 8%, transparent) }
 body { font: 14px/1.4 system-ui, sans-serif; margin: 16px; background: Canvas }
@@ -92,10 +93,16 @@ class Waterfall:
         Args:
             path: The file to write.
         """
-        write_report(path, _document(self._title, self._lines))
+        write_report(path, self._page())
 
     def _repr_html_(self) -> str:
-        return _frame(self._title, self._lines)
+        return in_frame("Waterfall", self._page(), min(600, 130 + 24 * len(self._lines)))
+
+    def _page(self) -> str:
+        key = "".join(f'<i class="{classes}"></i>{name}' for name, classes in _KEY.items())
+        rows = "\n".join(map(_row, self._lines))
+        body = f"<p>Click an underlined row for its text.{key}</p>{rows}"
+        return whole_page(self._title, _STYLE, body)
 
 
 def waterfall(result: Prediction | BaseException) -> Waterfall:
@@ -115,10 +122,27 @@ def _bar(line: Line) -> str:
 
 
 def _lines(span: Span, root: Span, depth: int) -> Iterator[Line]:
-    whole = (root.ended or root.started) - root.started or 1
+    # A predictor with a single request would only repeat that request's bar.
+    alone = depth and span.kind == "module" and [c.kind for c in span.children] == ["request"]
+    if alone and span.children[0].status == span.status:
+        line = _line(span.children[0], root, depth)
+        yield replace(line, label=f"{span.name} ({line.label})")
+        return
+    yield _line(span, root, depth)
+    for child, generation in _as_tree(span.children):
+        instant = child.ended is not None and child.ended - child.started < _INSTANT_SECONDS
+        if not (child.kind == "reward" and instant and not child.children and not child.error):
+            yield from _lines(child, root, depth + 1 + generation)
+
+
+def _line(span: Span, root: Span, depth: int) -> Line:
+    def share(time: float) -> float:
+        whole = (root.ended or root.started) - root.started or 1
+        return min(1, max(0, (time - root.started) / whole))
+
     ended = span.ended or root.ended or span.started
     sent = span.started
-    label = span.name
+    label = " ".join(span.name.split())
     notes = []
     texts = []
     if isinstance(span.subject, Attempt):
@@ -131,7 +155,7 @@ def _lines(span: Span, root: Span, depth: int) -> Iterator[Line]:
     elif isinstance(span.subject, Call):
         call = span.subject
         sent = call.started
-        if sent - span.started >= 0.005:
+        if sent - span.started >= _INSTANT_SECONDS:
             notes.append(f"queued {sent - span.started:.2f} s")
         if call.cached:
             notes.append("cached")
@@ -153,24 +177,9 @@ def _lines(span: Span, root: Span, depth: int) -> Iterator[Line]:
         texts.append(("error", str(span.error)))
     elif span.status == "cancelled":
         notes.append("cancelled")
-    start, left, end = (
-        min(1, max(0, (t - root.started) / whole)) for t in (span.started, sent, ended)
-    )
-    # A predictor with a single request would only repeat that request's bar.
-    alone = depth and span.kind == "module" and [c.kind for c in span.children] == ["request"]
-    if alone and span.children[0].status == span.status:
-        (line,) = _lines(span.children[0], root, depth)
-        yield replace(line, label=f"{span.name} ({line.label})")
-        return
-    label = " ".join(label.split())
-    edges = start, left, end
-    yield Line(
-        depth, label, span.kind, span.status, edges, ended - span.started, ", ".join(notes), texts
-    )
-    for child, generation in _as_tree(span.children):
-        instant = child.ended is not None and child.ended - child.started < 0.005
-        if not (child.kind == "reward" and instant and not child.children and not child.error):
-            yield from _lines(child, root, depth + 1 + generation)
+    edges = share(span.started), share(sent), share(ended)
+    seconds = ended - span.started
+    return Line(depth, label, span.kind, span.status, edges, seconds, ", ".join(notes), texts)
 
 
 def _as_tree(spans: list[Span]) -> Iterator[tuple[Span, int]]:
@@ -194,16 +203,6 @@ def _exchange(call: Call, span: Span) -> Iterator[tuple[str, str]]:
         yield "reply", call.reply
     for tool_call in getattr(span.notes.get("reply"), "tool_calls", ()):
         yield f"calls {tool_call.name}", tool_call.arguments
-
-
-def _document(title: str, lines: Sequence[Line]) -> str:
-    key = "".join(f'<i class="{classes}"></i>{name}' for name, classes in _KEY.items())
-    rows = "\n".join(map(_row, lines))
-    return whole_page(title, _STYLE, f"<p>Click an underlined row for its text.{key}</p>{rows}")
-
-
-def _frame(title: str, lines: Sequence[Line]) -> str:
-    return in_frame("Waterfall", _document(title, lines), min(600, 130 + 24 * len(lines)))
 
 
 def _row(line: Line) -> str:

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from .. import _openai_api
 from .._protocols import Json
-from .errors import Refusal
+from .errors import APIError
 from .program import Answer
 from .steering import Effort
 
@@ -25,9 +25,10 @@ _OWNERS_CHOICE: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "service_tier": ("auto", "default"),
     "modalities": (["text"],),
+    "web_search_options": ([],),
+    "plugins": ([],),
     **dict.fromkeys(("models", "provider", "route", "base_url", "api_base"), ()),
     **dict.fromkeys(("prediction", "audio"), ()),
-    **dict.fromkeys(("web_search_options", "plugins"), ([],)),
 }
 # A response repeats these from its request.
 _REPEATED = (
@@ -136,7 +137,7 @@ class ChatCall:
         for name in data.keys() & _OWNERS_CHOICE:
             if data[name] not in (None, *_OWNERS_CHOICE[name]):
                 message = f"`{name}` would change the model or the bill, which the owner sets."
-                raise Refusal(400, "unsupported_parameter", message, name)
+                raise APIError(400, "unsupported_parameter", message, name)
         try:
             return Body.model_validate(data)
         except pydantic.ValidationError as error:
@@ -144,7 +145,7 @@ class ChatCall:
             name, *inside = map(str, first["loc"])
             name = self.names.get(name, name)
             message = f"Invalid `{'.'.join([name, *inside])}`: {first['msg']}."
-            raise Refusal(400, "invalid_value", message, name) from None
+            raise APIError(400, "invalid_value", message, name) from None
 
     def whole(self, answer: Answer) -> Json:
         choice = {"index": 0, "message": answer.message, "finish_reason": answer.finish_reason}
@@ -173,9 +174,8 @@ class ChatCall:
             yield {**head, "choices": [], "usage": whole["usage"]}
         yield "[DONE]"
 
-    def failure(self, refusal: Refusal) -> Iterable[Json]:
-        """The events that end a stream whose status has already been sent."""
-        return [{"type": "error", **refusal.body()}]
+    def failure(self, api_error: APIError) -> Iterable[Json]:
+        return api_error.events()
 
 
 class ResponsesCall(ChatCall):
@@ -204,10 +204,10 @@ class ResponsesCall(ChatCall):
     def events(self, answer: Answer) -> Iterator[Json | str]:
         return _openai_api.response_events(self.whole(answer))
 
-    def failure(self, refusal: Refusal) -> Iterable[Json]:
+    def failure(self, api_error: APIError) -> Iterable[Json]:
         # The SDK's stream helper takes no event before the one that opens a response.
         opening = next(_openai_api.response_events(self.whole(Answer())))
-        body = refusal.body()
+        body = api_error.body()
         # The API puts the fields at the top, but the SDK raises only for a key named "error".
         return [opening, {**body["error"], **body, "type": "error", "sequence_number": 1}]
 
@@ -216,14 +216,14 @@ async def read_json(request: Request) -> Json:
     # A web page may send a form or plain text to any address without asking first, but not JSON.
     kind = request.headers.get("content-type", "").partition(";")[0]
     if kind.strip().lower() != "application/json":
-        raise Refusal(415, "not_json", "Send the body with `Content-Type: application/json`.")
+        raise APIError(415, "not_json", "Send the body with `Content-Type: application/json`.")
     try:
         # This parser refuses more than 200 levels of nesting.
         data = pydantic_core.from_json(await _bytes_of(request), allow_inf_nan=False)
     except ValueError as error:
-        raise Refusal(400, "invalid_json", f"The body cannot be read as JSON: {error}.") from None
+        raise APIError(400, "invalid_json", f"The body cannot be read as JSON: {error}.") from None
     if not isinstance(data, dict):
-        raise Refusal(400, "invalid_json", "The body must be a JSON object.")
+        raise APIError(400, "invalid_json", "The body must be a JSON object.")
     return data
 
 
@@ -242,8 +242,8 @@ async def _bytes_of(request: Request) -> bytearray:
                 raise _too_large()
             if not message.get("more_body"):
                 return received
-    raise Refusal(408, "request_timeout", f"The body did not arrive within {READ_SECONDS} s.")
+    raise APIError(408, "request_timeout", f"The body did not arrive within {READ_SECONDS} s.")
 
 
-def _too_large() -> Refusal:
-    return Refusal(413, "request_too_large", f"The body is over {MOST_BYTES // 2**20} MiB.")
+def _too_large() -> APIError:
+    return APIError(413, "request_too_large", f"The body is over {MOST_BYTES // 2**20} MiB.")

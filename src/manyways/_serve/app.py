@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
 from dataclasses import dataclass
 
 from starlette.applications import Starlette
@@ -20,7 +19,7 @@ from .._runtime.budget import Budget
 from .._runtime.scope import context
 from .._text import shorten, to_json_bytes
 from .apis import ChatCall, ResponsesCall, read_json
-from .errors import Refusal, error_response, overloaded, refusal_for
+from .errors import APIError, as_api_error, error_response, overloaded
 from .guard import Guard, refuse_references
 from .program import Answer, ServedModule
 from .streaming import CallStream, HungUp, while_connected
@@ -61,7 +60,7 @@ class Server:
         return Starlette(
             routes=routes,
             middleware=[cors] if self._guard.origins else [],
-            exception_handlers={Refusal: _refuse, HTTPException: _refuse},
+            exception_handlers={APIError: _refuse, HTTPException: _refuse},
         )
 
     async def serve(self, kind: type[ChatCall], scope: Scope, receive: Receive, send: Send) -> None:
@@ -83,8 +82,7 @@ class Server:
             if not self._allow_file_references:
                 refuse_references(call.body.messages, call.names.get("messages", "messages"))
             if call.body.stream:
-                events = self._events(call, request, tenant)
-                return CallStream(aclosing(events), call.failure)
+                return CallStream(self._events(call, request, tenant), call.failure)
             async with while_connected(request.receive):
                 answer = await self._answer(call, request, tenant)
             return Response(to_json_bytes(call.whole(answer)), media_type="application/json")
@@ -100,9 +98,9 @@ class Server:
                 return await program.answer(call.body.messages, call.options)
             except Exception as error:
                 # It is logged here, where the record gets the tenant and the call's id.
-                refusal = refusal_for(error)
-        refusal.headers["x-request-id"] = call.id
-        raise refusal
+                api_error = as_api_error(error)
+        api_error.headers["x-request-id"] = call.id
+        raise api_error
 
     async def _events(
         self, call: ChatCall, request: Request, tenant: str
@@ -125,7 +123,7 @@ class Server:
         if name not in self._programs:
             served = ", ".join(self._programs)
             message = f"There is no model {shorten(name, 100)!r} here. The models are: {served}."
-            raise Refusal(404, "model_not_found", message, "model")
+            raise APIError(404, "model_not_found", message, "model")
         return self._programs[name]
 
 
@@ -148,5 +146,5 @@ async def _health(request: Request) -> Response:
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"The routes are POST {', POST '.join(_APIS)}, GET /v1/models and GET /health."
-        error = Refusal(error.status_code, "unknown_route", message)
+        error = APIError(error.status_code, "unknown_route", message)
     return error_response(error)

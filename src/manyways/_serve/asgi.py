@@ -55,9 +55,8 @@ def asgi(
     if budget and budget.cost is not None:
         # Otherwise the server would start, and then fail every request.
         parts = [found for module in modules.values() for found in walk(as_module(module))]
-        for lm in with_inner(
-            [lm for found in parts for lm in found.description.models] or [ambient_lm()]
-        ):
+        models = [lm for found in parts for lm in found.description.models]
+        for lm in with_inner(models or [ambient_lm()]):
             price_for_budget(lm.description, Tokens(prompt=1, completion=1))
     guard = Guard(api_keys, allowed_hosts, allowed_origins)
     one_of("allow_file_references", allow_file_references, (True, False))

@@ -21,15 +21,16 @@ from .._errors import (
     RateLimitError,
     is_outage,
 )
-from .._openai_api import InvalidParameter
+from .._openai_api import PROVIDER_ERROR, InvalidParameter
 from .._protocols import Json
 from .._runtime.tracing import for_logs
 from .._text import error_text, one_line
 
 _log = logging.getLogger("manyways")
+_MOST_CAUSES = 10  # An error can be its own cause.
 
 
-class Refusal(Exception):
+class APIError(Exception):
     """An error whose message was written for the client."""
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
@@ -52,6 +53,10 @@ class Refusal(Exception):
         }
         return {"error": error}
 
+    def events(self) -> list[Json]:
+        """The events that end a stream whose status has already been sent."""
+        return [{"type": "error", **self.body()}]
+
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status, self.headers)
 
@@ -65,65 +70,77 @@ def error_response(error: Exception) -> JSONResponse:
     Args:
         error: What a module's call raised.
     """
-    return refusal_for(error).response()
+    return as_api_error(error).response()
 
 
-def refusal_for(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
+def as_api_error(error: Exception) -> APIError:
+    if isinstance(error, APIError):
         return error
-    refusal = _translate(error)
-    if refusal.status in (429, 503):
+    found = details(error)
+    error = _provider_error_behind(error) or error
+    api_error = _translate(error)
+    if api_error.status in (429, 503):
         wait = getattr(error, "retry_after", None) or 1
-        refusal.headers["retry-after"] = str(math.ceil(wait))
-        usage = details(error).usage
+        api_error.headers["retry-after"] = str(math.ceil(wait))
         # A retry would pay for that work again, or repeat what it did.
-        if usage.prompt_tokens or usage.unmetered or details(error).side_effects:
-            refusal.headers["x-should-retry"] = "false"
+        if found.usage.prompt_tokens or found.usage.unmetered or found.side_effects:
+            api_error.headers["x-should-retry"] = "false"
     if not isinstance(error, InputError | QueueFullError | InProgress):
-        _tell_owner(refusal, error)
-    return refusal
+        _tell_owner(api_error, error)
+    return api_error
 
 
-def _translate(error: Exception) -> Refusal:
+def _provider_error_behind(error: BaseException | None) -> LMError | None:
+    """Another framework raises an error of its own when the provider fails."""
+    for _ in range(_MOST_CAUSES):
+        if error is None or isinstance(error, Error):
+            break
+        extensions = getattr(getattr(error, "response", None), "extensions", {})
+        error = extensions.get(PROVIDER_ERROR) or error.__cause__
+    return error if isinstance(error, LMError) else None
+
+
+def _translate(error: Exception) -> APIError:
     match error:
         case InvalidParameter():
-            return Refusal(400, "unsupported_parameter", str(error), error.param)
+            return APIError(400, "unsupported_parameter", str(error), error.param)
         case InputError():
-            return Refusal(400, "invalid_input", str(error))
+            return APIError(400, "invalid_input", str(error))
         case ContextWindowError():
-            return Refusal(400, "context_length_exceeded", "The prompt is too long for the model.")
+            return APIError(400, "context_length_exceeded", "The prompt is too long for the model.")
         case InProgress():
-            return Refusal(409, "in_progress", "This run is being continued. Ask again later.")
+            return APIError(409, "in_progress", "This run is being continued. Ask again later.")
         case QueueFullError():
             return overloaded()
         case RateLimitError(permanent=False):
-            return Refusal(429, "rate_limit_exceeded", "The model is busy. Try again later.")
+            return APIError(429, "rate_limit_exceeded", "The model is busy. Try again later.")
         case AuthenticationError() | RateLimitError():
             # The key and the account are the owner's, so this is not the client's mistake.
-            return Refusal(502, "provider_error", "The model's provider refused this server.")
+            return APIError(502, "provider_error", "The model's provider refused this server.")
         case LMError(status=400 | 422):
-            return Refusal(
+            return APIError(
                 400, "provider_refused", "The model's provider found the request invalid."
             )
         case BudgetExceeded():
-            return Refusal(504, "budget_exceeded", "The budget ran out before there was an answer.")
+            return APIError(
+                504, "budget_exceeded", "The budget ran out before there was an answer."
+            )
         case LMTimeoutError():
-            return Refusal(504, "timeout", "The model did not answer in time.")
+            return APIError(504, "timeout", "The model did not answer in time.")
         case LMError() | ParseError():
-            return Refusal(502, "provider_error", "The model gave no usable answer.")
-    return Refusal(500, "internal_error", "The program failed. The server's log has the cause.")
+            return APIError(502, "provider_error", "The model gave no usable answer.")
+    return APIError(500, "internal_error", "The program failed. The server's log has the cause.")
 
 
-def overloaded() -> Refusal:
-    return Refusal(503, "overloaded", "Too many calls are in progress. Try again later.")
+def overloaded() -> APIError:
+    return APIError(503, "overloaded", "Too many calls are in progress. Try again later.")
 
 
-def _tell_owner(refusal: Refusal, error: Exception) -> None:
+def _tell_owner(api_error: APIError, error: Exception) -> None:
     # A message about the set-up or the provider is logged. Others may quote what a client wrote.
-    is_provider = isinstance(error, LMError) and refusal.status > 400
-    is_owners = isinstance(error, ConfigurationError) or (
-        is_provider and (getattr(error, "permanent", False) or is_outage(error))
-    )
+    is_owners = isinstance(error, ConfigurationError)
+    if isinstance(error, LMError) and api_error.status > 400:
+        is_owners = error.permanent or is_outage(error)
     cause = one_line(error_text(error) if is_owners else for_logs(error), 1000)
     bug = None if isinstance(error, Error) else error
-    _log.warning("A client got status %d for %s", refusal.status, cause, exc_info=bug)
+    _log.warning("A client got status %d for %s", api_error.status, cause, exc_info=bug)

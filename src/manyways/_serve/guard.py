@@ -12,7 +12,7 @@ from starlette.requests import Request
 from .._errors import ConfigurationError
 from .._models.providers import provider_at
 from .._protocols import Json
-from .errors import Refusal
+from .errors import APIError
 
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 # The keys under which servers take the address of a picture, a document, a sound or a video.
@@ -41,29 +41,29 @@ class Guard:
             self._tenants.setdefault(_digest(key), f"key-{number}")
 
     def admit(self, request: Request) -> str:
-        """The request's tenant. Raises Refusal if it may not be served."""
+        """The request's tenant. Raises APIError if it may not be served."""
         host = request.headers.get("host", "")
         origin = request.headers.get("origin")
         # A web page can point its own domain at this machine, but it cannot change these headers.
         if "*" not in self._hosts and _host_name(host) not in self._hosts:
             message = "The Host header is not one of the server's allowed hosts."
-            raise Refusal(403, "host_not_allowed", message)
+            raise APIError(403, "host_not_allowed", message)
         allowed = (None, f"http://{host}", f"https://{host}", *self.origins)
         if "*" not in self.origins and origin not in allowed:
             message = "The Origin header is not one of the server's allowed origins."
-            raise Refusal(403, "origin_not_allowed", message)
+            raise APIError(403, "origin_not_allowed", message)
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             key = ""
         if not self._tenants:
             if request.client and _is_remote(request.client.host):
                 message = "This server has no API keys, so it serves only its own machine."
-                raise Refusal(403, "address_not_allowed", message)
+                raise APIError(403, "address_not_allowed", message)
             return f"local-{hash(key) % 10**6}"  # Python salts this anew in each process.
         tenant = self._tenants.get(_digest(key))
         if tenant is None:
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise Refusal(401, "invalid_api_key", message)
+            raise APIError(401, "invalid_api_key", message)
         return tenant
 
 
@@ -98,7 +98,7 @@ def refuse_references(messages: list[Json], param: str) -> None:
         parts = [] if isinstance(content, str) else content
         stored_audio = message.get("audio") is not None
         if stored_audio or any(_is_private(key, text) for key, text in _texts("", parts)):
-            raise Refusal(
+            raise APIError(
                 400,
                 "file_reference",
                 f"Message {number} refers to a stored or private file, which this server does not "

@@ -82,13 +82,14 @@ class ServedModule:
     async def _chat(self, messages: list[Json], options: Json) -> Prediction:
         _read(messages)
         *earlier, last = map(_unpacked, messages)
-        wrapper = partial(WithOptions, last_message=last, options=options) if options else None
+        wrapper = partial(WithOptions, last_message=last, options=options)
         return await self._call([*earlier, last], History(), wrapper)
 
     async def _predict(self, messages: list[Json], options: Json) -> Prediction:
         turns = _read(messages)
-        for name in options.keys() & {"tools", "response_format"}:
-            raise InputError(f"This model has fixed outputs, so it takes no `{name}`.")
+        for name in "tools", "response_format":
+            if name in options:
+                raise InputError(f"This model has fixed outputs, so it takes no `{name}`.")
         if any(isinstance(part, dict) and "text" not in part for part in _parts(messages)):
             raise InputError("This model takes only text.")
         instructions = "\n\n".join(turn.text for turn in turns if turn.role in _INSTRUCTING)
@@ -109,12 +110,10 @@ class ServedModule:
             raise InputError("This model cannot follow a system message. Leave it out.")
         return pred
 
-    async def _call(self, value: Any, past: History, wrapper: Wrapper | None) -> Prediction:
+    async def _call(self, value: Any, past: History, wrapper: Wrapper) -> Prediction:
         inputs = {self._input: value}
         if self._history:
             inputs[self._history] = past
-        if wrapper is None:
-            return await self._module.acall(**inputs)
         steering = current().steering
         with enter(steering=replace(steering, wrappers=(*steering.wrappers, wrapper))):
             return await self._module.acall(**inputs)

@@ -29,10 +29,6 @@ class _Wrapper:
         if not self.description.metered:  # What is counted must be the changed request.
             self.description = replace(self.description, metered=True)
 
-    def _owners_params(self, request: Request, model: Model) -> Json:
-        chosen = {k: v for k, v in request.params.items() if not isinstance(v, Default)}
-        return merge(model.description.params, chosen)
-
 
 class WithOptions(_Wrapper):
     """Adds a client's tools and parameters. It may lower the owner's numbers, and no more."""
@@ -43,9 +39,10 @@ class WithOptions(_Wrapper):
         self._options = options
 
     async def complete(self, request: Request) -> Reply:
-        if self._last_message not in request.conversation:  # It is a step of the program's own.
+        # A request without the client's message is a step of the program's own.
+        if not self._options or self._last_message not in request.conversation:
             return await complete(self._model, request)
-        owners = self._owners_params(request, self._model)
+        owners = _owners_params(request, self._model)
         less_effort = _lower_effort(self._options.get("reasoning_effort"), owners)
         tools = [read_tool(each) for each in self._options.get("tools", ())]
         params = merge(request.params, self._params(request, owners))
@@ -79,10 +76,15 @@ class WithOptions(_Wrapper):
         if asked:
             # A request's cap replaces that of every model that may answer it, a fallback's too.
             models = with_inner([self._model])
-            caps = [output_cap(self._owners_params(request, model)) for model in models]
+            caps = [output_cap(_owners_params(request, model)) for model in models]
             spelling = next(name for name in (*owners, *options) if name in CAPS)
             params[spelling] = min(cap for cap in (asked, *caps) if cap)
         return params
+
+
+def _owners_params(request: Request, model: Model) -> Json:
+    chosen = {k: v for k, v in request.params.items() if not isinstance(v, Default)}
+    return merge(model.description.params, chosen)
 
 
 def _lower_effort(asked: str | None, owners: Json) -> Json:
@@ -114,11 +116,11 @@ class Conversation:
     reached_a_model: bool = False
 
     def position_in(self, request: Request) -> int | None:
-        """Which message shows the question: alone, or as a field of a signature."""
-        forms = f"\n{self.question}\n", f": {self.question}\n"
-        for index, turn in enumerate(request.messages):
-            if turn.role == "user" and any(form in f"\n{turn.text}\n" for form in forms):
-                return index
+        """Which message shows the question: alone, as a field of a signature, or amid text."""
+        for form in f"\n{self.question}\n", f": {self.question}\n", self.question:
+            for index, turn in enumerate(request.messages):
+                if turn.role == "user" and form in f"\n{turn.text}\n":
+                    return index
         return None
 
 
@@ -136,7 +138,7 @@ class WithConversation(_Wrapper):
         if position is None:
             return await complete(self._model, self._changed(request, None, []))
         # This only refuses too much. Such a module's parameters are all the owner's.
-        _lower_effort(conversation.effort, self._owners_params(request, self._model))
+        _lower_effort(conversation.effort, _owners_params(request, self._model))
         past = Past(conversation.past)
         while True:
             try:
@@ -166,5 +168,6 @@ def _instructed(turn: Message, instructions: str) -> list[Message]:
     if turn.role != "user" or turn.raw:
         return [turn, Message("user", text)]
     text += "\n\n"
-    cache_at = None if turn.cache_at is None else len(text) + turn.cache_at
-    return [replace(turn, text=text + turn.text, cache_at=cache_at)]
+    if turn.cache_at is not None:
+        turn = replace(turn, cache_at=len(text) + turn.cache_at)
+    return [replace(turn, text=text + turn.text)]

@@ -1,8 +1,15 @@
 """Keep a call and its client's connection together: each ends when the other does."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Collection,
+    Iterable,
+)
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from typing import Any
 
 import anyio
@@ -19,7 +26,7 @@ from .._runtime.loops import task_group
 from .._runtime.scope import current, enter
 from .._text import to_json_bytes
 from ..events import Event
-from .errors import Refusal, refusal_for
+from .errors import APIError, as_api_error
 
 KEEP_ALIVE_SECONDS = 2.0
 # A client that takes nothing for this long counts as gone, or it would keep its place for ever.
@@ -103,6 +110,7 @@ class EventStream(StreamingResponse):
         self._types = types
         self._settings = current()
         self._begun = False
+        self._failure: Callable[[APIError], Iterable[Json]] = APIError.events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(HungUp):
@@ -119,16 +127,14 @@ class EventStream(StreamingResponse):
             if not self._begun:
                 await self._write(send, b"", more=False)
         except Exception as error:
-            refusal = refusal_for(error)
+            api_error = as_api_error(error)
             if self._begun:
-                await self._write(send, b"".join(map(_frame, self._failure(refusal))), more=False)
+                ending = b"".join(map(_frame, self._failure(api_error)))
+                await self._write(send, ending, more=False)
             else:
-                await refusal.response()(scope, receive, send)
+                await api_error.response()(scope, receive, send)
         else:
             await self._write(send, b"", more=False)
-
-    def _failure(self, refusal: Refusal) -> Iterable[Json]:
-        return [{"type": "error", **refusal.body()}]
 
     async def _relay(self, send: Send) -> None:
         lock = anyio.Lock()
@@ -167,15 +173,10 @@ class CallStream(EventStream):
     """The stream of one of OpenAI's APIs, each of which has its own events for an error."""
 
     def __init__(
-        self,
-        source: AbstractAsyncContextManager[AsyncIterable[Any]],
-        failure: Callable[[Refusal], Iterable[Json]],
+        self, events: AsyncGenerator[Json | str], failure: Callable[[APIError], Iterable[Json]]
     ) -> None:
-        super().__init__(source)
-        self._events_for = failure
-
-    def _failure(self, refusal: Refusal) -> Iterable[Json]:
-        return self._events_for(refusal)
+        super().__init__(aclosing(events))
+        self._failure = failure
 
 
 def _data(item: Any) -> Any:
