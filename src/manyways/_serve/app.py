@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -27,21 +27,14 @@ from .streaming import CallStream, HungUp, while_connected
 _APIS = {"/v1/chat/completions": ChatCall, "/v1/responses": ResponsesCall}
 
 
+@dataclass
 class Server:
-    def __init__(
-        self,
-        programs: Mapping[str, ServedModule],
-        guard: Guard,
-        budget: Budget | None,
-        max_calls: int,
-        allow_file_references: bool,
-    ) -> None:
-        self._allow_file_references = allow_file_references
-        self._programs = programs
-        self._guard = guard
-        self._budget = budget
-        self._free_places = max_calls
-        self._created = int(time.time())
+    programs: Mapping[str, ServedModule]
+    guard: Guard
+    budget: Budget | None
+    free_places: int
+    allow_file_references: bool
+    created: int = field(default_factory=lambda: int(time.time()))
 
     def app(self) -> Starlette:
         routes = [
@@ -52,34 +45,34 @@ class Server:
         ]
         cors = Middleware(
             CORSMiddleware,
-            allow_origins=list(self._guard.origins),
+            allow_origins=list(self.guard.origins),
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             expose_headers=["retry-after", "x-should-retry", "x-request-id"],
         )
         return Starlette(
             routes=routes,
-            middleware=[cors] if self._guard.origins else [],
+            middleware=[cors] if self.guard.origins else [],
             exception_handlers={APIError: _refuse, HTTPException: _refuse},
         )
 
     async def serve(self, kind: type[ChatCall], scope: Scope, receive: Receive, send: Send) -> None:
         """Serve one call. It holds its place until its response has been sent."""
         request = Request(scope, receive)
-        tenant = self._guard.admit(request)
-        if not self._free_places:
+        tenant = self.guard.admit(request)
+        if not self.free_places:
             raise overloaded()
-        self._free_places -= 1
+        self.free_places -= 1
         try:
             response = await self._respond(kind, request, tenant)
             await response(scope, receive, send)
         finally:
-            self._free_places += 1
+            self.free_places += 1
 
     async def _respond(self, kind: type[ChatCall], request: Request, tenant: str) -> Response:
         try:
             call = kind(await read_json(request))
-            if not self._allow_file_references:
+            if not self.allow_file_references:
                 refuse_references(call.body.messages, call.names.get("messages", "messages"))
             if call.body.stream:
                 return CallStream(self._events(call, request, tenant), call.failure)
@@ -93,7 +86,7 @@ class Server:
 
     async def _answer(self, call: ChatCall, request: Request, tenant: str) -> Answer:
         program = self._program(call.body.model)
-        with context(tenant=tenant, budget=self._budget), incoming_call(request.headers, call.id):
+        with context(tenant=tenant, budget=self.budget), incoming_call(request.headers, call.id):
             try:
                 return await program.answer(call.body.messages, call.options)
             except Exception as error:
@@ -110,21 +103,21 @@ class Server:
             yield event
 
     async def _models(self, request: Request) -> Response:
-        self._guard.admit(request)
-        common = {"object": "model", "created": self._created, "owned_by": "manyways"}
+        self.guard.admit(request)
+        common = {"object": "model", "created": self.created, "owned_by": "manyways"}
         name = request.path_params.get("name")
         if name:
             self._program(name)
             return JSONResponse({"id": name, **common})
-        listed = [{"id": name, **common} for name in self._programs]
+        listed = [{"id": name, **common} for name in self.programs]
         return JSONResponse({"object": "list", "data": listed})
 
     def _program(self, name: str) -> ServedModule:
-        if name not in self._programs:
-            served = ", ".join(self._programs)
+        if name not in self.programs:
+            served = ", ".join(self.programs)
             message = f"There is no model {shorten(name, 100)!r} here. The models are: {served}."
             raise APIError(404, "model_not_found", message, "model")
-        return self._programs[name]
+        return self.programs[name]
 
 
 @dataclass

@@ -45,13 +45,10 @@ class APIError(Exception):
 
     def body(self) -> Json:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
-        error = {
-            "message": one_line(str(self), 500),
-            "type": "rate_limit_error" if self.status == 429 else kind,
-            "param": self.param,
-            "code": self.code,
-        }
-        return {"error": error}
+        if self.status == 429:
+            kind = "rate_limit_error"
+        message = one_line(str(self), 500)
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
     def events(self) -> list[Json]:
         """The events that end a stream whose status has already been sent."""
@@ -118,13 +115,9 @@ def _translate(error: Exception) -> APIError:
             # The key and the account are the owner's, so this is not the client's mistake.
             return APIError(502, "provider_error", "The model's provider refused this server.")
         case LMError(status=400 | 422):
-            return APIError(
-                400, "provider_refused", "The model's provider found the request invalid."
-            )
+            return APIError(400, "provider_refused", "The provider found the request invalid.")
         case BudgetExceeded():
-            return APIError(
-                504, "budget_exceeded", "The budget ran out before there was an answer."
-            )
+            return APIError(504, "budget_exceeded", "The budget ran out before any answer came.")
         case LMTimeoutError():
             return APIError(504, "timeout", "The model did not answer in time.")
         case LMError() | ParseError():

@@ -67,11 +67,8 @@ def _anthropic(message: Json, tokens: Tokens, cut_off: bool) -> Json:
 
 
 def _anthropic_events(body: Json) -> Iterator[Json | None]:
-    so_far = body["usage"] | {"output_tokens": 1}
-    yield {
-        "type": "message_start",
-        "message": body | {"content": [], "stop_reason": None, "usage": so_far},
-    }
+    so_far = {"content": [], "stop_reason": None, "usage": body["usage"] | {"output_tokens": 1}}
+    yield {"type": "message_start", "message": body | so_far}
     for index, block in enumerate(body["content"]):
         if block["type"] == "text":
             empty: Json = {"text": ""}
@@ -85,11 +82,8 @@ def _anthropic_events(body: Json) -> Iterator[Json | None]:
             text = block["input"]
         yield {"type": "content_block_start", "index": index, "content_block": block | empty}
         for piece in _pieces(text if isinstance(text, str) else json.dumps(text)):
-            yield {
-                "type": "content_block_delta",
-                "index": index,
-                "delta": {"type": kind, key: piece},
-            }
+            delta = {"type": kind, key: piece}
+            yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}
     written = {"output_tokens": body["usage"]["output_tokens"]}
     yield {"type": "message_delta", "delta": {"stop_reason": body["stop_reason"]}, "usage": written}

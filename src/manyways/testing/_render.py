@@ -68,8 +68,10 @@ def _tokens(request: Request, written: int, count: Callable[[int], Tokens] | Non
 
 
 def _event(event: Json | None) -> bytes:
-    name = f"event: {event['type']}\n" if event and "type" in event else ""
-    return f"{name}data: {'[DONE]' if event is None else json.dumps(event)}\n\n".encode()
+    if event is None:
+        return b"data: [DONE]\n\n"
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n".encode()
 
 
 def _message(reply: Any, request: Request) -> Json:
