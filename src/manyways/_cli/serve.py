@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from .._checks import import_extra
-from .._datasets.program import all_models
+from .._datasets.program import reachable_models
 from .._errors import ConfigurationError, Error
 from .._models.lm import LM
 from .._observe.instrument import instrumented_from_environment
@@ -190,7 +190,7 @@ def _set_up(options: dict[str, Any]) -> tuple[str, Any]:
     program = pick(ProgramOptions, options, match=None)
     module = program.load()
     pick(ModelOptions, options).apply([module], _CONCURRENCY)
-    models = [lm for lm in all_models(module) if isinstance(lm, LM)]
+    models = [lm for lm in reachable_models(module) if isinstance(lm, LM)]
     change_limits(models, concurrency=options["concurrency"])
     own_name = options["model"]
     if program.home():

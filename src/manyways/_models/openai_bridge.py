@@ -73,8 +73,8 @@ def settings_of(client: Any, model: str) -> tuple[str, dict[str, Any]]:
     return name, settings
 
 
-def limited_client(sender: Sender) -> openai.AsyncOpenAI:
-    http_client: Any = _HttpClient(sender)
+def limited_client(sender: Sender, lm: Any = None) -> openai.AsyncOpenAI:
+    http_client: Any = _HttpClient(sender, lm or sender)
     return openai.AsyncOpenAI(
         base_url=sender.endpoint.base_url,
         api_key="set-when-sent",  # Or the SDK would take OPENAI_API_KEY to any address.
@@ -88,9 +88,10 @@ def limited_client(sender: Sender) -> openai.AsyncOpenAI:
 class _HttpClient(httpx.AsyncClient):
     """It replaces all of `send`, so no redirect is followed and no cookie is kept for a tenant."""
 
-    def __init__(self, sender: Sender) -> None:
+    def __init__(self, sender: Sender, lm: Any) -> None:
         super().__init__(transport=httpx.AsyncBaseTransport(), trust_env=False)
         self._sender = sender
+        self._lm = lm
         self._base = httpx.URL(sender.endpoint.base_url)
         wires: list[Wire] = [chat, responses]
         self._wires = {self._base.path.rstrip("/") + wire.PATH: wire for wire in wires}
@@ -142,12 +143,9 @@ class _HttpClient(httpx.AsyncClient):
                 prompt_cache=False,
                 quirks=Quirks(endpoint, native_tools=True),
             )
-            self._by_model[name] = _copy(
-                own, RelayingSender, endpoint=endpoint, description=about, composer=composer
-            )
-        sender = self._by_model[name]
-        sender.limits = own.limits  # `LM.update` may have changed them.
-        return sender
+            parts = {"endpoint": endpoint, "description": about, "composer": composer}
+            self._by_model[name] = _copy(own, RelayingSender, lm=self._lm, **parts)
+        return self._by_model[name]
 
     async def _within_limits(self, request: httpx.Request) -> httpx.Response:
         """Any other route, such as embeddings, shares the limits. The SDK retries it."""

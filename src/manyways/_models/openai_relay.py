@@ -81,7 +81,11 @@ class AsWritten(Composer):
         return Composed(relay.wire, sent, body, [])
 
 
+@dataclass(kw_only=True)
 class RelayingSender(Sender):
+    # The `LM` whose client this is. A wrapper finds it here, as it must to apply `--rpm`.
+    lm: Any
+
     async def exchange(
         self, this: Try, secrets: Secrets, listeners: Listeners
     ) -> tuple[Json, Reply]:
@@ -110,6 +114,7 @@ class RelayingSender(Sender):
     async def prepare(self, request: Request, *more: Any, **options: Any) -> Try:
         assert isinstance(request, _Written)
         request.relay.check_repeatable()
+        self.limits = self.lm.limits  # `LM.update` may have changed them.
         return await super().prepare(request, *more, **options)
 
 
