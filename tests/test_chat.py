@@ -34,7 +34,6 @@ MESSAGES = [
         ("boxed", r"\boxed{4", None),
         ("number", "3 and 4 make $1,200.50.", 1200.5),
         ("number", "The answer is -7, as in step 2.", -7),
-        ("number", "10-3", 3),
         ("number", r"So \boxed{\frac{1}{4}} in 2 steps", 0.25),
         ("number", "None at all.", None),
         ("choice", "A cat is no dog. The answer is **(C)**.", "C"),

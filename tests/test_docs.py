@@ -6,7 +6,6 @@ import subprocess
 import sys
 import textwrap
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -18,11 +17,6 @@ from manyways.testing import Simulator
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r'^( *)```(\w*)(?: title="(.+?)")?[^\n]*\n(.*?)^\1```$', re.M | re.S)
-NEEDS_RAY = [
-    pytest.mark.ray,
-    pytest.mark.timeout(600),
-    pytest.mark.skipif(not find_spec("ray"), reason='Ray is missing; run: pip install ".[ray]"'),
-]
 # What the manual's commands take the reader to have.
 FILES = {
     "job.py": "import manyways as mw\n"
@@ -48,11 +42,9 @@ def pages_with_code():
     for page in PAGES:
         code = "".join(code for language, _, code in blocks(page) if runs_here(language, code))
         marks = [pytest.mark.downloads, pytest.mark.timeout(900)] if "local_model" in code else []
-        if re.search(r"\bray\b", code):
-            marks += NEEDS_RAY
         if re.search("rediss?://", code):
             marks += [pytest.mark.redis, pytest.mark.skipif(not PROGRAM, reason=MISSING)]
-        if code:
+        if code and page.name != "ray.md":  # test_ray.py runs that one, on its cluster.
             yield pytest.param(page, id=page.name, marks=marks)
 
 

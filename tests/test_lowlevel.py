@@ -270,3 +270,17 @@ async def test_attempts_after_an_open_run_get_new_ids():
     lm = use({"answer": "1"}, cache=True)
     await lowlevel.as_module(both)("q")
     assert len(lm.requests) == 2
+
+
+async def test_a_result_says_so_if_a_budget_ended_the_loop():
+    async def last_of_three(question):
+        async with lowlevel.open_run(concurrency=1) as run:
+            for _ in range(3):
+                run.add(qa(), {"question": question})
+            done = [attempt async for attempt in run]
+            return run.result(done[-1], "exhausted")
+
+    use({"answer": "a"})
+    for requests, reason in (2, "budget"), (3, "exhausted"):
+        with mw.context(budget=mw.Budget(requests=requests)):
+            assert mw.details(await lowlevel.as_module(last_of_three)("q")).stop_reason == reason

@@ -129,6 +129,8 @@ class Run:
         self._spare = rules.spare
         self._hedge_at = math.inf
         self._highest = -math.inf
+        # Whether the strategy asked for another attempt, and a budget left it with none.
+        self._was_cut_short = False
         self._helpers = 0
         self._helper_error: Exception | None = None
         self._module: Module | None = None
@@ -206,9 +208,12 @@ class Run:
 
         Args:
             pred: An attempt, or a prediction that the strategy made in another way.
-            stop_reason: Why the strategy stopped, such as "threshold" or "exhausted".
+            stop_reason: Why the strategy stopped, such as "threshold" or "exhausted". It becomes
+                "budget" if a budget has ended the loop over the run.
             **details: More of what `mw.details` gives, such as `tally`.
         """
+        if self._was_cut_short:
+            stop_reason = "budget"
         found = {"reward": None, "passed": None, "attempts": self.attempts}
         if isinstance(pred, Attempt):
             if pred.prediction is None:
@@ -353,6 +358,7 @@ class Run:
             elif not self._open and not self._helpers:
                 # On asyncio, the attempts may meet the caller's cancellation before this task does.
                 await anyio.lowlevel.checkpoint_if_cancelled()
+                self._was_cut_short = self.out_of_budget
                 raise StopAsyncIteration
             elif not await self._changed.wait(until=self._hedge_at):
                 # The hedge's delay has expired, so one more bet is allowed. Its launch will set

@@ -208,7 +208,7 @@ class LM:
 
         if self._replay:
             raise ConfigurationError("replay=True sends nothing, and an SDK client would.")
-        return limited_client(self._sender)
+        return limited_client(self._sender, self)
 
     async def aclose(self) -> None:
         """Close this loop's idle connections to the server. The model stays usable."""

@@ -95,6 +95,8 @@ def record_cost(dollars: float) -> None:
     record_elsewhere(Usage(cost=cost))
     for account in current().accounts:
         account.add_cost(cost)
+    if settings.on_cost:
+        settings.on_cost(cost)
 
 
 @contextmanager
