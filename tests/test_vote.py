@@ -1,7 +1,9 @@
 import dataclasses
 import json
 from collections import Counter
+from typing import Annotated
 
+import anyio
 import httpx
 import pydantic
 import pytest
@@ -126,6 +128,9 @@ async def test_equal_answers_count_together(kind, answers):
         [r"90^\circ", r"90^{\circ}", "90°"],
         [r"5\text{ cm}", "5 cm", "5cm", r"5\,\mathrm{cm}"],
         [r"10{,}000", r"10\,000", "10,000", r"\$10000", "\uff11\uff10\uff10\uff10\uff10"],
+        ["5 mW", "5mW", "**5 mW**."],
+        ["ls -l", "`ls -l`"],
+        ["a\nb", "a\r\nb\r\n"],
         ["New  York", "new york.", "**New\u00a0York**"],
     ],
     ids=lambda spellings: spellings[0],
@@ -153,6 +158,16 @@ async def test_notation_and_spacing_do_not_split_a_vote(spellings):
         ("(1, 2)", "[1, 2]"),
         ("120/80", "150/100"),
         ("007", "7"),
+        ("-05", "-5"),
+        ("5 mW", "5 MW"),
+        ("100Mb/s", "100MB/s"),
+        ("__init__", "init"),
+        ("rm -rf /tmp/x", "rm -rf / tmp/x"),
+        ("`git branch -d old`", "`git branch -D old`"),
+        ("git add .", "git add"),
+        ("https://example.com/aB", "https://example.com/Ab"),
+        ("/home/Ann", "/home/ann"),
+        ("a = 1\nprint(a)", "a = 1\nprint(A)"),
         ("now here", "nowhere"),
         ("if a:\n  b\nc", "if a:\n  b\n  c"),
     ],
@@ -489,3 +504,120 @@ def test_a_frugal_vote_does_not_depend_on_the_order_of_finishing(replies, option
         result = chosen[:1] or mw.as_dict(pred)
         outcomes.append((result, found.confidence, found.field_confidence, found.tally))
     assert outcomes[0] == outcomes[1]
+
+
+def answers(*texts):
+    return use([text if isinstance(text, Fault) else {"answer": text} for text in texts])
+
+
+def in_turn(N, **options):
+    return mw.Vote(qa(), N, confidence=None, concurrency=1, **options)
+
+
+async def test_a_vote_ignores_how_an_answer_is_written():
+    answers("900", "1,200", "**1200**", "900", "1200.0")
+    assert mw.details(await in_turn(5)("Q")).tally == {"1200": 3, "900": 2}
+    answers("C", "C++", "C#")
+    assert len(mw.details(await in_turn(3)("Q")).tally) == 3
+
+
+async def test_none_and_blank_text_are_not_votes():
+    answers("x", "x", "x", "4", "4")
+    pred = await in_turn(5, key=lambda pred: pred.answer if pred.answer == "4" else None)("Q")
+    assert (pred.answer, mw.details(pred).confidence) == ("4", 0.4)
+    answers(" ", "", "a")
+    assert (await in_turn(3)("Q")).answer == "a"
+    answers(None, None, "a")
+    assert (
+        await mw.Vote(mw.Predict("q -> answer: str | None"), 3, concurrency=1)("Q")
+    ).answer is None
+
+
+async def test_a_vote_on_outputs_that_all_differ_warns():
+    use(lambda request: {"solution": str(request.index), "answer": 4})
+    with pytest.warns(UserWarning, match="key="):
+        await mw.Vote(mw.Predict("q -> solution, answer: int"), 3)("Q")
+
+
+async def test_failures_lower_confidence_and_show_in_the_results(tmp_path):
+    answers(*[Fault("bad_request")] * 8, "a")
+    await mw.batch(in_turn(9), [{"question": "Q"}], checkpoint=tmp_path / "out.jsonl")
+    line = json.loads(await anyio.Path(tmp_path / "out.jsonl").read_text())
+    assert (line["confidence"], line["failed_attempts"]) == (1 / 9, 8)
+
+
+async def test_a_weighted_vote_returns_the_best_of_the_heaviest_answer():
+    answers("a", "a", "a", "b", "B")
+    scores = {"a": 0.25, "b": 0.25, "B": 1}
+    pred = await in_turn(5, reward_fn=lambda args, pred: scores[pred.answer])("Q")
+    assert (pred.answer, mw.details(pred).weights) == ("B", {"a": 0.75, "b": 1.25})
+    answers("a", "b")
+    with pytest.raises(mw.ConfigurationError, match="negative"):
+        await in_turn(2, reward_fn=lambda args, pred: -1)("Q")
+
+
+async def test_answers_that_agree_are_not_scored():
+    lm, scored = use({"answer": "a"}), []
+    await mw.Vote(qa(), 16, reward_fn=lambda args, pred: scored.append(1) or 1)("Q")
+    assert (len(lm.requests), scored) == (4, [])
+
+
+async def test_a_fast_vote_does_not_wait_for_a_slow_attempt():
+    async def reply(request):
+        await anyio.sleep(100 if request.index == 0 else 1)
+        return {"answer": "a"}
+
+    use(reply)
+    start = anyio.current_time()
+    pred = await mw.Vote(qa(), 8, schedule="fast")("Q")
+    assert (mw.details(pred).confidence, mw.details(pred).stop_reason) == (1, "agreement")
+    assert anyio.current_time() - start < 2
+
+
+@pytest.mark.parametrize("by", ["answer", "field"])
+@pytest.mark.parametrize(
+    ("odd", "usual"), [("1.1", "1.10"), ("polish", "Polish"), ('{"a": 1}', '{"a": true}')]
+)
+async def test_a_third_attempt_decides_between_two_spellings(odd, usual, by):
+    assert (await vote(mw.Chat(), [odd, usual, usual], by=by)).text == usual
+    assert mw.details(await vote(mw.Chat(), [usual] * 3, by=by)).usage.requests == 2
+
+
+async def test_a_constraint_on_a_whole_model_holds_for_the_merged_one():
+    def is_short(span):
+        assert span.end - span.start < 4
+        return span
+
+    class Span(pydantic.BaseModel):
+        start: int
+        end: int
+
+    class Find(mw.Signature):
+        q: str = mw.InputField()
+        a: Annotated[Span, pydantic.AfterValidator(is_short)] = mw.OutputField()
+
+    spans = [(1, 2), (1, 3), (1, 4), (7, 9), (8, 9)]
+    replies = [{"a": {"start": start, "end": end}} for start, end in spans]
+    assert (await vote(mw.Predict(Find), replies, by="field")).a == Span(start=1, end=2)
+
+
+@pytest.mark.parametrize(
+    ("tags", "expected"),
+    [
+        ({"type": "array"}, ["a"]),
+        ({"anyOf": [{"type": "array"}, {"type": "null"}]}, ["a"]),
+        ({"type": "array", "minItems": 2}, ["a", "x"]),
+        ({"anyOf": [{"const": ["a", each]} for each in "xyz"]}, ["a", "x"]),
+    ],
+)
+async def test_a_merged_reply_never_breaks_its_schema(tags, expected):
+    schema = {"type": "object", "properties": {"tags": tags}}
+    form = {"type": "json_schema", "json_schema": {"name": "tags", "schema": schema}}
+    replies = [json.dumps({"tags": ["a", each]}) for each in "xyz"]
+    pred = await vote(mw.Chat(response_format=form), replies, by="field")
+    assert json.loads(pred.text) == {"tags": expected}
+
+
+async def test_boxed_intervals_are_not_merged_as_lists():
+    replies = [rf"It is \boxed{{[1, {end}]}}" for end in "234"]
+    assert (await vote(mw.Chat(extract="boxed"), replies, by="field")).text == replies[0]

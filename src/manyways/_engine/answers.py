@@ -20,6 +20,9 @@ from .._signature.inputs import Inputs
 from . import likeness
 from .likeness import canonical, fields_of, grouped, is_missing, read_json, top_two
 
+# The keywords of a JSON schema by which one part of a value limits another.
+_JOINT = {"minItems", "maxItems", "prefixItems", "contains", "oneOf", "if", "dependentSchemas"}
+
 
 @dataclass(eq=False, slots=True)
 class Ballot:
@@ -72,7 +75,9 @@ async def answer_of(
             output except `reasoning`, whatever its case, notation and spacing.
     """
     ballot = await ballot_of(pred, key)
-    return None if ballot is None or ballot.answer is NO_ANSWER else (ballot.answer,)
+    if ballot is None or ballot.answer is NO_ANSWER:
+        return None
+    return (ballot.answer,)
 
 
 async def ballot_of(
@@ -138,6 +143,13 @@ def contests(ballots: Sequence[Ballot], by_field: bool = False) -> set[tuple[int
     return found
 
 
+def is_spelling_open(ballots: Sequence[Ballot]) -> bool:
+    """Whether there are just two votes, written differently, such as 1.1 and 1.10."""
+    if len(ballots) != 2 or ballots[0].keyed:
+        return False
+    return likeness.spelled(ballots[0].fields) != likeness.spelled(ballots[1].fields)
+
+
 def winner(ballots: Sequence[Ballot], by_field: bool = False) -> Ballot:
     """The ballot that wins a vote, among at least one that is `counted`.
 
@@ -180,8 +192,9 @@ def merged(ballots: Sequence[Ballot], outputs: Mapping[str, Field]) -> Predictio
     voters.sort(key=lambda ballot: ballot is not closest)
     try:
         fields = likeness.merge([ballot.fields for ballot in voters])
-        if fields == closest.fields:
-            return closest.pred
+        for ballot in voters:
+            if ballot.fields == fields:
+                return ballot.pred
         if is_chat(closest.pred):
             return _as_reply(fields, voters)
         return _as_outputs(closest.pred, fields, outputs)
@@ -205,10 +218,11 @@ def field_confidence(
         return {}
     if own.tools:
         return {"tool_calls": likeness.support(own.fields, [b.fields for b in ballots]) / attempts}
-    if all(ballot.answer == own.answer and not ballot.keyed for ballot in ballots):
-        return dict.fromkeys(own.fields, len(ballots) / attempts)
-    counts = likeness.field_support(own.fields, [b.fields for b in ballots], by_field=by_field)
-    return {name: count / attempts for name, count in counts.items()}
+    shares = {}
+    for name, value in own.fields.items():
+        others = [ballot.fields[name] for ballot in ballots if name in ballot.fields]
+        shares[name] = likeness.support(value, others, by_field=by_field) / attempts
+    return shares
 
 
 def _own_ballot(pred: Prediction) -> Ballot | None:
@@ -222,14 +236,13 @@ def _own_ballot(pred: Prediction) -> Ballot | None:
 
 
 def _chat_ballot(pred: Prediction) -> Ballot | None:
-    is_whole = pred.finish_reason in ("stop", "tool_calls")
+    if pred.finish_reason not in ("stop", "tool_calls"):
+        return None
     if pred.tool_calls:
-        return _calls_ballot(pred) if is_whole else None
+        return _calls_ballot(pred)
     if is_missing(pred.answer):
-        return Ballot(pred, NO_ANSWER, {}) if is_whole and not is_missing(pred.text) else None
-    value = read_json(pred.answer) if isinstance(pred.answer, str) else None
-    if value is None:
-        value = pred.answer
+        return None if is_missing(pred.text) else Ballot(pred, NO_ANSWER, {})
+    value = _value_of(pred.answer)
     if isinstance(value, dict) and value:
         fields = _without_reasoning(value)
         return Ballot(pred, canonical(fields), fields)
@@ -247,6 +260,12 @@ def _calls_ballot(pred: Prediction) -> Ballot | None:
     calls.sort(key=lambda call: (call[0], json.dumps(call[1], sort_keys=True).casefold()))
     fields = {f"{place} {name}": arguments for place, (name, arguments) in enumerate(calls)}
     return Ballot(pred, canonical(fields), fields, tuple(name for name, _ in calls))
+
+
+def _value_of(answer: Any) -> Any:
+    """The object or array that an answer holds as JSON, or else the answer itself."""
+    value = read_json(answer) if isinstance(answer, str) else None
+    return answer if value is None else value
 
 
 def _without_reasoning(fields: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -291,8 +310,8 @@ def _as_outputs(
     base: Prediction, fields: dict[str, Any], outputs: Mapping[str, Field]
 ) -> Prediction:
     for name, declared in outputs.items():
-        # A single value came whole from some attempt, but a merged list may be too short.
-        if declared.annotation is not ... and isinstance(fields.get(name), list | set | dict):
+        # A single value came whole from some attempt, but a merged one may break a constraint.
+        if declared.annotation is not ... and likeness.has_parts(fields.get(name)):
             declared.adapter.validate_python(fields[name], by_name=True)
     pred = with_details(base)
     for name in _without_reasoning(vars(base)).keys() - fields.keys():
@@ -306,21 +325,29 @@ def _as_outputs(
 
 
 def _as_reply(fields: dict[str, Any], voters: Sequence[Ballot]) -> Prediction:
-    # We do not know the reply's schema, so an object must have the same keys as some real one.
+    # A reply with a real one's keys and real values fits any schema whose parts are independent.
     same_keys = [b for b in voters if likeness.paths(b.fields) == likeness.paths(fields)]
-    if not same_keys:
-        raise ValueError("No reply has these keys.")
-    if likeness.paths(fields) == {("answer",)}:
-        for ballot in same_keys:
-            if ballot.fields == fields:
-                return ballot.pred
+    if not same_keys or any(_ties_parts(c.request) for c in details(same_keys[0].pred).calls):
+        raise ValueError("The merged reply might not fit its schema.")
     base = same_keys[0].pred
-    written = read_json(base.answer) if isinstance(base.answer, str) else base.answer
+    written = _value_of(base.answer)
     if isinstance(written, dict):
         value: Any = {**written, **fields}  # Its reasoning stays in its place.
+    elif isinstance(base.answer, str) and base.answer != base.text:
+        raise ValueError("What `extract` found only looks like a list. It may be an interval.")
     else:
         value = fields["answer"]
     pred = with_details(base)
     pred.text = show(value)
     pred.answer = pred.text if isinstance(base.answer, str) else value
     return pred
+
+
+def _ties_parts(value: Any) -> bool:
+    """Whether a request has a schema that valid parts could break once they are put together."""
+    if isinstance(value, list):
+        return any(map(_ties_parts, value))
+    if not isinstance(value, dict):
+        return False
+    options = [option for option in value.get("anyOf", ()) if option != {"type": "null"}]
+    return len(options) > 1 or not _JOINT.isdisjoint(value) or _ties_parts(list(value.values()))

@@ -54,6 +54,11 @@ def exact(value: Any) -> Hashable:
     return _frozen(value, lambda leaf: leaf)
 
 
+def spelled(value: Any) -> Hashable:
+    """A form of a value that is equal only if it is written in the same way."""
+    return _frozen(value, repr)
+
+
 def label(value: Any) -> Hashable:
     """A form of a value that people can read, for a tally."""
     return _frozen(value, _readable_leaf)
@@ -83,6 +88,10 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None
+
+
+def has_parts(value: Any) -> bool:
+    return fields_of(value) is not None or isinstance(value, list | Set)
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -115,7 +124,7 @@ def agreement(values: Sequence[Any], *, spelling: bool = False) -> list[float]:
 
 def commonest_spelling(values: Sequence[Any]) -> int:
     """The position of the value that is written most like the others. A tie goes to the first."""
-    if len(values) < 3 or len(set(map(repr, values))) == 1:
+    if len(set(map(repr, values))) == 1:
         return 0
     scores = agreement(values, spelling=True)
     return scores.index(max(scores))
@@ -161,15 +170,6 @@ def support(value: Any, others: Sequence[Any], *, by_field: bool = False) -> int
         columns = _columns([value, *peers]).values()
         return min(support(own, rest, by_field=True) for own, *rest in columns)
     return [canonical(other) for other in others].count(canonical(value))
-
-
-def field_support(value: Any, others: Sequence[Any], *, by_field: bool = False) -> dict[Any, int]:
-    """The support for each of a record's fields."""
-    records = [fields_of(other) or {} for other in others]
-    return {
-        name: support(item, [each[name] for each in records if name in each], by_field=by_field)
-        for name, item in (fields_of(value) or {}).items()
-    }
 
 
 def paths(value: Any) -> Set[tuple[Any, ...]]:
@@ -236,9 +236,7 @@ def _overlap(one: _Parts, other: _Parts) -> float:
 
 def _kind(value: Any) -> Hashable:
     """Records or lists of one type can be merged. Any other value goes only with its equals."""
-    if fields_of(value) is not None or isinstance(value, list | Set):
-        return id(type(value))
-    return (canonical(value),)
+    return id(type(value)) if has_parts(value) else (canonical(value),)
 
 
 def _columns(records: Sequence[Any]) -> dict[Any, list[Any]]:

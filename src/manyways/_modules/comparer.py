@@ -117,8 +117,8 @@ def _check_template(template: object, names: Collection[str]) -> str:
 
 
 def _fill(template: str, values: Mapping[str, str]) -> str:
-    """In one pass, so that braces in the values stay text."""
-    doubled = 0  # "}}" is an escape only where it closes a "{{"
+    """Fill a template in one pass, so that braces in the values stay text."""
+    doubled = 0  # "}}" is an escape only where it closes a "{{".
 
     def substitute(part: re.Match[str]) -> str:
         nonlocal doubled

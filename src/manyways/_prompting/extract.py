@@ -9,7 +9,11 @@ from typing import Any
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 # "This answer is ..." talks about an answer, and does not give one.
-_ANNOUNCED = r"(?<!this )(?<!that )\b{}\b[\s*]*(?:is\b|:)|答案\s*[是为:\uff1a]"
+_NOT_GIVEN = r"(?<!this )(?<!that )(?<!wrong )(?<!incorrect )"
+_ANSWER_IS = (
+    rf"{_NOT_GIVEN}\b(?:answer|antwort|réponse|respuesta|resposta|risposta|ответ)\b"
+    r"""[\s*"]*(?:(?:is|ist|est?|[éè])\b|:)|<answer>|(?:答案|答え|정답)\s*[是为は은:\uff1a]"""
+)
 
 # Numbers. We find the whole of what is written as one number, and only then try to read it.
 _SIGNS = str.maketrans("\u2212\u2013\uff0d\uff0e\u066b\u066c\uff0f\u2044\u2019", "---..,//'")
@@ -17,11 +21,15 @@ _VULGAR = re.compile("[¼-¾⅐-⅞]")
 _FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|['\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
 _TIMES_TEN = re.compile(r"(?<=\d) ?(?:[x\u00d7*·]|\\times|\\cdot) ?10\^\{?([-+]?\d+)\}?")
-_NEGATIVE = re.compile(r"(?:\bnegative |负)(?=\d)", re.I)
+_NEGATIVE = re.compile(r"(?:\b(?:negative|minus) |负|-[€£¥₹])(?=\d)", re.I)
+_SCALE = (
+    r"(?i:hundred|thousand|lakh|crore|(?:[mb]|tr)il+[ijh]?(?:[oóõã]|ard)|mil\b|mille\b"
+    r"|тыс|млн|млрд|миллион|миллиард)"
+)
 _WRITTEN = re.compile(
     r"""
     (?:
-        (?:√|sqrt)[{(]?|frac\{|\}\{|[π)]/  # It may be the inside of something larger.
+        (?:√|sqrt)[{(]?|frac\{|\}\{|[π)]/|[A-Za-z][-(]  # It may be the inside of something larger.
         # It is not the end of a name or a unit. Only some scripts put a space before a number.
       | (?<![\dA-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u052f_^])
         (?<!\d[.,]|[\^_][{-])(?<!\^\{-)
@@ -29,17 +37,19 @@ _WRITTEN = re.compile(
     (?:(?<![)}])-\\?\$?)?
     (?:(?<![\w.])\.)?\d++
     (?:
-        (?:[.,:^]|[ ]?/[ ]?|[eE][-+]?|分之|[万亿億千百])\d++
+        (?:[.,:_x]|[eE][-+]?|分之|[万亿億千百])\d++
       | [ ]\d{3}(?!\d)  # Thousands, perhaps.
-      | (?:[ -]|[ ]and[ ])\d++/\d++  # A mixed number.
-      | -\d++-\d++  # A date.
+      | [ ]\d++/\d++  # A mixed number.
+        # A sum, a range, a date or a choice of numbers.
+      | [ ]{0,2}(?:[-+*/^\u00d7÷±]|\*\*|\\times|\\pm|to|or|and)[ ]?\$?\d++
     )*+
     (?:  # What follows may change its value.
-        \^(?!\{?\\circ)|[²³¹⁰⁴-⁻万亿億百만억]|千(?![克米])|[kKM]\b
-      | [ ]?(?:π|√[{(]?[\d.]*|\\(?=pi\b|sqrt|[dt]?frac))
-      | [ ](?i:hundred|thousand|[mb]illion|trillion|and[ ]a[ ](?:half|third|quarter))
+        \^(?!\{?\\circ)|[²³¹⁰⁴-⁻万亿億百만억]|千(?![克米])|(?:[kKMBixy]|bn)\b
+      | [ .]?(?:π|√[{(]?[\d.]*|\\(?=pi\b|sqrt|[dt]?frac|overline))
+      | (?<=\.\d{3})(?<!\.\d{3}\.\d{3})[ ]?(?:€|(?i:eur))  # The point may mark thousands.
+      | [ ](?:SCALE|and[ ]a[ ](?:half|third|quarter))
     )?
-    """,
+    """.replace("SCALE", _SCALE),
     re.VERBOSE,
 )
 _MIXED = re.compile(r"(-?)(?:(\d+) (?:and )?)?(\d+(?:\.\d+)?) ?/ ?(\d+)")
@@ -51,26 +61,40 @@ _DECIMAL_COMMA = re.compile(r"-?(?:\d{1,3}(?:\.\d{3})+(?:,\d+)?|0,\d+)")
 _PRICE = re.compile(r"(?<![\d.,])(\d+),(\d\d?)(?=\s?(?:[€%]|eur|kr\b|zł))", re.I)
 _LONGEST_NUMBER = 1000
 # What may stand beside the number in a box: a variable's name, a unit, a sign of money.
-_BESIDE = re.compile(r"^\w+\s*=|\\(?:text|mathrm)\{[^{}\d]*\}|\^\{?\\circ\}?|\\?[$%]|\\[ ,!;]|\.$")
-_NUMBER_ANNOUNCED = re.compile(r"####(?= *[-$\d])|" + _ANNOUNCED.format("answer"), re.I)
-_CLAUSE_END = re.compile(r"[\n。\uff0c]|[.,;] | \(")
-_ANOTHER_NUMBER = re.compile(r" ?(?:[-+*\u00d7÷]|or|to) ?\$?\d")
+_BESIDE = re.compile(
+    rf"^\w+\s*=|\\(?:text|mathrm)\{{(?! *{_SCALE})[^{{}}\d]*\}}(?:\^\d)?"
+    r"|\^\{?\\circ\}?|\\?[$%]|\\[ ,!;]|\.$"
+)
+_STYLED = re.compile(r"\\(?:text|math)\w*\{([-\d.,]+)\}")
+# A reply that begins with "Answer:" and goes on in words has yet to state its answer.
+_LABEL = re.compile(r"\A\W*answer[\s*]*:(?=[\s*]*(?:[a-z']+ |\d+\. ))", re.I)
+_NUMBER_ANNOUNCED = re.compile(r"####(?= *[-$\d])(?! *\d+\. )|" + _ANSWER_IS, re.I)
+_CLAUSE_END = re.compile(r"[\n。\uff0c]|[.;] |, (?!\d)| [(\[]|</| (?:because|since) ")
+_DENIED = re.compile(r"\b(?:not|none)\b|n't\b")
 
 # Choices.
-_MARKUP = r"[\s*_(\[$:]{0,9}(?:\\text\w*\{\(?)?"
-# "A" and "I" are also words.
-_LETTER = r"([A-J])(?![\w'\u2019])(?!(?<=[AI]) (?!(?:because|since|as|is|and|or)\b)[a-z])"
+_MARKUP = r'[\s*_(\[$:"]{0,9}(?:\\text\w*\{\(?)?'
+# It is not the start of a name such as C++ or D-glucose. "A" and "I" are also words.
+_LETTER = (
+    r"([A-J])(?![\w'\u2019#](?<![\u3040-\ud7af])|\+\+|[-.][a-z])"
+    r"(?!(?<=[AI]) (?!(?:because|since|as|is|and|or)\b)[a-z])"
+)
 _CHOICE_ANNOUNCED = [
-    re.compile(_ANNOUNCED.format(word), re.I) for word in ("answer", "(?:option|choice)")
+    re.compile(_ANSWER_IS, re.I),
+    re.compile(rf"{_NOT_GIVEN}\b(?:option|choice)\b[\s*]*(?:is\b|:)|\bI (?:pick|choose)\b", re.I),
 ]
 _STATED = re.compile(
     rf"(?:[\s*:,]*(?i:option|choice|letter|therefore|thus|[a-z]+ly)\b,?){{0,3}}{_MARKUP}"
     rf"(?:{_LETTER}|([a-j])(?=[)*]|\.?\s*\Z))"
 )
-_ANOTHER_LETTER = re.compile(
-    rf"[)*\]}}$ ]*(?:[,/&+]|,? ?(?:and|or)\b){_MARKUP}{_LETTER}|[^\n.]*\b(?:and|or) \(?[A-J]\)"
+_AND = r"(?:(?:and|or|as well as|und|oder|et|ou|[yoeи])\b|[和或と])"
+# What takes a letter back, if it follows: a second letter, or a word against it.
+_DOUBT = re.compile(
+    rf"[.)*\]}}$ ]*(?:[-,;/&+、]|[,(]? ?{_AND}(?: [a-z]+ly)?){_MARKUP}(?:{_LETTER}|[a-j]\))"
+    rf"|[^\n.]*\b{_AND} \(?[A-J]\)|\s+[A-J]\Z"
+    r"|[.)* ]*(?:is (?:not|wrong|incorrect|false)|fails)\b"
 )
-_IN_BRACKETS = re.compile(r"\(([A-J])\)")
+_IN_BRACKETS = re.compile(r"(?<![Nn]ot )\(([A-J])\)")
 # The ways to give a choice without announcing it, the surest first.
 _UNANNOUNCED = [
     re.compile(rf"^{_MARKUP}{_LETTER}[.)*\]}} ]*\Z", re.M),
@@ -80,11 +104,12 @@ _UNANNOUNCED = [
 
 # Code.
 _FENCED = re.compile(r"^( *)(`{3,}|~{3,})([^`\n]*)\n(.*?)^ *\2[`~]*[ \r]*$", re.M | re.S)
-_OUTPUT = ("text", "txt", "plaintext", "output", "console")
-_SHELL = ("bash", "sh", "shell", "zsh", "powershell")
+_OUTPUT = ("text", "txt", "plaintext", "output", "console", "csv")
+_SHELL = ("bash", "sh", "shell", "zsh", "powershell", "cmd")
+_IMPORTS = re.compile(r"(?:(?:import|from|using|#include) .*+\n*+)+")
 _DEFINITION = re.compile(
-    r"^(?:\w+ ){0,3}(?:def|class|function|func|fn|fun|struct) (\w+)"
-    r"|^(?:\w+ ){1,2}(\w+) = (?:async )?(?:function\b|(?:\([^()\n]*\)|\w+) =>)"
+    r"^(?:\w+ ){0,3}(?:def|class|function|func|fn|fun|struct) (?:\([^()\n]*\) )?(\w+)"
+    r"|^(?:\w+ ){0,2}(\w+) = (?:async )?(?:function\b|lambda\b|(?:\([^()\n]*\)|\w+) =>)"
     r"|^(?:[\w:<>*&\[\]]+ ){1,4}\*?(\w+)\([^()]*\)\s*\{",
     re.M,
 )
@@ -115,14 +140,17 @@ def number(text: str) -> int | float | None:
 
 def _written_number(text: str) -> str:
     if _BOX.search(text):  # A box that holds a formula has no number to give.
-        return _BESIDE.sub("", boxed(text) or "").strip()
-    *before, after = _NUMBER_ANNOUNCED.split(text)
-    if before:
-        clause = _CLAUSE_END.split(after.strip(), maxsplit=1)[0].rpartition("=")[2]
-        if found := _WRITTEN.search(clause):
-            return "" if _ANOTHER_NUMBER.match(clause, found.end()) else found[0]
-    everything = _WRITTEN.findall(text)
-    return everything[-1] if everything else ""
+        return _BESIDE.sub("", _STYLED.sub(r"\1", boxed(text) or "")).strip()
+    _, *statements = _NUMBER_ANNOUNCED.split(_LABEL.sub("", text))
+    for statement in reversed(statements):
+        clause = _CLAUSE_END.split(statement.strip(), maxsplit=1)[0].rpartition("=")[2]
+        numbers = _WRITTEN.findall(clause)
+        if len(numbers) > 1 or (numbers and _DENIED.search(clause)):
+            return ""
+        if numbers:
+            return str(numbers[0])
+    numbers = _WRITTEN.findall(text)
+    return numbers[-1] if numbers else ""
 
 
 def _value(written: str) -> Decimal | None:
@@ -152,16 +180,16 @@ def choice(text: str) -> str | None:
         found = list(form.finditer(text))
         if found:
             several = len({each[1] for each in found}) > 1
-            return None if several or _ANOTHER_LETTER.match(text, found[-1].end()) else found[0][1]
+            return None if several or _DOUBT.match(text, found[-1].end()) else found[0][1]
     return None
 
 
 def _stated_choice(text: str) -> str | None:
     if found := _STATED.match(text):
-        return None if _ANOTHER_LETTER.match(text, found.end()) else (found[1] or found[2]).upper()
+        return None if _DOUBT.match(text, found.end()) else (found[1] or found[2]).upper()
     sentence = re.split(r"\n|\. ", text.strip(), maxsplit=1)[0]
     letters = set(_IN_BRACKETS.findall(sentence))
-    if len(letters) != 1 or re.search(r"\bnot\b|n't\b", sentence):
+    if len(letters) != 1 or _DENIED.search(sentence):
         return None
     return str(letters.pop())
 
@@ -178,8 +206,13 @@ def code(text: str) -> str | None:
     used: set[str] = set()
     for block, names in reversed(list(zip(blocks, definitions, strict=True))):
         words = set(re.findall(r"\w+", block))
-        is_example = not names and any(words & others for others in definitions)
-        if (not chosen and not is_example) or names & (used - defined):
+        if chosen:
+            is_wanted = bool(names & (used - defined) or _IMPORTS.fullmatch(block))
+        else:  # An example calls what another block defines, and a result calls nothing.
+            is_example = any(words & others for others in definitions)
+            is_result = any(definitions) and "(" not in block
+            is_wanted = bool(names) or not (is_example or is_result)
+        if is_wanted:
             chosen.insert(0, block)
             defined |= names
             used |= words
@@ -188,19 +221,17 @@ def code(text: str) -> str | None:
 
 def _program_blocks(text: str) -> list[str]:
     """The fenced blocks of the kind that is most likely to be the program."""
-    kinds: list[list[str]] = [[], [], [], []]
+    blocks = []
     for indent, _, info, content in _FENCED.findall(text):
-        block = re.sub(f"(?m)^{indent}", "", content).rstrip()
-        language = info.strip().lower()
-        if language in _OUTPUT:
-            kinds[3].append(block)
-        elif language in _SHELL:
-            kinds[1].append(block)
-        elif language or _DEFINITION.search(block):
-            kinds[0].append(block)
-        else:
-            kinds[2].append(block)
-    return next(filter(None, kinds), [])
+        language = re.split(r"\W", info.strip().lower())[0]
+        blocks.append((language, re.sub(f"(?m)^{indent}", "", content).rstrip()))
+    defining = {language for language, block in blocks if _DEFINITION.search(block)}
+    labelled = {language for language, _ in blocks if language}
+    # In order, from the surest sign of a program to the least sure.
+    for languages in defining, labelled - {*_OUTPUT, *_SHELL}, _SHELL, [""], _OUTPUT:
+        if found := [block for language, block in blocks if language in languages]:
+            return found
+    return []
 
 
 EXTRACTORS: Mapping[str, Callable[[str], Any]] = {

@@ -12,9 +12,13 @@ from .._text import read_number
 
 _LONGEST = 300
 _DECORATED = re.compile(
-    r"""(\*\*?|__|`+|\$\$?|["'])(?P<a>.+)\1|\\[(\[](?P<b>.+)\\[)\]]"""
-    r"|\((?P<c>\w)\)|(?P<d>.*[^.])[.。]|\$(?P<e>[\d.,]+)"
+    r"""(\*\*?|`+|\$\$?|["'])(?P<a>.+)\1|\\[(\[](?P<b>.+)\\[)\]]"""
+    r"|\((?P<c>\w)\)|(?P<d>.*[^. ])[.。]|\$(?P<e>[\d.,]+)"
 )
+# A command, a URL or a path, where case and spacing mean what they say.
+_LITERAL = re.compile(r"[a-z][\w.-]+ (?:.* )?(?:--?[A-Za-z]|[./~]\S|\.$)|\w+://|[.~]*/\w")
+# A milliwatt is not a megawatt, and a megabit is not a megabyte.
+_CASED_UNIT = re.compile(r"(\d ?(?:m[WVJΩ]|mPa|[MGT]b))")
 _SYMBOLS = {
     re.compile(pattern): symbol
     for pattern, symbol in {
@@ -52,22 +56,27 @@ _SPACE = re.compile(r"((?<=[^\W\d]) (?=[^\W\d])|(?<=\d) (?=\d))| ")
 
 def tidy(text: str) -> str:
     """A text in lower case, without its markup, and with a number written in one way."""
-    text = text.strip()
+    text = "\n".join(text.strip().splitlines())
     if not _is_short(text):
-        return text.casefold()
+        return text
     text = _without_latex(text)
     while found := _DECORATED.fullmatch(text):
         text = next(filter(None, found.groupdict().values())).strip()
+    if _LITERAL.match(text):
+        return text
     number = read_number(text)
-    if number is None or re.match(r"0\d", text):  # With a zero in front it is a code, such as 007.
-        return text.casefold()
-    return _digits(number)
+    # With a zero in front it is a code, such as 007.
+    if number is not None and not re.match(r"[-+]?0\d", text):
+        return _digits(number)
+    return "".join(
+        part if _CASED_UNIT.fullmatch(part) else part.casefold() for part in _CASED_UNIT.split(text)
+    )
 
 
 def normalize(text: str) -> str:
     """What is left of a text once its notation and spacing are set aside. It is not for reading."""
     text = tidy(text)
-    if text.isalnum() or not _is_short(text):
+    if text.isalnum() or not _is_short(text) or _LITERAL.match(text):
         return text
     text = _SPACE.sub(r"\1", text)
     found = _RATIO.fullmatch(text)
@@ -104,7 +113,7 @@ def _without_latex(text: str) -> str:
 
 
 def _is_short(text: str) -> bool:
-    """Longer text may be code or prose, where backslashes and spacing mean what they say."""
+    """Longer text may be code or prose, where case, spacing and backslashes mean what they say."""
     return len(text) < _LONGEST and "\n" not in text
 
 

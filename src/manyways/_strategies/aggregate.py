@@ -76,12 +76,12 @@ class Aggregate(Strategy[Out]):
         async with open_run(self._concurrency) as run:
             rounds: list[dict[int, Attempt]] = [{} for _ in range(self.rounds)]
             rounds[0] = {place: self._add(run, inputs, place, []) for place in range(self.N)}
-            more = True
-            while more:
+            while True:
                 async for attempt in run:
                     votes[attempt.index] = await answers.ballot_of(attempt.prediction, self._key)
                     self._extend(run, inputs, rounds, votes)
-                more = self._extend(run, inputs, rounds, votes)  # Failures may have made room.
+                if not self._extend(run, inputs, rounds, votes):  # Failures may have made room.
+                    break
             by_round = []
             for attempts in rounds:
                 cast = [votes.get(attempts[place].index) for place in sorted(attempts)]

@@ -7,13 +7,13 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from .._details import details, with_details
+from .._details import Call, details, with_details
 from .._engine.outcomes import is_recoverable
 from .._engine.reward import Score, check_function, judging, own_score
 from .._engine.strategy import Strategy
 from .._errors import BudgetExceeded, ConfigurationError
 from .._modules.description import ModuleDescription, describe, side_effects_in
-from .._modules.module import ModuleLike, as_module
+from .._modules.module import Module, ModuleLike, as_module
 from .._prediction import Out, Prediction
 from .._runtime.invoke import invoke
 
@@ -29,7 +29,7 @@ class Cascade(Strategy[Out]):
         stages: Modules with the same inputs, from cheap to dear. One that fails is passed over,
             unless the fault is in its reward or key. One that has had a side effect is final.
         accept: A number that a result's `details.confidence` must be above, or a function
-            `accept(args, pred)` that says whether to take it. A `Score` must be 1. By default a
+            `accept(args, pred)` that says whether to take it. A score must be 1. By default a
             result must have passed its threshold, or have a confidence of 1.
     """
 
@@ -77,7 +77,7 @@ class Cascade(Strategy[Out]):
                     continue
                 doubted = with_details(pred, stage=index)
                 # A later stage knows nothing of what this one did, and might do it again.
-                if details(doubted).side_effects or await self._takes(inputs, doubted):
+                if details(doubted).side_effects or await self._takes(stage, inputs, doubted):
                     return doubted
             return with_details(await self.module.acall(**inputs), stage=len(self._stages) - 1)
         except BudgetExceeded:
@@ -97,23 +97,33 @@ class Cascade(Strategy[Out]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._stages!r})"
 
-    async def _takes(self, inputs: dict[str, Any], pred: Prediction) -> bool:
+    async def _takes(self, stage: Module, inputs: dict[str, Any], pred: Prediction) -> bool:
         found = details(pred)
         if self._accept is None:
             return found.confidence == 1 if found.passed is None else found.passed
         if not callable(self._accept):
             if found.confidence is None:
-                warnings.warn(
-                    "A stage of a cascade gave no confidence, so its answer was not taken. Make it "
-                    "a Vote, or pass logprobs=True to a model that sends them.",
-                    stacklevel=2,
-                )
-            return found.confidence is not None and found.confidence > self._accept
+                _report_no_confidence(stage, found.calls)
+                return False
+            return found.confidence > self._accept
         with judging(inputs) as args:
             verdict = own_score(await invoke(self._accept, args, pred))
         if isinstance(verdict, Prediction):
             raise ConfigurationError("accept returned a whole prediction. Return True or False.")
-        return verdict.value >= 1 if isinstance(verdict, Score) else bool(verdict)
+        if isinstance(verdict, Score):
+            verdict = verdict.value
+        return float(verdict) >= 1 if isinstance(verdict, Real) else bool(verdict)
+
+
+def _report_no_confidence(stage: Module, calls: Sequence[Call]) -> None:
+    """Raise an error if the stage can never give a confidence, and otherwise warn."""
+    advice = "Make it a Vote, or pass logprobs=True to a model that sends them."
+    has_own_code = describe(stage).max_requests is None
+    if has_own_code or any(call.fallback or "logprobs" in str(call.request) for call in calls):
+        message = f"A stage of a cascade gave no confidence, so its answer was not taken. {advice}"
+        warnings.warn(message, stacklevel=2)
+    else:
+        raise ConfigurationError(f"{stage!r} gives no confidence to compare with accept. {advice}")
 
 
 def _may_be_sure(about: ModuleDescription) -> bool:

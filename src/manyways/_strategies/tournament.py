@@ -104,21 +104,21 @@ class Tournament(Repeating[Out]):
 
     def __describe__(self) -> ModuleDescription:
         about = super().__describe__()
-        matches = {"_referee": 2 * (self.N - 1)} if isinstance(self._judge, str) else {}
-        runs = about.runs and {**about.runs, **matches}
+        runs = about.runs
+        if runs and isinstance(self._judge, str):
+            runs = {**runs, "_referee": 2 * (self.N - 1)}
         return replace(about, runs=runs, settings={**about.settings, "judge": self._judge})
 
     async def _match(self, inputs: Mapping[str, Any], *sides: Attempt) -> Attempt:
         earlier, later = sorted(sides, key=lambda attempt: attempt.index)
         try:
             with judging(inputs) as args:
-                later_wins = await self._both_ways(args, earlier, later)
+                return await self._both_ways(args, earlier, later)
         except BudgetExceeded:  # The result will say that the budget cut it short.
             return earlier
-        return later if later_wins else earlier
 
-    async def _both_ways(self, args: dict[str, Any], earlier: Attempt, later: Attempt) -> bool:
-        """Whether the later answer is the better one in both orders."""
+    async def _both_ways(self, args: dict[str, Any], earlier: Attempt, later: Attempt) -> Attempt:
+        """The later attempt if it is the better one in both orders, and otherwise the earlier."""
         orders = [
             {"args": args, "first": earlier.prediction, "second": later.prediction},
             {"args": args, "first": later.prediction, "second": earlier.prediction},
@@ -127,12 +127,12 @@ class Tournament(Repeating[Out]):
             forwards, backwards = await ask_judge(run, self._verdict, orders)
             # One verdict for the earlier answer settles it, whatever the other would have been.
             if forwards.prediction and forwards.prediction.first_is_better:
-                return False
+                return earlier
             if backwards.prediction and not backwards.prediction.first_is_better:
-                return False
+                return earlier
             if error := forwards.error or backwards.error:
                 raise error
-        return True
+        return later
 
     async def _verdict(self, args: dict[str, Any], first: Any, second: Any) -> Prediction:
         if isinstance(self._judge, str):

@@ -31,6 +31,7 @@ class _Tree:
 
     def __init__(self) -> None:
         self._draw = random.Random(0)
+        # Each arm's wins and losses.
         self._wider = [0.5, 0.5]
         self._deeper = [0.5, 0.5]
         self._nodes: dict[int, Attempt] = {}
@@ -50,8 +51,9 @@ class _Tree:
             raise ConfigurationError(f"TreeSearch needs rewards from 0 to 1, and got {reward:g}.")
         rivals = [parent] if parent else list(self._nodes.values())
         lost = any(reward <= (rival.reward or 0) for rival in rivals)
+        arm = self._deeper if parent else self._wider
         if rivals:
-            (self._deeper if parent else self._wider)[lost] += 1
+            arm[lost] += 1
         if parent and lost:
             self._promise[parent.index] *= _DISCOUNT
         self._nodes[attempt.index] = attempt
@@ -116,10 +118,12 @@ class TreeSearch(Strategy[Out]):
                         speculative=self.threshold is not None,
                     )
                 attempt = await anext(run, None)
-                ended = len(run.attempts) if attempt is None else attempt.index + 1
-                if attempt and attempt.passed:
+                if attempt is None:
+                    ended = len(run.attempts)
+                elif attempt.passed:
                     return run.result(attempt, "threshold")
-                if attempt:
+                else:
+                    ended = attempt.index + 1
                     tree.grow(attempt)
             return run.best()
 

@@ -69,8 +69,7 @@ class Vote(Repeating[Out]):
             check_function("reward_fn", reward_fn)
         if confidence is not None and not (isinstance(confidence, Real) and 0.5 < confidence < 1):
             raise ConfigurationError(f"confidence must lie between 0.5 and 1; got {confidence!r}.")
-        if schedule not in ("frugal", "fast"):
-            raise ConfigurationError(f"schedule must be 'frugal' or 'fast'; got {schedule!r}.")
+        one_of("schedule", schedule, ("frugal", "fast"))
         one_of("by", by, ("answer", "field"))
         if by == "field" and (key or reward_fn):
             raise ConfigurationError(
@@ -125,26 +124,28 @@ class Vote(Repeating[Out]):
         if voters[winner].status == "failed":
             raise voters[winner].error or Error("The model refused.")
         tally = answers.tally(ballots, winner)
-        found: dict[str, Any] = {
-            "tally": {label: len(side) for label, side in tally.items()},
-            "weights": {
+        if self._by_field:
+            pred = answers.merged(ballots, describe(self.module).outputs)
+            shares = answers.field_confidence(pred, ballots, ended, by_field=True)
+            confidence = min(shares.values(), default=0.0)
+        else:
+            pred = winner.pred
+            shares = answers.field_confidence(pred, ballots, ended)
+            confidence = sum(ballot.answer == winner.answer for ballot in ballots) / ended
+            if self._key is None and len(tally) == len(ballots) > 2:
+                _warn_if_fields_split_it(winner)
+        return run.result(
+            voters[winner] if pred is winner.pred else pred,
+            "budget" if run.out_of_budget else stop,
+            confidence=confidence,
+            field_confidence=shares,
+            tally={label: len(side) for label, side in tally.items()},
+            weights={
                 label: sum(weights[ballot] for ballot in side)
                 for label, side in tally.items()
                 if weights and all(voters[ballot].reward is not None for ballot in side)
             },
-            "confidence": sum(ballot.answer == winner.answer for ballot in ballots) / ended,
-        }
-        pred = winner.pred
-        if self._by_field:
-            pred = answers.merged(ballots, describe(self.module).outputs)
-        found["field_confidence"] = answers.field_confidence(pred, ballots, ended, self._by_field)
-        if self._by_field:
-            found["confidence"] = min(found["field_confidence"].values(), default=0.0)
-        elif self._key is None and len(tally) == len(ballots) > 2:
-            _warn_if_fields_split_it(winner)
-        if run.out_of_budget:
-            stop = "budget"
-        return run.result(voters[winner] if pred is winner.pred else pred, stop, **found)
+        )
 
     def __describe__(self) -> ModuleDescription:
         about = super().__describe__()
@@ -162,10 +163,11 @@ class Vote(Repeating[Out]):
 
     def _votes_to_go(self, ballots: Sequence[Ballot], left: int) -> int:
         weighted = self._reward_fn is not None
-        return max(
+        needed = max(
             votes_to_go(leader, second, left, self._confidence, weighted)
             for leader, second in answers.contests(ballots, self._by_field)
         )
+        return needed or int(left > 0 and answers.is_spelling_open(ballots))
 
     def _refusals(self, run: Run, ended: int) -> dict[Ballot, Attempt]:
         """A refusal through the API fails its attempt, but still votes against acting."""
