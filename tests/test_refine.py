@@ -144,3 +144,12 @@ async def test_the_critic_sees_concurrent_attempts_in_their_own_order():
     use(reply, seed=0)
     await mw.Refine(mw.BestOfN(qa(), 2, never), 2, never, 1)("q")
     assert shown[0].index("answer 0") < shown[0].index("answer 1")
+
+
+async def test_it_warns_if_no_model_can_write_advice():
+    async def agent(question):
+        return "0"
+
+    mw.configure(lm=None)
+    with pytest.warns(UserWarning, match="feedback_lm"):
+        await mw.Refine(agent, 2, lambda args, pred: 0)("Q")

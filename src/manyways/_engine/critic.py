@@ -5,6 +5,7 @@ import inspect
 import logging
 import math
 import re
+import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -92,7 +93,14 @@ class Critic:
     async def _write(self, inputs: Mapping[str, Any], attempt: Attempt) -> Hint:
         trace = attempt.trace
         lm = self._lm or attempt.lm or (trace[-1].lm if trace else None)
-        if lm is None or requests_left(current().accounts) < 2:  # Keep the last for an attempt.
+        if lm is None:
+            warnings.warn(
+                "There is no model to write advice, so the next attempt gets none. Pass "
+                "feedback_lm=, call mw.configure(lm=...), or return mw.Score(value, feedback=...).",
+                stacklevel=2,
+            )
+            return None
+        if requests_left(current().accounts) < 2:  # Keep the last for an attempt.
             return None
         # A command or another framework's agent has no predictors, so it is advised as one step.
         steps = self._name_steps(_in_call_order(trace)) or {None: ("program", [])}
