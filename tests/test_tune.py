@@ -358,6 +358,7 @@ def test_best_keeps_to_its_limits(report):
     assert report.best().cost <= top.cost
     assert once.cost < report.best(max_cost=2 * once.cost).cost <= 2 * once.cost
     assert report.best(max_cost=once.cost).strategy == "once"
+    assert report.within(max_cost=once.cost).within(max_seconds=1000).best().strategy == "once"
     assert report.best().seconds > 10 == report.best(max_seconds=10).seconds
     wanted = once.score + 0.1
     cheapest = next(each for each in report.frontier if each.score >= wanted)

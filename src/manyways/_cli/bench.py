@@ -130,7 +130,8 @@ def bench(**options: Any) -> None:
             except OSError as error:
                 say(f"Error: cannot write {path}: {error.strerror}.")
                 code = STOPPED
-        code = code or (ROWS_FAILED if any(v.failures for v in result.variants.values()) else 0)
+        if not code and any(each.failures for each in result.variants.values()):
+            code = ROWS_FAILED
     sys.exit(code)
 
 
@@ -147,7 +148,6 @@ def _set_up(options: dict[str, Any]) -> tuple[Bench, list[Any]]:
     metric = _metric(variants, options)  # first, since its file may configure a model
     variants = _on_models(variants, options)
     run = Bench(variants, metric, options["concurrency"], options["repeats"])
-    run.judged = bool(options["judge"])
     if options["judge"] and not (options["match"] or options["metric"]):
         run.notes.append(
             "The reward is only the judge's opinion, and a strategy that picks by the same judge "
@@ -184,13 +184,15 @@ def _programs(programs: list[str], options: dict[str, Any]) -> dict[str, Module]
         raise ConfigurationError("A program, a --strategy or an -n is given twice.")
     if options["by"] and "vote" not in options["strategy"]:
         raise ConfigurationError("--by goes with --strategy vote.")
-    short = [name if "->" in name else split_target(name)[1] for name in programs]
+    short = {name: name if "->" in name else split_target(name)[1] for name in programs}
+    is_clear = len(set(short.values())) == len(programs)
+    shared = ("instructions", "extract", "escalate", "accept", "logprobs", "param")
     modules: dict[str, Module] = {}
     for program, strategy, n in product(*choices):
         if strategy in SINGLE and len(choices[1]) > 1:
             n = None
         rewarded = strategy in REWARDED
-        name = short[programs.index(program)] if len(set(short)) == len(short) else program
+        name = short[program] if is_clear else program
         parts = zip((name, strategy, n and f"N={n}"), choices, strict=True)
         label = " ".join(part for part, among in parts if part and len(among) > 1)
         modules[label] = ProgramOptions(
@@ -198,14 +200,10 @@ def _programs(programs: list[str], options: dict[str, Any]) -> dict[str, Module]
             strategy=strategy,
             attempts=n,
             by=options["by"] if strategy == "vote" else None,
-            instructions=options["instructions"],
             match=options["match"] if rewarded and not options["judge"] else None,
-            **{
-                name: options[name]
-                for name in ("extract", "escalate", "accept", "logprobs", "param")
-            },
             base_url=next(iter(options["base_url"]), None),
             judge=options["judge"] if rewarded else None,
+            **{option: options[option] for option in shared},
         ).load()
     return modules
 
@@ -251,7 +249,7 @@ def _measure(run: Bench, rows: list[Any], options: dict[str, Any]) -> None:
             await run.run(shown=not options["quiet"])
 
     with run.model():
-        say(asyncio.run(run.prepare(rows)))
+        say(asyncio.run(run.prepare(rows, judged=bool(options["judge"]))))
         if options["dry_run"]:
             return
         if not (options["yes"] or run.simulated) and sys.stdin and sys.stdin.isatty():

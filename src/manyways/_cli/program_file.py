@@ -80,7 +80,8 @@ def _laid_out(before: str, node: ast.expr, indent: str) -> str:
     if len(line) < _WIDTH or not isinstance(node, ast.Call | ast.List):
         return line
     if isinstance(node, ast.List):
-        opening, closing = "[]"
+        opening = "["
+        closing = "]"
         items = [("", item) for item in node.elts]
     else:
         opening = f"{ast.unparse(node.func)}("

@@ -259,7 +259,7 @@ class _TuneCommand:
             self._export(pool)
             self._report(pool)
         except Error:
-            if not pool.out_of_budget:  # which may have left too little for a report
+            if not pool.out_of_budget:  # That may have left too little for a report.
                 raise
         return OUT_OF_BUDGET if pool.out_of_budget else 0
 
@@ -302,11 +302,12 @@ class _TuneCommand:
         # Imported here, so that the other commands start without numpy.
         from .._experiments.grading import rewarded_by
 
+        training = pool
+        # Where the right answers are known, they are a better guide than any judge.
+        if self._metric and self._exports.keys() - {"samples"}:
+            training = asyncio.run(rewarded_by(pool, self._metric))
         for kind, path in self._exports.items():
-            source = pool
-            # Where the right answers are known, they are a better guide than any judge.
-            if self._metric and kind != "samples":
-                source = asyncio.run(rewarded_by(pool, self._metric))
+            source = pool if kind == "samples" else training
             say(f"Wrote {source.export(path, kind):,} records to {path}.")  # type: ignore[arg-type]
 
     def _report(self, pool: Pool) -> None:

@@ -36,8 +36,11 @@ class NamedModel:
 def split_model(text: str) -> tuple[str, list[str]]:
     """The name and the parameters in "gpt-6 reasoning_effort=low"."""
     name, *params = re.split(r"\s+(?=\w+=)", text.strip())
-    for secret in model_params(params).keys() & set(_SECRETS):
-        raise ConfigurationError(f"A model's name is shown in reports. Give {secret} with --param.")
+    for secret in _SECRETS:
+        if secret in model_params(params):
+            raise ConfigurationError(
+                f"A model's name is shown in reports. Give {secret} with --param."
+            )
     return name, params
 
 

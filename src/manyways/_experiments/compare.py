@@ -6,7 +6,7 @@ import textwrap
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,12 +14,9 @@ import anyio.to_thread
 
 from .._checks import one_of, whole_number
 from .._datasets.forecast import forecast
-from .._datasets.program import all_models, has_answering_model, program_name
+from .._datasets.program import all_models, has_answering_model
 from .._datasets.progress import Progress
-from .._datasets.row_call import (
-    details_of,
-    is_unreachable,
-)
+from .._datasets.row_call import details_of, is_unreachable
 from .._datasets.rows import usable_rows
 from .._details import Attempt, details
 from .._engine.outcomes import highest
@@ -120,27 +117,30 @@ def _at_each_pace(module: Module) -> Paced:
     return Paced({pace: module for pace in ("sequential", "concurrent", "hedged") if pace in paces})
 
 
-@dataclass
 class Bench:
-    variants: Mapping[str, Module]
-    metric: RewardFn | None
-    concurrency: int
-    repeats: int
-    # Whether each attempt's reward is one request to a judge.
-    judged: bool = False
-    # The calls that every variant has finished.
-    calls: int = 0
-    notes: list[str] = field(default_factory=list)
+    """One run of `compare`, in steps, so that the command can ask before it spends."""
 
-    def __post_init__(self) -> None:
-        whole_number("concurrency", self.concurrency)
-        whole_number("repeats", self.repeats)
-        if self.metric is not None:
-            check_function("metric", self.metric, "row, pred")
-        if len(self.variants) * self.repeats > 1:  # Each row is then run several times.
-            for module in self.variants.values():
+    def __init__(
+        self,
+        variants: Mapping[str, Module],
+        metric: RewardFn | None,
+        concurrency: int,
+        repeats: int,
+    ) -> None:
+        self.variants = variants
+        self.metric = metric
+        self.concurrency = whole_number("concurrency", concurrency)
+        self.repeats = whole_number("repeats", repeats)
+        if metric is not None:
+            check_function("metric", metric, "row, pred")
+        if len(variants) * repeats > 1:  # Each row is then run several times.
+            for module in variants.values():
                 refuse_side_effects(module)
-        self.simulated = self._stand_in = not has_answering_model(*self.variants.values())
+        # The calls that every variant has finished.
+        self.calls = 0
+        self.notes: list[str] = []
+        self._stand_in = not has_answering_model(*variants.values())
+        self.simulated = self._stand_in
         self._rows: list[tuple[int, Row]] = []
         self._models: dict[str, None] = {}
         self._metric_requests = 0
@@ -162,15 +162,15 @@ class Bench:
         ):
             yield
 
-    async def prepare(self, rows: Any) -> str:
-        """Read the rows, and say what the run will be. No request is sent."""
+    async def prepare(self, rows: Any, *, judged: bool = False) -> str:
+        """Read the rows, and say what the run will be. If `judged`, each reward is a request."""
         usable, notes = await usable_rows(rows, list(self.variants.values()))
         self._rows = list(usable.items())
         self.notes += notes
         found = []
         with enter(cache=False):
             for module in self.variants.values():
-                found.append(await forecast(module, usable.values(), self.repeats, self.judged))
+                found.append(await forecast(module, usable.values(), self.repeats, judged))
         spend = found[0].words(*found[1:])
         # A function may call a model that cannot be seen from outside.
         asked = {each.request.body["model"] for each in found if each.request}
@@ -267,17 +267,14 @@ class Bench:
         everything = list(self._samples.values())
         baseline = everything[0]
         floor = score_of_failure(s.reward for samples in everything for s in samples)
-        variants = {}
-        for name, module in self.variants.items():
-            variants[name] = summarize(
-                program_name(module),
-                describe(module).attempts,
-                self._samples[name],
-                baseline,
-                floor,
-            )
+        variants = {
+            name: summarize(module, self._samples[name], baseline, floor)
+            for name, module in self.variants.items()
+        }
         simulated = self._stand_in and _SIMULATOR in self._models
-        notes = [*([SIMULATED] if simulated else []), *self.notes, *caveats(variants)]
+        notes = [*self.notes, *caveats(variants)]
+        if simulated:
+            notes.insert(0, SIMULATED)
         if self._unjudged:
             notes.append(
                 f"{len(self._unjudged):,} rows are left out, since the metric's own model gave no "
@@ -349,12 +346,11 @@ def _leaders(module: Module, pred: Prediction) -> Sequence[Attempt | None]:
         done = [attempt for attempt in found.attempts[:n] if attempt.status == "completed"]
         best = highest(done) if done else None
         leaders.append(next((attempt for attempt in done if attempt.passed), best))
-    last = leaders[-1] if leaders else None
-    # The result is a copy of its attempt's prediction, with the very same values.
-    if last is None or any(
-        vars(pred).get(name) is not value for name, value in last.prediction or ()
-    ):
+    if not leaders or leaders[-1] is None:
         return []
-    before = found.attempts[: last.index]
-    plain = all(a.index == i and a.parent is None for i, a in enumerate(found.attempts))
-    return leaders if plain and all(a.status != "cancelled" for a in before) else []
+    last = leaders[-1]
+    # The result is a copy of its attempt's prediction, with the very same values.
+    is_result = all(vars(pred).get(name) is value for name, value in last.prediction or ())
+    in_order = all(a.index == i and a.parent is None for i, a in enumerate(found.attempts))
+    has_gap = any(attempt.status == "cancelled" for attempt in found.attempts[: last.index])
+    return leaders if is_result and in_order and not has_gap else []

@@ -5,9 +5,13 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import zip_longest
 from typing import Any
 
+from .._datasets.program import program_name
 from .._datasets.summary import percentile, score_interval, t_interval
+from .._modules.description import describe
+from .._modules.module import Module
 from .._text import shorten
 from .._usage import Usage, add_up
 from .plot import Mark, Point
@@ -17,7 +21,6 @@ from .trials import tokens_in, uncounted_note
 FORMAT = 1
 # The share of a variant's time spent in our limiter's queue, above which that is worth saying.
 _QUEUED = 0.05
-_UNSCORED = "No variant has a reward. Give a metric to score them."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -93,23 +96,20 @@ class Variant:
 
 
 def summarize(
-    program: str, N: int | None, samples: list[Sample], baseline: list[Sample], floor: float
+    module: Module, samples: list[Sample], baseline: list[Sample], floor: float
 ) -> Variant:
     """`floor` is the reward of a call that has none."""
     seconds = [sample.seconds for sample in samples if not sample.error]
     speedup, speedup_interval = _speedup(baseline, samples)
     rewards = _rewards(samples, floor)
     before = _rewards(baseline, floor)
-    # Paired by row, since hard rows are hard for both: two intervals may overlap and hide a gain.
-    paired = rewards and before and samples is not baseline
-    gains = [a - b for a, b in zip(rewards, before, strict=True)] if paired else []
-    curves = [sample.reward_by_n or [None] * (N or 0) for sample in samples]
-    replayed = any(s.reward_by_n for s in samples) and all(
-        s.reward_by_n or s.error for s in samples
-    )
+    gains = []
+    if rewards and before and samples is not baseline:
+        # Paired by row, since hard rows are hard for both: two intervals may hide a gain.
+        gains = [a - b for a, b in zip(rewards, before, strict=True)]
     return Variant(
-        program=program,
-        N=N,
+        program=program_name(module),
+        N=describe(module).attempts,
         calls=len(samples),
         failures=len(samples) - len(seconds),
         latency_mean=statistics.fmean(seconds) if seconds else None,
@@ -123,12 +123,19 @@ def summarize(
         reward_interval=score_interval(rewards) if len(rewards) > 1 else None,
         gain=statistics.fmean(gains) if gains else None,
         gain_interval=t_interval(gains) if len(gains) > 1 else None,
-        reward_by_n=[
-            statistics.fmean(floor if reward is None else reward for reward in at_n)
-            for at_n in (zip(*curves, strict=True) if replayed else ())
-        ],
+        reward_by_n=_reward_by_n(samples, floor),
         samples=samples,
     )
+
+
+def _reward_by_n(samples: Sequence[Sample], floor: float) -> list[float]:
+    """It is known only if every answered call tells. A failed call fails with any N."""
+    if not all(sample.reward_by_n or sample.error for sample in samples):
+        return []
+    return [
+        statistics.fmean(floor if reward is None else reward for reward in at_n)
+        for at_n in zip_longest(*(sample.reward_by_n for sample in samples))
+    ]
 
 
 def calls_needed(percentile: int) -> int:
@@ -195,7 +202,9 @@ class Comparison(Reportable):
 
     def _document(self) -> Document:
         columns = [_column(variant, self.score_name) for variant in self.variants.values()]
-        lines = [[label, *(column[label] for column in columns)] for label in columns[0]]
+        lines = [
+            [cells[0][0], *(text for _, text in cells)] for cells in zip(*columns, strict=True)
+        ]
         table = Table([["", *self.variants], *(line for line in lines if any(line[1:]))])
         legend = Legend([f"{name}: {each.program}" for name, each in self.variants.items()])
         plots = SmallPlots([_value(self), _latency(self), _spend(self), _quality(self)])
@@ -212,7 +221,8 @@ class Comparison(Reportable):
 
 def caveats(variants: dict[str, Variant]) -> Iterator[str]:
     answered = min(filter(None, (v.calls - v.failures for v in variants.values())), default=0)
-    if weak := [f"p{p} needs {n}" for p in (50, 95, 99) if 0 < answered < (n := calls_needed(p))]:
+    weak = [f"p{p} needs {calls_needed(p)}" for p in (50, 95, 99) if answered < calls_needed(p)]
+    if answered and weak:
         yield (
             f"Too few calls ({answered}) for the figures marked *: {', '.join(weak)}. "
             "Add rows or repeats."
@@ -266,7 +276,8 @@ def _tokens(variant: Variant) -> str:
     return " to ".join(dict.fromkeys([figure(reported), figure(reported * factor)]))
 
 
-def _column(variant: Variant, score_name: str) -> dict[str, str]:
+def _column(variant: Variant, score_name: str) -> list[tuple[str, str]]:
+    """Each figure's label and text. The text is empty if there is no such figure."""
     usage = variant.usage
     calls = variant.calls
     # A server that reports no usage still shows how many requests it got.
@@ -276,23 +287,22 @@ def _column(variant: Variant, score_name: str) -> dict[str, str]:
         weak = calls - variant.failures < calls_needed(percentile)
         return "" if value is None else f"{'*' * weak}{figure(value)} s"
 
-    # The spaces at the ends keep the labels of the intervals apart.
-    return {
-        score_name: "" if variant.reward is None else f"{variant.reward:,.3f}",
-        "  95% interval ": " to ".join(f"{end:,.3f}" for end in variant.reward_interval or ()),
-        "Gain over the first": "" if variant.gain is None else f"{variant.gain:+,.3f}",
-        "  95% interval  ": " to ".join(f"{end:+,.3f}" for end in variant.gain_interval or ()),
-        "Latency, mean": seconds(variant.latency_mean),
-        "  p50": seconds(variant.latency_p50, 50),
-        "  p95": seconds(variant.latency_p95, 95),
-        "  p99": seconds(variant.latency_p99, 99),
-        "Speed-up": "" if variant.speedup is None else f"{figure(variant.speedup)}x",
-        "  95% interval": " to ".join(map(figure, variant.speedup_interval or ())),
-        "Requests a call": "unknown" if is_hidden else figure(usage.requests / calls),
-        "Tokens a call": _tokens(variant),
-        "Cost of 1,000 calls": _cost(variant),
-        "Failed calls": f"{variant.failures:,}",
-    }
+    return [
+        (score_name, "" if variant.reward is None else f"{variant.reward:,.3f}"),
+        ("  95% interval", " to ".join(f"{end:,.3f}" for end in variant.reward_interval or ())),
+        ("Gain over the first", "" if variant.gain is None else f"{variant.gain:+,.3f}"),
+        ("  95% interval", " to ".join(f"{end:+,.3f}" for end in variant.gain_interval or ())),
+        ("Latency, mean", seconds(variant.latency_mean)),
+        ("  p50", seconds(variant.latency_p50, 50)),
+        ("  p95", seconds(variant.latency_p95, 95)),
+        ("  p99", seconds(variant.latency_p99, 99)),
+        ("Speed-up", "" if variant.speedup is None else f"{figure(variant.speedup)}x"),
+        ("  95% interval", " to ".join(map(figure, variant.speedup_interval or ()))),
+        ("Requests a call", "unknown" if is_hidden else figure(usage.requests / calls)),
+        ("Tokens a call", _tokens(variant)),
+        ("Cost of 1,000 calls", _cost(variant)),
+        ("Failed calls", f"{variant.failures:,}"),
+    ]
 
 
 def _bills(result: Comparison) -> tuple[str, list[list[float]]]:
@@ -391,5 +401,5 @@ def _quality(result: Comparison) -> Plot:
         x_label="N, the most attempts",
         y_label=result.score_name,
         x_scale="whole",
-        otherwise=_UNSCORED,
+        otherwise="No variant has a reward. Give a metric to score them.",
     )

@@ -61,8 +61,9 @@ class Evaluation:
         )
         for result in self.results:
             if result.error is not None:
-                where = f"{'metric' if result.prediction else 'module'} on row {result.index}"
-                return f"{text}\nFirst failure, in the {where}: {error_text(result.error, 300)}"
+                where = "module" if result.prediction is None else "metric"
+                said = error_text(result.error, 300)
+                return f"{text}\nFirst failure, in the {where} on row {result.index}: {said}"
         return text
 
 

@@ -65,14 +65,13 @@ class Grader:
         self.requests = 0
 
     async def grade(self, row: int, model: str, pred: Prediction) -> int:
-        # The metric may be a model, so it is asked about equal predictions only once.
-        key = row, to_json(readable(vars(pred)))
+        key = _key(row, pred)
         if key not in self._known:
             self._known[key] = await self._ask(row, model, pred)
         return self._known[key]
 
     def known(self, row: int, pred: Prediction) -> int | None:
-        return self._known.get((row, to_json(readable(vars(pred)))))
+        return self._known.get(_key(row, pred))
 
     async def _ask(self, row: int, model: str, pred: Prediction) -> int:
         module = _Taking(self._pool.programs[model].inputs)
@@ -97,6 +96,11 @@ class Grader:
     def met(self, check: str) -> Array:
         """Whether each grade meets a check."""
         return np.array([check in met for _, met in self._grades])
+
+
+def _key(row: int, pred: Prediction) -> tuple[int, str]:
+    """The metric may be a model, so it is asked about equal predictions only once."""
+    return row, to_json(readable(vars(pred)))
 
 
 class _Taking(NamedTuple):

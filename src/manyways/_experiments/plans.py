@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_FLOOR, Context, Decimal
+from itertools import product
 from typing import Any, Literal
 
 from .._errors import ConfigurationError
@@ -76,8 +77,8 @@ def cascades(
     for n in 2, 4, 6:
         if n <= drawn:
             yield Plan(model, "vote", n, then=then)
-    for n in 1, 2, 4, 8:
-        for threshold in thresholds(rewards) if n <= drawn else ():
+    for n, threshold in product((1, 2, 4, 8), thresholds(rewards)):
+        if n <= drawn:
             yield Plan(model, "best-of-n", n, threshold, sequential=True, then=then)
 
 

@@ -65,10 +65,9 @@ def plot(
     marks: Sequence[Mark],
     x_label: str,
     y_label: str,
-    *,
-    x_scale: Literal["plain", "whole", "log"] = "plain",
-    y_from_zero: bool = True,
-    size: tuple[int, int] = (366, 264),
+    x_scale: Literal["plain", "whole", "log"],
+    y_from_zero: bool,
+    size: tuple[int, int],
 ) -> str:
     marks = [m for m in marks if m.points and all(math.isfinite(x + y) for x, y in m.points)]
     if not marks:
@@ -169,7 +168,8 @@ def _ticks(values: Sequence[float], least_step: float = 0) -> list[float]:
     """Round numbers that span the values."""
     low = min(values)
     high = max(values)
-    high = high if high - low > 1e-9 * abs(high) else low + 1
+    if high - low <= 1e-9 * abs(high):
+        high = low + 1
     power = 10 ** math.floor(math.log10((high - low) / 5))
     step = max(least_step, next(power * k for k in (1, 2, 5, 10) if 6 * power * k >= high - low))
     first = math.floor(low / step + 1e-9)

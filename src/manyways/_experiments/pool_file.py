@@ -232,9 +232,9 @@ class Store:
         if old and self._ids.get(old["row"]) == row_id:
             del self._ids[old["row"]]
         changed = set(map(fold_name, changed_columns(old, line, ()))) if old else set()
-        for key, sample in samples.items() if changed else ():
+        for key, sample in samples.items():
             read = sample.judge_read
-            if read is None or EVERY_COLUMN in read or changed.intersection(read):
+            if changed and (read is None or EVERY_COLUMN in read or changed.intersection(read)):
                 samples[key] = as_judged_by(sample, None)
         self._row_lines[row_id] = line
         self._ids[line["row"]] = row_id
@@ -265,7 +265,10 @@ class Store:
         replaced: list[bytes] = []
         for _, text in lines_in(self.journal.path):
             line = parse_line(text) or {}
-            (replaced if line.get("model") == name else kept).append(text)
+            if line.get("model") == name:
+                replaced.append(text)
+            else:
+                kept.append(text)
         self.journal.rewrite(kept, replaced)
 
     def rows(self) -> dict[int, Row]:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from .._errors import ConfigurationError
 from .._files import write_report
@@ -38,32 +38,32 @@ th, td { padding: 3px 12px 3px 0; text-align: left; vertical-align: top }
 .plots { display: grid; gap: 0 24px; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)) }
 .plots section { display: flex; flex-direction: column } .small { margin-top: auto }
 .narrow { display: none }
-@media (max-width: 600px) { .narrow { display: block } .wide { display: none } }
-@media (max-width: 600px) { table { font-size: 12px } th, td { padding-right: 6px } }
-@media (max-width: 600px) { .figures td + td { white-space: normal } }
+@media (max-width: 600px) {
+  .narrow { display: block } .wide { display: none } table { font-size: 12px }
+  th, td { padding-right: 6px } .figures td + td { white-space: normal }
+}
 """
 
 
-class Block(Protocol):
+class Block:
     def text(self) -> str:
         """What a terminal shows, which is nothing for a block that only the page has."""
+        return ""
 
-    def html(self) -> str: ...
+    def html(self) -> str:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Heading:
+class Heading(Block):
     words: str
-
-    def text(self) -> str:
-        return ""
 
     def html(self) -> str:
         return f"<h2>{escape(self.words)}</h2>"
 
 
 @dataclass(frozen=True)
-class Paragraph:
+class Paragraph(Block):
     words: str
 
     def text(self) -> str:
@@ -74,7 +74,7 @@ class Paragraph:
 
 
 @dataclass(frozen=True)
-class Code:
+class Code(Block):
     source: str
 
     def text(self) -> str:
@@ -85,7 +85,7 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Notes:
+class Notes(Block):
     notes: Sequence[str]
 
     def text(self) -> str:
@@ -98,7 +98,7 @@ class Notes:
 
 
 @dataclass(frozen=True)
-class Table:
+class Table(Block):
     """A header, then lines of a label and figures. An indented label belongs to the line above."""
 
     lines: Sequence[Sequence[str]]
@@ -115,7 +115,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Examples:
+class Examples(Block):
     """A header, then lines of free text. A terminal shows the first 3, and the page 50."""
 
     lines: Sequence[Sequence[str]]
@@ -134,13 +134,10 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class Legend:
+class Legend(Block):
     """The name of each series, in its colour."""
 
     names: Sequence[str]
-
-    def text(self) -> str:
-        return ""
 
     def html(self) -> str:
         keys = "".join(f"<span>{key(*each)}</span>" for each in enumerate(self.names))
@@ -148,7 +145,7 @@ class Legend:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plot:
+class Plot(Block):
     """A plot as wide as the page. With nothing to draw, it says `otherwise`."""
 
     title: str
@@ -161,9 +158,6 @@ class Plot:
     legend: Sequence[str] = ()
     otherwise: str = ""
 
-    def text(self) -> str:
-        return ""
-
     def html(self) -> str:
         # Text scales with its picture, so a phone gets a narrower picture and not a smaller one.
         return self.section({"wide": (780, 440), "narrow": (366, 440)})
@@ -171,14 +165,7 @@ class Plot:
     def section(self, sizes: dict[str, tuple[int, int]]) -> str:
         pictures = []
         for name, size in sizes.items():
-            svg = plot(
-                self.marks,
-                self.x_label,
-                self.y_label,
-                x_scale=self.x_scale,
-                y_from_zero=self.y_from_zero,
-                size=size,
-            )
+            svg = plot(self.marks, self.x_label, self.y_label, self.x_scale, self.y_from_zero, size)
             if svg:
                 pictures.append(f'<div class="{name}">{svg}</div>')
         caption = Paragraph(self.caption if pictures else self.otherwise)
@@ -187,13 +174,10 @@ class Plot:
 
 
 @dataclass(frozen=True)
-class SmallPlots:
+class SmallPlots(Block):
     """Plots side by side."""
 
     plots: Sequence[Plot]
-
-    def text(self) -> str:
-        return ""
 
     def html(self) -> str:
         sections = "".join(each.section({"small": (366, 264)}) for each in self.plots)

@@ -118,10 +118,7 @@ def _rate(errors: Array, cases: Array) -> tuple[float | None, tuple[float, float
 
 def misses(graded: Graded) -> list[Miss]:
     """The rows on which a sample with the highest reward scored less than some other sample."""
-    return sorted(_misses(graded), key=lambda miss: miss.is_tie)
-
-
-def _misses(graded: Graded) -> Iterator[Miss]:
+    found = []
     values = graded.grader.scores()
     for name, columns in graded.columns.items():
         for line, samples in enumerate(graded.samples[name]):
@@ -135,7 +132,7 @@ def _misses(graded: Graded) -> Iterator[Miss]:
                 continue
             row = graded.pool.rows[graded.rows[line]]
             shown = [find_column(each, row) for each in graded.pool.programs[name].inputs or row]
-            yield Miss(
+            miss = Miss(
                 row=graded.rows[line],
                 model=name,
                 question=one_line("; ".join(show(row[each]) for each in shown if each), 300),
@@ -143,6 +140,8 @@ def _misses(graded: Graded) -> Iterator[Miss]:
                 right=_answer(samples[right]),
                 is_tie=rewards[picked] == rewards[right],
             )
+            found.append(miss)
+    return sorted(found, key=lambda miss: miss.is_tie)
 
 
 def _answer(sample: Sample) -> str:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import anyio
@@ -132,22 +133,23 @@ class Sampling:
         for name, each in self._spelled.items():
             refuse_side_effects(each.module)
             if each.temperature is not None:
-                self._options[name]["temperature"] = number(
-                    "temperature", each.temperature, least=0
-                )
+                temperature = number("temperature", each.temperature, least=0)
+                self._options[name] = {"temperature": temperature}
         self.draw = Draw(self.modules, reward_fn, self._options)
         self._prices = Prices(self.modules, reward_fn)
         self._store = Store()
         self._notes: list[str] = []
         self._rows: dict[int, Row] = {}
-        # The names whose samples are kept from another program.
-        self._kept: list[str] = []
+        self._source: Path | None = None
+        # The name of the reward function's fingerprint.
+        self._judge: str | None = None
 
     @contextlib.asynccontextmanager
     async def opened(
         self, rows: Any, path: str | os.PathLike[str] | None, *, read_only: bool = False
     ) -> AsyncIterator[None]:
-        self._source = rows.options.path if isinstance(rows, FileRows) else None
+        if isinstance(rows, FileRows):
+            self._source = rows.options.path
         self._rows, self._notes = await usable_rows(rows, list(self.modules.values()))
         with contextlib.ExitStack() as stack:
             await anyio.to_thread.run_sync(self._open, stack, path, read_only)
@@ -166,14 +168,14 @@ class Sampling:
         }
         # Nothing is written until every name has been checked.
         changed = [name for name in prints if self._has_changed(name, prints[name])]
-        judge = None if self._reward_fn is None else Fingerprint(self._reward_fn, {})
-        self._judge = judge.name if judge else None
-        if judge:
+        if self._reward_fn is not None:
+            judge = Fingerprint(self._reward_fn, {})
+            self._judge = judge.name
             store.recognise_judge(judge)
+        kept = changed if self._on_change == "keep" else []
         for name, module in self.modules.items():
             program = self._program(name, module, prints[name])
-            if name in changed and self._on_change == "keep":
-                self._kept.append(name)
+            if name in kept:
                 earlier = store.programs[name]
                 program = replace(earlier, judge=program.judge, reward_code=program.reward_code)
             elif name in changed:
@@ -181,7 +183,7 @@ class Sampling:
             store.add_program(name, program)
         self._add_rows(path)
         for task in self.tasks():
-            if task.sample.model in self._kept and task.sample.prediction is None:
+            if task.sample.model in kept and task.sample.prediction is None:
                 raise ConfigurationError(
                     f"{task.sample.model!r} lacks some samples, and those that it has are from "
                     "another program. A pool never mixes two under one name, so give the new one "
@@ -220,14 +222,14 @@ class Sampling:
         earlier = self._store.programs.get(name)
         inputs = describe(module).inputs
         spelled = self._spelled[name]
+        is_batched = any(lm.description.batched for lm in models_of(module))
         return Program(
             fingerprint=fingerprint.name,
             entries=fingerprint.entries,
             judge=self._judge,
             options=self._options[name],
             inputs=None if inputs is None else list(inputs),
-            batched=bool(earlier and earlier.batched)
-            or any(lm.description.batched for lm in models_of(module)),
+            batched=is_batched or bool(earlier and earlier.batched),
             module=module,
             reward_fn=self._reward_fn,
             code=spelled.code,
@@ -478,7 +480,8 @@ def _repriced(usage: Usage, then: float | None, models: list[Model]) -> tuple[Us
 
 
 def _base_cost(usage: Usage, models: list[Model]) -> float | None:
-    if len(models) != 1 or not usage.prompt_tokens:  # with several, the tokens cannot be told apart
+    # With several models, the tokens cannot be told apart.
+    if len(models) != 1 or not usage.prompt_tokens:
         return None
     tokens = Tokens(
         prompt=usage.prompt_tokens, completion=usage.completion_tokens, cached=usage.cached_tokens

@@ -18,17 +18,7 @@ from .plans import Plan, Strategy, code_for, label, module_for
 from .plot import Mark
 from .pool_file import Program
 from .replay import Replayed
-from .report import (
-    Block,
-    Code,
-    Document,
-    Notes,
-    Paragraph,
-    Plot,
-    Reportable,
-    Table,
-    figure,
-)
+from .report import Block, Code, Document, Notes, Paragraph, Plot, Reportable, Table, figure
 from .reward_errors import ErrorRates, Miss
 
 FORMAT = 1
@@ -89,6 +79,8 @@ class Setting:
 
 @dataclass(frozen=True, kw_only=True)
 class Results:
+    """All that a report knows, whatever the limits on its choice."""
+
     plans: list[Plan]
     replayed: Replayed
     unit: str
@@ -110,6 +102,25 @@ class Results:
     def is_share(self) -> bool:
         """Whether scores lie between 0 and 1, and so can be shown as percentages."""
         return bool(self.scores.min() >= 0 and self.scores.max() <= 1)
+
+    @cached_property
+    def settings(self) -> list[Setting]:
+        return [self.setting(index, scores) for index, scores in enumerate(self.scores)]
+
+    @cached_property
+    def by_cost(self) -> list[int]:
+        """The settings' numbers, from the cheapest up."""
+        # Rounded, so that a difference in the last bit does not put one before a simpler one.
+        ranks = [(float(f"{each.cost:.9g}"), -round(each.score, 9)) for each in self.settings]
+        return sorted(range(len(ranks)), key=ranks.__getitem__)
+
+    @cached_property
+    def frontier(self) -> list[Setting]:
+        frontier: list[Setting] = []
+        for each in (self.settings[index] for index in self.by_cost):
+            if not frontier or each.score > frontier[-1].score + 1e-9:
+                frontier.append(each)
+        return frontier
 
     def interval(self, scores: Array) -> tuple[float, float]:
         low, high = score_interval(scores.tolist())
@@ -160,20 +171,14 @@ class Report(Reportable):
         self._results = results
         self.unit = results.unit
         self.error_rates = results.error_rates
-        self.settings = [results.setting(i, scores) for i, scores in enumerate(results.scores)]
+        self.settings = results.settings
+        self.frontier = results.frontier
         self.pass_at_k = {
             model: {k: score for k, (_, score) in ceiling.items()}
             for model, ceiling in results.ceilings.items()
         }
-        # Rounded, so that a difference in the last bit does not put one before a simpler one.
-        ranks = [(float(f"{each.cost:.9g}"), -round(each.score, 9)) for each in self.settings]
-        self._by_cost = sorted(range(len(ranks)), key=ranks.__getitem__)
-        self.frontier: list[Setting] = []
-        for each in (self.settings[index] for index in self._by_cost):
-            if not self.frontier or each.score > self.frontier[-1].score + 1e-9:
-                self.frontier.append(each)
         self._limits = limits
-        self._summary = self._choose(**limits)
+        self._summary = _choose(results, **limits)
         self.recommendation = self._summary.recommendation()
         self.notes = self._summary.notes()
 
@@ -194,9 +199,8 @@ class Report(Reportable):
             min_score: Return the cheapest setting that reaches this score.
             max_seconds: The most time that a call may take on average.
         """
-        given = {"max_cost": max_cost, "min_score": min_score, "max_seconds": max_seconds}
-        limits = {name: limit for name, limit in given.items() if limit is not None}
-        return self._choose(**self._limits | limits).choice
+        limits = self._limits_with(max_cost=max_cost, min_score=min_score, max_seconds=max_seconds)
+        return _choose(self._results, **limits).choice
 
     def within(
         self,
@@ -212,41 +216,14 @@ class Report(Reportable):
             min_score: As for `best`.
             max_seconds: As for `best`.
         """
-        limits = {"max_cost": max_cost, "min_score": min_score, "max_seconds": max_seconds}
+        limits = self._limits_with(max_cost=max_cost, min_score=min_score, max_seconds=max_seconds)
         return Report(self._results, **limits)
+
+    def _limits_with(self, **given: float | None) -> dict[str, float | None]:
+        return self._limits | {name: limit for name, limit in given.items() if limit is not None}
 
     def _document(self) -> Document:
         return self._summary.document()
-
-    def _choose(
-        self,
-        max_cost: float | None = None,
-        min_score: float | None = None,
-        max_seconds: float | None = None,
-    ) -> "Summary":
-        allowed = self._by_cost
-        limits = {"cost": max_cost, "seconds": max_seconds}
-        for name, limit in limits.items():
-            values = {index: getattr(self.settings[index], name) for index in allowed}
-            most = math.inf if limit is None else number(f"max_{name}", limit)
-            allowed = [index for index in allowed if values[index] <= most * (1 + 1e-9)]
-            if not allowed:
-                raise ConfigurationError(
-                    f"No setting is within max_{name}={limit:g}. The least that any allowed "
-                    f"setting takes is {min(values.values()):.3g} "
-                    f"{self.unit if name == 'cost' else name} a call."
-                )
-        highest = max(self.settings[index].score for index in allowed)
-        if min_score is not None and number("min_score", min_score) > highest:
-            raise ConfigurationError(
-                f"No setting reaches min_score={min_score:g}. The highest score within the other "
-                f"limits is {highest:.3g}."
-            )
-        contest = Contest(self._results.scores[np.array(allowed)], min_score)
-        winner = allowed[contest.winner()]
-        return Summary(
-            self._results, self.settings, self.frontier, winner, contest.held_out_scores()
-        )
 
     def _data(self) -> dict[str, Any]:
         def as_dict(setting: Setting) -> dict[str, object]:
@@ -262,6 +239,34 @@ class Report(Reportable):
             "error_rates": list(map(asdict, self.error_rates)),
             "notes": self.notes,
         }
+
+
+def _choose(
+    results: Results,
+    max_cost: float | None = None,
+    min_score: float | None = None,
+    max_seconds: float | None = None,
+) -> "Summary":
+    allowed = results.by_cost
+    for name, limit, unit in ("cost", max_cost, results.unit), ("seconds", max_seconds, "seconds"):
+        if limit is None:
+            continue
+        most = number(f"max_{name}", limit) * (1 + 1e-9)
+        values = {index: getattr(results.settings[index], name) for index in allowed}
+        allowed = [index for index in allowed if values[index] <= most]
+        if not allowed:
+            raise ConfigurationError(
+                f"No setting is within max_{name}={limit:g}. The least that any allowed "
+                f"setting takes is {min(values.values()):.3g} {unit} a call."
+            )
+    highest = max(results.settings[index].score for index in allowed)
+    if min_score is not None and number("min_score", min_score) > highest:
+        raise ConfigurationError(
+            f"No setting reaches min_score={min_score:g}. The highest score within the other "
+            f"limits is {highest:.3g}."
+        )
+    contest = Contest(results.scores[np.array(allowed)], min_score)
+    return Summary(results, allowed[contest.winner()], contest.held_out_scores())
 
 
 @dataclass(frozen=True)
@@ -295,7 +300,7 @@ class Contest:
         return total / _SPLITS
 
 
-def rows_needed(gains: Array) -> int:
+def _rows_needed(gains: Array) -> int:
     """About how many rows it takes to show a gain of this size, to two digits."""
     gain = max(abs(float(gains.mean())), 0.01 * float(np.abs(gains).max()))
     needed = (_DETECTABLE * float(gains.std()) / gain) ** 2 if gain else 0
@@ -305,21 +310,15 @@ def rows_needed(gains: Array) -> int:
 class Summary:
     """What a report says, in words, tables and plots."""
 
-    def __init__(
-        self,
-        results: Results,
-        settings: list[Setting],
-        frontier: list[Setting],
-        winner: int,
-        held_out: Array,
-    ) -> None:
+    def __init__(self, results: Results, winner: int, held_out: Array) -> None:
         self.results = results
-        self.settings = settings
-        self.frontier = frontier
+        self.settings = results.settings
+        self.frontier = results.frontier
+        # The same setting twice: with its cross-validated score, and as the table has it.
         self.choice = results.setting(winner, held_out)
-        self.chosen = settings[winner]
+        self.chosen = self.settings[winner]
         self._held_out = held_out
-        self._singles = {s.model: i for i, s in enumerate(settings) if s.strategy == "once"}
+        self._singles = {s.model: i for i, s in enumerate(self.settings) if s.strategy == "once"}
         self.calls = 1
         self.cost_name = f"{results.unit.title()} a call"
         if results.unit == "dollars":  # One call costs a fraction of a cent.
@@ -357,9 +356,11 @@ class Summary:
         low, high = t_interval(gains.tolist())
         mean = self.scale * gains.mean()
         half = self.scale * (high - low) / 2
-        digits, unit = (1, " points") if self.results.is_share else (3, "")
-        spread = f" ± {half:.{digits}f}" if math.isfinite(half) else ""
-        return f"{mean:+.{digits}f}{spread}{unit}"
+        digits = 1 if self.results.is_share else 3
+        said = f"{mean:+.{digits}f}"
+        if math.isfinite(half):
+            said += f" ± {half:.{digits}f}"
+        return f"{said} points" if self.results.is_share else said
 
     def shown(self) -> list[Setting]:
         """The choice, the single calls, and the frontier in steps of about equal score."""
@@ -409,7 +410,8 @@ class Summary:
         rows = scores.shape[1]
         single = max(self._singles.values(), key=lambda index: means[index])
         others = [index for index in range(len(means)) if index != single]
-        gains = scores[max(others, key=lambda index: means[index], default=single)] - scores[single]
+        rival = max(others, key=lambda index: means[index], default=single)
+        gains = scores[rival] - scores[single]
         low, high = t_interval(gains.tolist())
         # Within a point either way, the settings are known to be about as good.
         is_known = not low < 0 < high or (self.results.is_share and high - low < 0.02)
@@ -418,7 +420,7 @@ class Summary:
         return [
             f"Too few rows to tell whether any setting beats '{self.settings[single].label}'. On "
             f"{rows:,} rows, the highest of them differs by {self._gain(gains)}. It would take "
-            f"about {rows_needed(gains):,} rows to show a real difference of that size."
+            f"about {_rows_needed(gains):,} rows to show a real difference of that size."
         ]
 
     def document(self) -> Document:
