@@ -15,6 +15,7 @@ from helpers import as_number, passes, qa, run_virtual, timed, use, virtual_cloc
 import manyways as mw
 import manyways.blocking
 from manyways import blocking
+from manyways._experiments.comparison import Sample, summarize
 from manyways.testing import FakeLM, Fault, Simulator
 
 
@@ -142,6 +143,25 @@ async def test_the_speedup_interval_is_paired_by_row():
     low, high = result.variants["fast"].speedup_interval
     assert (low, high) == pytest.approx((ratios[50], ratios[-50]), abs=0.03)
     assert low < 2 < high < 1.2 * low
+
+
+def test_the_speedup_interval_covers_the_truth():
+    chance = random.Random(2)
+    module = qa()
+    usage = mw.Usage()
+
+    # The times go straight to the statistics, since real runs would take far longer.
+    def calls(pace, sizes):
+        times = [pace * size * chance.lognormvariate(0, 0.1) for size in sizes]
+        return [Sample(row=row, seconds=time, usage=usage) for row, time in enumerate(times)]
+
+    intervals = []
+    for _ in range(200):
+        sizes = [chance.lognormvariate(0, 0.7) for _ in range(16)]
+        slow = calls(2, sizes)
+        intervals.append(summarize(module, calls(1, sizes), slow, 0).speedup_interval)
+    assert 178 <= sum(low <= 2 <= high for low, high in intervals) <= 198
+    assert max(high / low for low, high in intervals) < 1.5
 
 
 async def test_repeats_of_a_row_do_not_narrow_the_intervals():
