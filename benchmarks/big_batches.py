@@ -48,7 +48,10 @@ def resume(url: str, count: int, rounds: int, source: Path | None = None) -> flo
         saved = [first, *(moved(json.loads(second), n) for n in range(1, count - 10))]
         times = []
         for _ in range(rounds):
-            (folder / "out.jsonl").write_text("\n".join(saved) + "\n")
+            with (folder / "out.jsonl").open("w") as file:
+                file.write("\n".join(saved) + "\n")
+                file.flush()
+                os.fsync(file.fileno())  # Or the command's first sync would write it all out.
             started = children_cpu()
             run(line)
             times.append(children_cpu() - started)

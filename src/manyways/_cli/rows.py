@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -33,6 +34,8 @@ from .console import interrupt_on_signals, say, stop_gently
 from .options import budget_from, pairs, pick
 
 T = TypeVar("T")
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @dataclass(kw_only=True)
@@ -184,7 +187,13 @@ class RunOptions:
                 return await main()
 
         self.connect()
-        return asyncio.run(supervised())
+        # By default the collector keeps going over the index of the saved rows, and finds nothing.
+        usual = gc.get_threshold()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        try:
+            return asyncio.run(supervised())
+        finally:
+            gc.set_threshold(*usual)
 
     def _placed(self, job: RowsJob, home: str | None) -> AbstractAsyncContextManager[None]:
         if not self.ray or job.call:
