@@ -173,6 +173,22 @@ def test_new_rows_top_the_audit_up_and_no_answer_is_lost(job):
     assert (by_id(job.label(rows(200))), job.sent) == (by_id(both), (0, 0))
 
 
+def test_taking_out_the_audited_rows_that_were_wrong_does_not_lower_the_cut(job):
+    first = job.label()
+    wrong = audited(first) - set(range(60))
+    labels = job.label([row for row in rows() if row["number"] not in wrong])
+    assert labels.threshold == pytest.approx(first.threshold, abs=0.02)
+    assert f"The cut also counts {len(wrong)} rows" in said(labels)
+    assert "also counts" not in said(job.label(rows(100, start=100)))
+
+
+def test_answers_that_are_kept_from_another_expert_are_not_credited_to_this_one(job):
+    assert "that strong would give" in said(job.label(on_change="keep"))
+    other = mw.Predict(SIGNATURE, lm=FakeLM(job.answer, model="other"))
+    labels = job.label(expert=other, on_change="keep")
+    assert "that other or the earlier expert would give" in said(labels)
+
+
 def test_a_row_that_fails_or_has_no_confidence_goes_to_the_expert_for_good(job):
     job.cheap_faults = {1: Fault("bad_request"), 2: Fault("bad_request")}
     labels = job.label()

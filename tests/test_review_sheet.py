@@ -296,17 +296,85 @@ def test_a_deleted_row_comes_back_and_an_unticked_box_is_not_a_check(tmp_path):
     assert review.read()[1:] == [second, third, [*first[:2], "", first[3]]]
 
 
-def test_taking_out_the_rows_that_were_corrected_does_not_lower_the_cut(tmp_path):
-    texts = [f"row {number}" for number in range(160)]
-    review = Review(tmp_path / "review.csv", texts=texts)
+@pytest.mark.parametrize(
+    ("is_read", "is_in_sheet"), [(True, True), (False, True), (True, False), (False, False)]
+)
+def test_taking_out_the_rows_that_were_corrected_does_not_lower_the_cut(
+    tmp_path, is_read, is_in_sheet
+):
+    review = Review(tmp_path / "review.csv", texts=[f"row {number}" for number in range(80)])
     review.label()
     corrected = {line[0] for line in review.read()[1:] if line[1] != truth(line[0])}
     review.check()
-    threshold = review.label().threshold
-    review.texts = [text for text in texts if text not in corrected]
+    if is_read:
+        review.label()
+    if not is_in_sheet:
+        review.write([line for line in review.read() if line[0] not in corrected])
+    review.texts = [text for text in review.texts if text not in corrected]
     while (labels := review.label()).threshold is None:
         review.check()
-    assert labels.threshold >= threshold > 0
+    assert f"The cut also counts {len(corrected)} rows" in said(labels)
+    assert (f"changed {len(corrected)} rows of the sheet" in said(labels)) == is_in_sheet
+    assert labels.threshold > 0.65
+
+
+def test_rows_that_leave_unseen_do_not_count_against_the_model(tmp_path):
+    review = Review(tmp_path / "review.csv")
+    for is_sheet_deleted in False, True:
+        review.label()
+        review.texts.remove(review.read()[-1][0])
+        if is_sheet_deleted:
+            review.path.unlink()
+        assert "also counts" not in said(review.label())
+
+
+def test_a_sheet_with_a_new_name_keeps_its_audit(tmp_path):
+    review = Review(tmp_path / "review.csv")
+    options = {"checkpoint": tmp_path / "labels.jsonl", "on_change": "redo"}
+    first = review.label(**options)
+    review.cheap = mw.Predict(SIGNATURE, lm=review.lm, instructions="Mended.")
+    redrawn = review.label(**options)
+    review.path = review.path.rename(tmp_path / "review (checked).csv")
+    renamed = review.label(**options)
+    assert texts(renamed, "waiting") == texts(redrawn, "waiting") != texts(first, "waiting")
+    with pytest.raises(mw.ConfigurationError, match="drawn with seed=0"):
+        review.label(seed=1, **options)
+
+
+def test_a_mark_that_says_no_is_not_taken_for_agreement(tmp_path):
+    review = Review(tmp_path / "review.csv", texts=["row 1", "row 3"])
+    review.label()
+    header, first, second = review.check()
+    first[2] = "No"
+    second[2] = "FALSCH"
+    review.write([header, first, second])
+    with pytest.raises(mw.InputError, match="row 2: checked is 'no', but nothing was corrected"):
+        review.label()
+    first[1] = "small"
+    review.write([header, first, second])
+    labels = review.label()
+    assert (texts(labels, "expert"), texts(labels, "waiting")) == ({first[0]}, {second[0]})
+
+
+def test_the_backup_of_a_damaged_sheet_does_not_replace_a_good_one(tmp_path):
+    review = Review(tmp_path / "review.csv")
+    review.label()
+    lines = review.check()
+    work = review.path.read_bytes()
+    review.label()
+    review.write(lines[:1])
+    review.label()
+    assert (tmp_path / "review.csv.1.bak").read_bytes() == work
+
+
+def test_a_boolean_formula_is_read_though_adding_rows_drops_its_value(tmp_path):
+    """LibreOffice saves every boolean as such a formula."""
+    review = Review(tmp_path / "review.xlsx")
+    review.label()
+    header, *lines = review.check()
+    review.write([header, *([text, size, "=TRUE()", key] for text, size, _, key in lines)])
+    for _ in range(2):
+        assert texts(review.label(), "expert") == {line[0] for line in lines}
 
 
 def test_somebody_elses_file_is_refused_before_anything_is_sent(tmp_path):

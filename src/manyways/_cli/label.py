@@ -117,8 +117,7 @@ def label(**options: Any) -> None:
       1 rows are waiting         4 the budget ran out
       2 a mistake in the set-up  130 interrupted
     """
-    default = Path(f"{options['source'].stem}.labels.jsonl")
-    output = options["output"] or default
+    output = options["output"] or Path(f"{options['source'].stem}.labels.jsonl")
     run_command(lambda: pick(_LabelCommand, options, options=options, output=output).run())
 
 

@@ -42,6 +42,7 @@ class Audit:
         ranking: The rows that have a confidence, surest first.
         allowed: The most errors that the target allows in the file.
         tolerated: The most disagreements that the audit may have above the cut.
+        removed: The confidences of earlier disagreements whose rows have left the file.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Audit:
         seed: object,
     ) -> None:
         self.total = len(keys)
+        self.confidences = confidences
         self.target = target
         self.certainty = certainty
         # As a fraction, since in floating point 1 - 0.9 is a little less than a tenth.
@@ -62,15 +64,13 @@ class Audit:
         hashes = [hashlib.sha256(f"{seed} {key}".encode()).digest() for key in keys]
         self.rows = sorted(range(self.total), key=lambda row: hashes[row][:16])[: self._size()]
         self._audited = set(self.rows)
-        places = [
+        self._places = sorted(
             (-confidence, hashes[row][16:], row)
             for row, confidence in enumerate(confidences)
             if confidence is not None
-        ]
-        self._places = sorted(places)
+        )
         self.ranking = [row for _, _, row in self._places]
-        self._removed: list[int] = []
-        self._unranked = [row for row, confidence in enumerate(confidences) if confidence is None]
+        self.removed: list[float] = []
 
     def __contains__(self, row: object) -> bool:
         return row in self._audited
@@ -83,11 +83,8 @@ class Audit:
     def disagreements(self, wrong: Container[int]) -> list[int]:
         """The places in the ranking of the audited rows that are wrong."""
         places = [place for place, row in enumerate(self.ranking) if row in wrong and row in self]
-        return sorted([*places, *self._removed])
-
-    def count_removed(self, confidence: float) -> None:
-        """Count a disagreement whose row has left the file, since rows like it are still there."""
-        self._removed.append(bisect_left(self._places, (-confidence,)))
+        places += [bisect_left(self._places, (-confidence,)) for confidence in self.removed]
+        return sorted(places)
 
     def cut(self, wrong: Container[int]) -> int:
         """How many rows of the ranking are above the cut. More wrong rows make it fewer."""
@@ -98,7 +95,8 @@ class Audit:
 
     def for_expert(self, wrong: Container[int]) -> list[int]:
         """The audit, and then the rows below the cut, least sure first."""
-        below = [*self._unranked, *reversed(self.ranking[self.cut(wrong) :])]
+        below = [row for row, confidence in enumerate(self.confidences) if confidence is None]
+        below += reversed(self.ranking[self.cut(wrong) :])
         return [*self.rows, *(row for row in below if row not in self)]
 
     def most_errors(self, found: int) -> int:

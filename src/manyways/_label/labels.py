@@ -19,6 +19,7 @@ from .._text import error_text
 from .._usage import Usage, add_up
 from .._values import stored_outputs
 from .outcome import Outcome, document, headline
+from .sheet import Sheet
 
 FORMAT = 1
 
@@ -68,7 +69,7 @@ class Labels(Reportable, list[Label]):
         cover its answers. For that, add the new rows to the old ones and call `label` again.
         """
         outcome = self._outcome
-        if self.threshold is None or isinstance(outcome.expert, Path):
+        if self.threshold is None or isinstance(outcome.expert, Sheet):
             return None
         return Cascade([outcome.cheap, outcome.expert], accept=self.threshold)
 
@@ -128,9 +129,10 @@ def _label(outcome: Outcome, index: int, waiting: set[int]) -> Label:
     if index in outcome.answered and index not in waiting:
         assert answer
         values.update(source="expert", prediction=answer.prediction, error=None)
-        if not isinstance(outcome.expert, Path):
+        if not isinstance(outcome.expert, Sheet):
             values.update(restored=answer.restored, program=answer.program)
     elif answer and index in waiting and outcome.is_ranked:
         # An answer with no error is waiting only if a budget cut it short.
         values["error"] = answer.error or BudgetExceeded("The budget ran out during this row.")
-    return Label(confidence=outcome.confidences[index], audited=index in outcome.audit, **values)
+    audit = outcome.audit
+    return Label(confidence=audit.confidences[index], audited=index in audit, **values)

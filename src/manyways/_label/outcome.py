@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from .._datasets.row_call import details_of, was_cut_short
-from .._errors import Paused
+from .._errors import InProgress, Paused
 from .._experiments.plot import Mark, Point
 from .._experiments.report import Block, Document, Heading, Notes, Paragraph, Plot, Table
 from .._modules.module import Module
@@ -15,6 +15,7 @@ from .._result import Result
 from .._text import error_text, one_line
 from .._usage import Usage, add_up, dollars
 from .audit import Audit
+from .sheet import Sheet
 
 # A saving below this share of the rows or the dollars is hardly worth the trouble.
 _LITTLE = 0.1
@@ -25,38 +26,56 @@ _PLOTTED = 3
 
 @dataclass(kw_only=True)
 class Outcome:
-    """Rows are known by their index.
-
-    Attributes:
-        expert: The expert's module, or the path of the person's sheet.
-        proposals: The cheap module's result for each row.
-        answers: The expert's result for each row that it was given, even if it failed.
-        answered: The rows among those that it did answer.
-        wrong: The audited rows on which the two disagree.
-        is_ranked: Whether the cheap module is done with every row.
-        waiting: The rows that must be answered before anything more can be said.
-        sheet_rows: The number of each row's line in the sheet.
-        is_redrawn: Whether this run has drawn a new audit.
-        is_saved: Whether there is a checkpoint.
-    """
+    """Rows are known by their index. Read the cached properties only once the expert is done."""
 
     cheap: Module
-    expert: Module | Path
+    expert: Module | Sheet
     cheap_name: str
     expert_name: str
     audit: Audit
+    # The cheap module's result for each row.
     proposals: list[Result]
-    confidences: list[float | None]
-    answers: dict[int, Result]
-    answered: set[int]
-    wrong: set[int]
-    is_ranked: bool
-    waiting: list[int]
-    sheet_rows: dict[int, int]
+    # Whether this run has drawn a new audit, and whether there is a checkpoint.
     is_redrawn: bool
     is_saved: bool
+    # The expert's result for each row that it was given, and those of them that it did answer.
+    answers: dict[int, Result] = field(default_factory=dict)
+    answered: set[int] = field(default_factory=set)
+    # The audited rows on which the two disagree.
+    wrong: set[int] = field(default_factory=set)
+    # The number of each row's line in the sheet, and how many of its lines are of no row.
+    sheet_rows: dict[int, int] = field(default_factory=dict)
+    unmatched: int = 0
     input_file: Path | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
+
+    def keep(self, index: int, result: Result) -> None:
+        """Take the expert's result for a row, unless it has an answer already."""
+        if index in self.answered:
+            return
+        earlier = self.answers.get(index)
+        usage = add_up([earlier.usage, result.usage]) if earlier else result.usage
+        self.answers[index] = replace(result, index=index, usage=usage)
+        if result.error is None and not was_cut_short(result):
+            self.answered.add(index)
+
+    def wanted(self) -> list[int]:
+        """The rows that the expert is so far known to have to answer."""
+        if isinstance(self.expert, Sheet) and not self.answered.issuperset(self.audit.rows):
+            return self.audit.rows
+        return self.audit.for_expert(self.wrong)
+
+    @cached_property
+    def is_ranked(self) -> bool:
+        """The ranking is not known until the cheap module is done with every row."""
+        return not any(map(is_unfinished, self.proposals))
+
+    @cached_property
+    def waiting(self) -> list[int]:
+        """The rows that must be answered before anything more can be said."""
+        if not self.is_ranked:
+            return [result.index for result in self.proposals if is_unfinished(result)]
+        return [index for index in self.wanted() if index not in self.answered]
 
     @cached_property
     def is_audited(self) -> bool:
@@ -75,7 +94,7 @@ class Outcome:
             return 1.0
         if self.cut == len(ranking):
             return 0.0
-        return self.confidences[ranking[self.cut]]
+        return self.audit.confidences[ranking[self.cut]]
 
     @cached_property
     def kept(self) -> int:
@@ -110,17 +129,14 @@ class Outcome:
         return 1 - (self.usage.estimated_cost or 0) / self.expert_only_cost
 
     @cached_property
-    def errors(self) -> list[Exception]:
-        """Why the waiting rows have no answer, for those that were tried."""
+    def tried(self) -> list[Result]:
+        """The results of the waiting rows, for those that have been tried."""
         results = self.answers if self.is_ranked else dict(enumerate(self.proposals))
-        tried = [results[row] for row in self.waiting if row in results]
-        return [result.error for result in tried if result.error]
+        return [results[row] for row in self.waiting if row in results]
 
-    @cached_property
-    def is_out_of_budget(self) -> bool:
-        results = [self.proposals[row] for row in self.waiting]
-        results += [self.answers[row] for row in self.waiting if row in self.answers]
-        return any(map(was_cut_short, results))
+
+def is_unfinished(result: Result) -> bool:
+    return was_cut_short(result) or isinstance(result.error, Paused | InProgress)
 
 
 def headline(outcome: Outcome) -> str:
@@ -137,12 +153,8 @@ def headline(outcome: Outcome) -> str:
 
 
 def document(outcome: Outcome) -> Document:
-    blocks: list[Block] = []
-    if outcome.waiting:
-        blocks.append(Paragraph(_next_step(outcome)))
-    elif verdict := _verdict(outcome):
-        blocks.append(Paragraph(verdict))
-    blocks.append(Table(_table(outcome)))
+    summary = _next_step(outcome) if outcome.waiting else _verdict(outcome)
+    blocks: list[Block] = [Paragraph(summary), Table(_table(outcome))]
     if outcome.is_audited and outcome.audit.total > len(outcome.audit.rows):
         blocks.append(_plot(outcome))
     if notes := list(_notes(outcome)):
@@ -152,21 +164,22 @@ def document(outcome: Outcome) -> Document:
 
 def _next_step(outcome: Outcome) -> str:
     again = "run this again" if outcome.is_saved else "run this again, with a checkpoint"
-    if outcome.is_out_of_budget:
+    errors = [result.error for result in outcome.tried if result.error]
+    if any(map(was_cut_short, outcome.tried)):
         return f"The budget ran out. To go on, {again}."
-    if any(isinstance(error, Paused) for error in outcome.errors):
+    if any(isinstance(error, Paused) for error in errors):
         return f"Some rows are paused before a tool call. To go on, {again}, and give decisions."
-    if outcome.errors or not isinstance(outcome.expert, Path):
+    if errors or not isinstance(outcome.expert, Sheet):
         who = outcome.expert_name if outcome.is_ranked else outcome.cheap_name
-        first = one_line(error_text(outcome.errors[0]), 200).rstrip(".")
+        first = one_line(error_text(errors[0]), 200).rstrip(".")
         return (
             f"{who} failed on {_listed('index', 'indices', outcome.waiting)}, first with {first}. "
             f"To retry, {again}. If a row can never be answered, mend it or take it out."
         )
     numbers = [outcome.sheet_rows[row] for row in outcome.waiting]
     steps = (
-        f"In {outcome.expert}, look at {_listed('row', 'rows', numbers)}. Correct what is wrong, "
-        "and put anything in the column 'checked' of every row, right or wrong. Then save it, "
+        f"In {outcome.expert.path}, look at {_listed('row', 'rows', numbers)}. Correct what is "
+        "wrong, and put an x in the column 'checked' of every row, right or wrong. Then save it, "
         "close it, and run this again."
     )
     if outcome.is_audited:
@@ -246,12 +259,18 @@ def _notes(outcome: Outcome) -> Iterator[str]:
             f"The expert disagreed with {len(outcome.wrong):,} of the {_rows(len(audit.rows))} in "
             f"the audit. {_cut(outcome)}".rstrip()
         )
-    failed = sum(result.error is not None for result in outcome.proposals)
-    if failed and outcome.is_ranked:
-        first = next(result.error for result in outcome.proposals if result.error)
+    if outcome.unmatched:
+        yield f"The input has lost or changed {_rows(outcome.unmatched)} of the sheet."
+    if audit.removed:
         yield (
-            f"{outcome.cheap_name} failed on {_rows(failed)}. The expert gets those. The "
-            f"first error was {one_line(error_text(first), 200)}"
+            f"The cut also counts {_rows(len(audit.removed))} of an earlier audit, which left the "
+            "file without the expert's agreement."
+        )
+    errors = [result.error for result in outcome.proposals if result.error]
+    if errors and outcome.is_ranked:
+        yield (
+            f"{outcome.cheap_name} failed on {_rows(len(errors))}. The expert gets those. The "
+            f"first error was {one_line(error_text(errors[0]), 200)}"
         )
     if stand_ins := sum(_is_from_fallback(outcome.answers[row]) for row in outcome.answered):
         yield (
@@ -283,6 +302,7 @@ def _plot(outcome: Outcome) -> Plot:
     """Both lines step up at each disagreement that the audit found."""
     audit = outcome.audit
     size = len(audit.rows)
+    percent = 100 / audit.total
     places = audit.disagreements(outcome.wrong)
     ends = [*places, len(audit.ranking)][: _PLOTTED * (audit.tolerated + 1)]
     estimate: list[Point] = []
@@ -290,11 +310,12 @@ def _plot(outcome: Outcome) -> Plot:
     start = 0
     for found, end in enumerate(ends):
         likely = found * (audit.total - size) / size
-        for line, errors in (estimate, likely), (bound, audit.most_errors(found)):
-            line += [(100 * x / audit.total, 100 * errors / audit.total) for x in (start, end)]
+        for x in start * percent, end * percent:
+            estimate.append((x, likely * percent))
+            bound.append((x, audit.most_errors(found) * percent))
         start = end
     allowed = 100 * (1 - audit.target)
-    cut = 100 * outcome.cut / audit.total
+    cut = outcome.cut * percent
     most = f"At most, with {_percent(audit.certainty)} certainty"
     marks = [
         Mark("dot", 2, f"The cut: {_rows(outcome.cut)}", [(cut, 0), (cut, allowed)]),

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from .._datasets.lines import usage_from, usage_to
 from .._datasets.row_call import was_cut_short
 from .._datasets.runner import RowsJob, run
 from .._details import details
-from .._errors import BudgetExceeded, ConfigurationError, Error, InProgress, Paused
+from .._errors import BudgetExceeded, ConfigurationError, Error
 from .._jsonable import json_or_repr
 from .._modules.description import describe
 from .._modules.module import as_module
@@ -25,7 +25,10 @@ from .._protocols import Json
 from .._result import Result
 from .._runtime.row import Row
 from .._text import error_text, fold_name
-from .sheet import replacing
+from .audit import Audit
+from .cells import is_same, to_cell
+from .outcome import Outcome, is_unfinished
+from .sheet import Review, write_whole
 
 FORMAT = 1
 # This many rows run first, to see whether the cheap module gives a confidence.
@@ -34,7 +37,7 @@ _TRIAL_ROWS = 8
 
 @dataclass
 class _Record:
-    """What a later run must know of the audit. It is NAME.audit, beside the sheet or checkpoint."""
+    """What a later run must know of the audit. It is kept in NAME.audit."""
 
     seed: int
     # How many times the cheap answers have been made again by another program.
@@ -43,7 +46,8 @@ class _Record:
     programs: list[str] = field(default_factory=list)
     # The error and usage of each failed row that the expert has answered instead, by its digest.
     given_up: dict[str, Json] = field(default_factory=dict)
-    # The confidence and the proposed cells of each row of a person's audit, by its key.
+    # The `confidence` and proposed `cells` of each audited row that the expert was shown, by its
+    # key, and whether it `is_wrong` if that is known.
     audited: dict[str, Json] = field(default_factory=dict)
     format: int = FORMAT
 
@@ -52,22 +56,23 @@ class Proposer:
     """Runs the cheap module, and names each row and the audit in a way that reruns keep.
 
     Attributes:
+        inputs: The cells of each row that the module reads.
+        keys: The name of each row, once it has run.
         is_redrawn: Whether this run has replaced the answers that an earlier audit was about.
     """
 
     def __init__(self, job: RowsJob, seed: int, sheet: Path | None) -> None:
+        names = describe(as_module(job.module)).inputs
+        self.inputs = [{str(name): row.get(name) for name in names or row} for row in job.rows]
+        self.keys: list[str] = []
         self.is_redrawn = False
         self._job = job
-        self._rows: list[Row] = job.rows
         self._sheet = sheet
-        self._checkpoint = Path(job.checkpoint) if job.checkpoint else None
-        kept = sheet or self._checkpoint
-        self._record_path = kept.with_name(f"{kept.name}.audit") if kept else None
+        self._checkpoint = Path(job.checkpoint).expanduser() if job.checkpoint else None
+        # The record is beside both files, so that it outlives a new name for either.
+        self._record_paths = [Path(f"{path}.audit") for path in (sheet, self._checkpoint) if path]
         self._record = _Record(seed)
-        self._inputs = describe(as_module(job.module)).inputs
-        self._digests = [_digest(self.inputs_of(row)) for row in self._rows]
-        self._is_first_run = True
-        self._proposals: list[Result] = []
+        self._digests = [_digest(cells) for cells in self.inputs]
 
     @property
     def seed(self) -> str:
@@ -75,18 +80,20 @@ class Proposer:
 
     async def run(self) -> list[Result]:
         await run_sync(self._prepare)
-        self._proposals = await self._propose()
-        await run_sync(self._note_programs)
-        return self._proposals
+        proposals = await self._propose()
+        self.keys = self._keys(proposals)
+        await run_sync(self._note_programs, proposals)
+        return proposals
 
     def _prepare(self) -> None:
         self._fingerprint = Fingerprint(self._job.module)
         path = self._checkpoint
         self._is_first_run = not (path and path.is_file() and path.stat().st_size)
-        if not (self._record_path and self._record_path.exists()):
+        stored = [path for path in self._record_paths if path.exists()]
+        if not stored:
             return
         seed = self._record.seed
-        self._record = _read_record(self._record_path)
+        self._record = _read_record(stored[0])
         if seed != self._record.seed and self._sheet and self._sheet.exists():
             raise ConfigurationError(
                 f"The audit in {self._sheet} was drawn with seed={self._record.seed}. Drawing "
@@ -100,8 +107,7 @@ class Proposer:
         trial = _Trial()
 
         async def around(index: int, row: Row, call: Callable[[], Awaitable[Result]]) -> Result:
-            failure = self._record.given_up.get(self._digests[index])
-            if failure:
+            if failure := self._record.given_up.get(self._digests[index]):
                 return Result(index=index, inputs=row, error=Error(failure["error"]))
             return await trial.run(call)
 
@@ -120,17 +126,14 @@ class Proposer:
                 results[index] = replace(results[index], usage=usage)
         return results
 
-    def inputs_of(self, row: Row) -> dict[str, Any]:
-        return {str(name): row.get(name) for name in self._inputs or row}
-
-    def keys(self) -> list[str]:
+    def _keys(self, proposals: list[Result]) -> list[str]:
         """A name for each row. Those with equal inputs are numbered, whatever their order."""
         counts = Counter(self._digests)
 
         def order(index: int) -> tuple[Any, ...]:
-            result = self._proposals[index]
+            result = proposals[index]
             answer = json.dumps(json_or_repr(result.prediction))
-            return -(confidence_of(result) or 0), answer, _digest(self._rows[index])
+            return -(confidence_of(result) or 0), answer, _digest(self._job.rows[index])
 
         keys = [f"r{digest}" for digest in self._digests]
         repeated = [index for index, digest in enumerate(self._digests) if counts[digest] > 1]
@@ -142,47 +145,71 @@ class Proposer:
                 keys[index] = f"{name}-{seen[name]}"
         return keys
 
-    def _note_programs(self) -> None:
+    def _note_programs(self, proposals: list[Result]) -> None:
         """Draw a new audit if another program has replaced the answers that the last one saw."""
-        programs = {result.program for result in self._proposals if result.program}
+        programs = {result.program for result in proposals if result.program}
         matches = self._fingerprint.matches
-        is_remade = any(not (name in programs or matches(name)) for name in self._record.programs)
-        if is_remade:
+        if not all(name in programs or matches(name) for name in self._record.programs):
             self.is_redrawn = True
             self._record.redraws += 1
             self._record.audited = {}
         self._record.programs = sorted(programs)
         self._save_record()
 
-    def note_audit(self, audited: dict[str, Json], keys: Collection[str]) -> dict[str, Json]:
-        """Remember today's audit, and return the rows of earlier ones that have left the file."""
-        removed = {key: each for key, each in self._record.audited.items() if key not in keys}
-        self._record.audited = removed | audited
-        self._save_record()
-        return removed
+    def count_removed(self, audit: Audit, review: Review | None = None) -> None:
+        """Taking out the rows that the expert corrected must not flatter the audit.
 
-    def give_up_failures(self) -> None:
+        The rest of the file has more like them, so each still counts as a disagreement.
+        """
+        keys = set(self.keys)
+        if keys.isdisjoint(self._record.audited):
+            self._record.audited = {}  # That audit was of another file.
+        for key, was in self._record.audited.items():
+            if key in keys:
+                continue
+            if review and key in review.removed:
+                now = review.removed[key]
+                same = [is_same(now[name], was["cells"].get(name, "")) for name in now]
+                was["is_wrong"] = not all(same)
+            # A line that was deleted from the sheet before we read it may have been a wrong one.
+            if was.setdefault("is_wrong", bool(review and review.numbers)):
+                audit.removed.append(was["confidence"])
+
+    def remember(self, outcome: Outcome) -> None:
+        """Save today's audit, beside the rows of earlier ones that have left the file."""
+        keys = set(self.keys)
+        audited = {key: was for key, was in self._record.audited.items() if key not in keys}
+        for index in outcome.answered.union(outcome.sheet_rows).intersection(outcome.audit.rows):
+            confidence = outcome.audit.confidences[index]
+            if confidence is None:
+                continue
+            pred = outcome.proposals[index].prediction
+            cells = {name: to_cell(value) for name, value in pred or () if name != "reasoning"}
+            audited[self.keys[index]] = {"confidence": confidence, "cells": cells}
+            if index in outcome.answered:
+                audited[self.keys[index]]["is_wrong"] = index in outcome.wrong
+        self._record.audited = audited
+        if not outcome.waiting:
+            self._give_up_failures(outcome.proposals)
+        self._save_record()
+
+    def _give_up_failures(self, proposals: list[Result]) -> None:
         """Stop retrying the cheap module's failures, now that the expert has answered them all.
 
         Were we to stop for each as it is answered, the ranking would depend on the draw.
         """
-        for result in self._proposals:
+        for result in proposals:
             if result.error:
                 text = f"It failed in an earlier run, with {error_text(result.error, 300)}"
                 failure = {"error": text, "usage": usage_to(result.usage)}
                 self._record.given_up.setdefault(self._digests[result.index], failure)
-        self._save_record()
 
     def _save_record(self) -> None:
-        path = self._record_path
-        if path is None:
-            return
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path, json.dumps(asdict(self._record), indent=1).encode()):
-                pass
-        except OSError as error:
-            raise Error(f"Cannot write {path}: {error.strerror or error}.") from None
+        for path in self._record_paths:
+            try:
+                write_whole(path, json.dumps(asdict(self._record), indent=1).encode())
+            except OSError as error:
+                raise Error(f"Cannot write {path}: {error.strerror or error}.") from None
 
 
 class _Trial:
@@ -251,10 +278,6 @@ async def results_of(job: RowsJob, note: Callable[[Result], None] | None = None)
         found.get(index) or Result(index=index, inputs=row, error=spent)
         for index, row in enumerate(job.rows)
     ]
-
-
-def is_unfinished(result: Result) -> bool:
-    return was_cut_short(result) or isinstance(result.error, Paused | InProgress)
 
 
 def confidence_of(result: Result) -> float | None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 from functools import reduce
 from operator import or_
@@ -12,10 +13,9 @@ from anyio.to_thread import run_sync
 
 from .._checks import number, whole_number
 from .._datasets.checkpoint import Checkpoint
-from .._datasets.fingerprint import OnChange, check_on_change
+from .._datasets.fingerprint import Fingerprint, OnChange, check_on_change
 from .._datasets.program import Inventory, program_name
 from .._datasets.readers import FileRows
-from .._datasets.row_call import was_cut_short
 from .._datasets.rows import Source, required_inputs
 from .._datasets.runner import RowsJob
 from .._engine.answers import answer_of
@@ -30,13 +30,14 @@ from .._result import Result
 from .._runtime.rank import Backlog
 from .._runtime.row import Row
 from .._signature.fields import Field
-from .._usage import add_up
 from .audit import Audit
-from .cells import is_same, to_cell
+from .cells import to_cell
 from .labels import Labels
 from .outcome import Outcome
-from .proposer import Proposer, confidence_of, is_unfinished, results_of
-from .sheet import SUFFIXES, Item, Review, Sheet, check_outputs
+from .proposer import Proposer, confidence_of, results_of
+from .sheet import SUFFIXES, Item, Sheet, check_outputs
+
+Key = Callable[[Any], Any] | None
 
 
 async def label(
@@ -95,19 +96,39 @@ async def label(
         check_function("key", key, "pred")
     cheap = as_module(cheap, "cheap")
     reviewer = _as_expert(expert)
+    if checkpoint is None and isinstance(reviewer, Sheet):
+        # A person takes days, and the proposed labels must be the same ones when they are done.
+        checkpoint = reviewer.path.with_suffix(".cheap.jsonl")
     job = RowsJob(
         cheap,
         await _all_rows(rows, cheap, reviewer),
         concurrency,
-        checkpoint=_checkpoint_for(checkpoint, reviewer),
+        checkpoint=checkpoint,
         progress=progress,
         max_errors=max_errors,
         patience=patience,
         on_change=on_change,
         decisions=decisions,
     )
-    labelling = _Labelling(job, reviewer, key, seed)
-    outcome = await labelling.run(float(target), float(certainty))
+    await run_sync(_check_expert, reviewer, job)
+    proposer = Proposer(job, seed, reviewer.path if isinstance(reviewer, Sheet) else None)
+    proposals = await proposer.run()
+    confidences = [confidence_of(result) for result in proposals]
+    outcome = Outcome(
+        cheap=cheap,
+        expert=reviewer,
+        cheap_name=await run_sync(_name_of, cheap),
+        expert_name=await run_sync(_name_of, reviewer),
+        audit=Audit(proposer.keys, confidences, float(target), float(certainty), proposer.seed),
+        proposals=proposals,
+        is_redrawn=proposer.is_redrawn,
+        is_saved=job.checkpoint is not None,
+    )
+    if isinstance(reviewer, Sheet):
+        await _ask_person(reviewer, outcome, proposer, key)
+    else:
+        await _ask_model(reviewer, outcome, proposer, job, key)
+    await run_sync(proposer.remember, outcome)
     if isinstance(rows, FileRows):
         outcome.input_file = rows.options.path
         outcome.headers = rows.options.headers
@@ -156,193 +177,104 @@ def _as_expert(expert: Any) -> Module | Sheet:
     return as_module(expert, "expert")
 
 
-def _checkpoint_for(given: str | os.PathLike[str] | None, expert: Module | Sheet) -> Path | None:
-    if given is not None:
-        return Path(given).expanduser()
-    if isinstance(expert, Sheet):
-        # A person takes days, and the proposed labels must be the same ones when they are done.
-        return expert.path.with_suffix(".cheap.jsonl")
-    return None
-
-
 async def _all_rows(rows: Any, cheap: Module, expert: Module | Sheet) -> list[Row]:
     """The guarantee is about every row, so one that cannot be read stops the run at the start."""
-    modules = [cheap] if isinstance(expert, Sheet) else [cheap, expert]
-    source = Source(rows, required_inputs(*modules))
+    modules = [each for each in (cheap, expert) if isinstance(each, Module)]
     found = []
-    try:
+    async with aclosing(Source(rows, required_inputs(*modules))) as source:
         await source.check_columns()
         while (row := await source.next()) is not None:
             if isinstance(row, InputError):
                 raise row
             found.append(row)
-    finally:
-        await source.aclose()
     if not found:
         raise InputError("There are no rows to label.")
     return found
 
 
-class _Labelling:
-    """One call of `label`. Rows are known by their index."""
+def _check_expert(expert: Module | Sheet, job: RowsJob) -> None:
+    """Find what is wrong with the expert's file before anything is sent."""
+    if isinstance(expert, Sheet):
+        check_outputs(describe(as_module(job.module)).outputs)
+        expert.check()
+    elif job.checkpoint:
+        # Opening it raises if the expert has changed.
+        saved_results(expert, [], expert_checkpoint(job.checkpoint), job.on_change)
 
-    def __init__(
-        self, job: RowsJob, expert: Module | Sheet, key: Callable[[Any], Any] | None, seed: int
-    ) -> None:
-        self._job = job
-        self._cheap = as_module(job.module)
-        self._rows: list[Row] = job.rows
-        self._expert = expert
-        self._key = key
-        self._checkpoint = Path(job.checkpoint) if job.checkpoint else None
-        self._proposer = Proposer(job, seed, expert.path if isinstance(expert, Sheet) else None)
-        # The cheap module's result for each row, and the expert's for those that it was given.
-        self._proposals: list[Result] = []
-        self._answers: dict[int, Result] = {}
-        # The audited rows on which the two disagree.
-        self._wrong: set[int] = set()
 
-    async def run(self, target: float, certainty: float) -> Outcome:
-        await run_sync(self._check_expert)
-        self._proposals = await self._proposer.run()
-        keys = self._proposer.keys()
-        confidences = [confidence_of(result) for result in self._proposals]
-        audit = Audit(keys, confidences, target, certainty, self._proposer.seed)
-        # The ranking is not known until every row is in it.
-        unfinished = [result.index for result in self._proposals if is_unfinished(result)]
-        numbers = {}
-        if isinstance(self._expert, Sheet):
-            numbers = await self._ask_person(self._expert, audit, keys, may_add=not unfinished)
-        else:
-            await self._ask_model(self._expert, audit, may_send=not unfinished)
-        waiting = unfinished or [i for i in self._wanted(audit) if not self._is_answered(i)]
-        if not waiting:
-            await run_sync(self._proposer.give_up_failures)
-        return Outcome(
-            cheap=self._cheap,
-            expert=self._expert.path if isinstance(self._expert, Sheet) else self._expert,
-            cheap_name=await run_sync(_name_of, self._cheap),
-            expert_name=await run_sync(_name_of, self._expert),
-            audit=audit,
-            proposals=self._proposals,
-            confidences=confidences,
-            answers=self._answers,
-            answered=set(filter(self._is_answered, self._answers)),
-            wrong=self._wrong,
-            is_ranked=not unfinished,
-            waiting=waiting,
-            sheet_rows=numbers,
-            is_redrawn=self._proposer.is_redrawn,
-            is_saved=self._checkpoint is not None,
+async def _ask_model(
+    expert: Module, outcome: Outcome, proposer: Proposer, job: RowsJob, key: Key
+) -> None:
+    """Ask about the audit, and then about the rows below the cut."""
+    path = expert_checkpoint(job.checkpoint) if job.checkpoint else None
+    proposed = [result.prediction for result in outcome.proposals]
+    proposer.count_removed(outcome.audit)
+    asked: dict[int, None] = {}
+    while outcome.is_ranked and (new := [i for i in outcome.wanted() if i not in asked]):
+        asked |= dict.fromkeys(new)
+        # A checkpoint is given the earlier rows too, so that equal rows keep their own lines.
+        indices = list(asked) if path else new
+        selection = replace(
+            job,
+            module=expert,
+            rows=[job.rows[index] for index in indices],
+            checkpoint=path,
+            unit="rows for the expert",
+            backlog=Backlog(),
+            is_selection=True,
         )
+        for index, result in zip(indices, await results_of(selection), strict=True):
+            outcome.keep(index, result)
+        await _compare(outcome, proposed, key)
+    if path is None:
+        return
+    # What the expert answered for an earlier cut is still its answer.
+    indices = [*asked, *(index for index in range(len(job.rows)) if index not in asked)]
+    rows = [job.rows[index] for index in indices]
+    saved = await run_sync(saved_results, expert, rows, path, job.on_change)
+    for position, result in saved.items():
+        outcome.keep(indices[position], result)
+    await _compare(outcome, proposed, key)
+    if job.on_change == "keep":
+        fingerprint = await run_sync(Fingerprint, expert)
+        if any(result.program != fingerprint.name for result in saved.values()):
+            outcome.expert_name += " or the earlier expert"
 
-    def _check_expert(self) -> None:
-        """Find what is wrong with the expert's file before anything is sent."""
-        if isinstance(self._expert, Sheet):
-            check_outputs(describe(self._cheap).outputs)
-            self._expert.check()
-        else:
-            self._saved_answers(self._expert, [])
 
-    def _is_answered(self, index: int) -> bool:
-        result = self._answers.get(index)
-        return result is not None and result.error is None and not was_cut_short(result)
+async def _ask_person(sheet: Sheet, outcome: Outcome, proposer: Proposer, key: Key) -> None:
+    """Read the sheet, and add the rows that it lacks."""
+    outputs = _outputs(outcome.cheap, outcome.proposals)
+    check_outputs(outputs)
+    if not outputs:
+        return  # A budget ran out before the first answer.
+    items = []
+    for name, inputs, result in zip(proposer.keys, proposer.inputs, outcome.proposals, strict=True):
+        cells = {column: to_cell(value) for column, value in inputs.items()}
+        values = {column: value for column, value in result.prediction or () if column in outputs}
+        items.append(Item(name, cells, values))
+    review = await run_sync(sheet.read, items, outputs)
+    for index, item in enumerate(items):
+        if item.key in review.numbers:
+            outcome.sheet_rows[index] = review.numbers[item.key]
+        if item.key in review.answers:
+            pred = Prediction(**review.answers[item.key])
+            outcome.keep(index, Result(index=index, inputs={}, prediction=pred))
+    outcome.unmatched = len(review.removed)
+    proposer.count_removed(outcome.audit, review)
+    await _compare(outcome, [Prediction(**item.proposed) for item in items], key)
+    missing = [index for index in outcome.wanted() if index not in outcome.sheet_rows]
+    if missing and outcome.is_ranked:
+        first = await run_sync(sheet.add, [items[index] for index in missing], outputs)
+        outcome.sheet_rows |= {index: number for number, index in enumerate(missing, first)}
 
-    def _wanted(self, audit: Audit) -> list[int]:
-        """The rows that the expert is known to have to answer."""
-        if isinstance(self._expert, Sheet) and not all(map(self._is_answered, audit.rows)):
-            return audit.rows
-        return audit.for_expert(self._wrong)
 
-    async def _compare(self, audit: Audit, proposed: Callable[[int], Prediction | None]) -> None:
-        self._wrong = set()
-        for index in audit.rows:
-            if self._is_answered(index) and self._proposals[index].error is None:
-                theirs = await answer_of(self._answers[index].prediction, self._key)
-                if theirs != await answer_of(proposed(index), self._key):
-                    self._wrong.add(index)
-
-    async def _ask_model(self, expert: Module, audit: Audit, *, may_send: bool) -> None:
-        def proposed(index: int) -> Prediction | None:
-            return self._proposals[index].prediction
-
-        asked: dict[int, None] = {}
-        while may_send and (new := [i for i in self._wanted(audit) if i not in asked]):
-            # A checkpoint is given the earlier rows too, so that equal rows keep their own lines.
-            indices = [*asked, *new] if self._checkpoint else new
-            asked |= dict.fromkeys(new)
-            job = replace(
-                self._job,
-                module=expert,
-                rows=[self._rows[index] for index in indices],
-                checkpoint=self._checkpoint and expert_checkpoint(self._checkpoint),
-                unit="rows for the expert",
-                backlog=Backlog(),
-                is_selection=True,
-            )
-            for index, result in zip(indices, await results_of(job), strict=True):
-                self._keep(index, result)
-            await self._compare(audit, proposed)
-        # What the expert answered for an earlier cut is still its answer.
-        order = [*asked, *(index for index in range(len(self._rows)) if index not in asked)]
-        for index, result in (await run_sync(self._saved_answers, expert, order)).items():
-            self._keep(index, result)
-        await self._compare(audit, proposed)
-
-    def _keep(self, index: int, result: Result) -> None:
-        if self._is_answered(index):
-            return
-        earlier = self._answers.get(index)
-        usage = add_up([earlier.usage, result.usage]) if earlier else result.usage
-        self._answers[index] = replace(result, index=index, usage=usage)
-
-    def _saved_answers(self, expert: Module, order: list[int]) -> dict[int, Result]:
-        """Opening the file also raises if the expert has changed."""
-        if self._checkpoint is None:
-            return {}
-        rows = [self._rows[index] for index in order]
-        path = expert_checkpoint(self._checkpoint)
-        saved = saved_results(expert, rows, path, self._job.on_change)
-        return {order[position]: result for position, result in saved.items()}
-
-    async def _ask_person(
-        self, sheet: Sheet, audit: Audit, keys: list[str], *, may_add: bool
-    ) -> dict[int, int]:
-        """Read the sheet and add what is wanted. Returns where each row stands in it."""
-        outputs = _outputs(self._cheap, self._proposals)
-        check_outputs(outputs)
-        items = []
-        for key, result in zip(keys, self._proposals, strict=True):
-            cells = self._proposer.inputs_of(self._rows[result.index])
-            inputs = {name: to_cell(cell) for name, cell in cells.items()}
-            proposed = {name: value for name, value in result.prediction or () if name in outputs}
-            items.append(Item(key, inputs, proposed))
-        review = await run_sync(sheet.read, items, outputs) if outputs else Review({}, {}, {})
-        for index, key in enumerate(keys):
-            if key in review.answers:
-                pred = Prediction(**review.answers[key])
-                self._answers[index] = Result(index=index, inputs={}, prediction=pred)
-        await run_sync(self._count_removed, audit, items, review)
-        await self._compare(audit, lambda index: Prediction(**items[index].proposed))
-        missing = [items[i] for i in self._wanted(audit) if keys[i] not in review.numbers]
-        if missing and may_add:
-            await run_sync(sheet.add, missing, outputs)
-            review = await run_sync(sheet.read, items, outputs)
-        return {i: review.numbers[key] for i, key in enumerate(keys) if key in review.numbers}
-
-    def _count_removed(self, audit: Audit, items: list[Item], review: Review) -> None:
-        """Taking out the rows that the person had to correct must not flatter the audit."""
-        audited = {}
-        for index in audit.rows:
-            confidence = confidence_of(self._proposals[index])
-            if confidence is not None:
-                cells = {name: to_cell(value) for name, value in items[index].proposed.items()}
-                audited[items[index].key] = {"confidence": confidence, "cells": cells}
-        removed = self._proposer.note_audit(audited, {item.key for item in items})
-        for key, was in removed.items():
-            now = review.removed.get(key, {})
-            if not all(is_same(cell, was["cells"].get(name, "")) for name, cell in now.items()):
-                audit.count_removed(was["confidence"])
+async def _compare(outcome: Outcome, proposed: Sequence[Prediction | None], key: Key) -> None:
+    """Find the audited rows on which the expert disagrees."""
+    for index in outcome.audit.rows:
+        if index in outcome.answered and outcome.proposals[index].error is None:
+            theirs = await answer_of(outcome.answers[index].prediction, key)
+            if theirs != await answer_of(proposed[index], key):
+                outcome.wrong.add(index)
 
 
 def _outputs(module: Module, results: Sequence[Result]) -> dict[str, Field]:
@@ -352,7 +284,8 @@ def _outputs(module: Module, results: Sequence[Result]) -> dict[str, Field]:
     if not fields or any(map(is_chat, preds)):
         kinds: dict[str, dict[Any, None]] = {}
         for pred in preds:
-            for name, value in [("answer", pred.answer)] if is_chat(pred) else pred:
+            values = [("answer", pred.answer)] if is_chat(pred) else pred
+            for name, value in values:
                 kinds.setdefault(name, {})[type(value)] = None
         fields = {name: Field(annotation=reduce(or_, types)) for name, types in kinds.items()}
     return {name: each for name, each in fields.items() if name != "reasoning"} or fields

@@ -8,6 +8,7 @@ alone every line and column that is not ours.
 import contextlib
 import csv
 import io
+import itertools
 import os
 import re
 import shutil
@@ -40,6 +41,10 @@ _GUARDED = re.compile(r"'(?= *[-=+@\t\r])")
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]|_(?=x[0-9A-Fa-f]{4}_)")
 _WORD = re.compile(r"[a-zA-Z\x80-\U0010ffff]+")
 _LONGEST_DROP_DOWN = 255
+# These marks may mean "not looked at", "not sure" or "wrong", but hardly "right".
+_DOUBTFUL = {"no", "n", "0", "?", "wrong", "incorrect", "unsure", "skip", "todo", "✗", "✘", "❌"}
+# An empty tick box, as Excel saves it in its commonest languages.
+_UNTICKED = {"", "false", "falsch", "faux", "falso", "onwaar", "ложь"}
 
 
 class Item(NamedTuple):
@@ -69,12 +74,14 @@ class _Table(NamedTuple):
     # A cell is None if it holds a formula that has not been worked out.
     grid: Sequence[Sequence[str | None]]
     header: int
+    title: str = "Review"
 
     def column(self, name: str) -> int | None:
-        names = [fold_name(cell) for cell in self.grid[self.header]]
-        if names.count(fold_name(name)) > 1:
+        header = self.grid[self.header]
+        found = [index for index, cell in enumerate(header) if fold_name(cell) == fold_name(name)]
+        if len(found) > 1:
             raise InputError(f"{self.place} has two columns named {name!r}. Rename one.")
-        return names.index(fold_name(name)) if fold_name(name) in names else None
+        return found[0] if found else None
 
     def needed_column(self, name: str) -> int:
         column = self.column(name)
@@ -110,8 +117,7 @@ class Sheet:
         """Raise now if the file could not be read later."""
         if isinstance(self._file, _Workbook):
             _openpyxl()
-        for table in self._tables():
-            list(table.keyed_lines())
+        self._tables()
 
     def read(self, items: Sequence[Item], outputs: Mapping[str, Field]) -> Review:
         """Raises InputError, with the first few mistakes, if a checked row cannot be understood."""
@@ -124,23 +130,24 @@ class Sheet:
         mistakes = []
         for table in self._tables():
             _check_order(table, by_key, outputs)
-            mark = table.needed_column(CHECKED)
-            columns = {name: table.needed_column(name) for name in outputs}
+            columns = {name: table.needed_column(name) for name in (*outputs, CHECKED)}
             for number, key, cells in table.keyed_lines():
-                written = {name: cells[column] for name, column in columns.items()}
+                place = f"{table.place}, row {number}"
+                written = _saved_values(cells, columns, place)
+                mark = written.pop(CHECKED).strip().lower()
                 if key not in by_key:
-                    review.removed[key] = {name: cell or "" for name, cell in written.items()}
+                    review.removed[key] = written
                     continue
                 try:
-                    if _is_checked(cells[mark]):
-                        answer = _answer(written, by_key[key], outputs)
+                    if mark not in _UNTICKED:
+                        answer = _answer(written, mark, by_key[key], outputs)
                         if review.answers.setdefault(key, answer) != answer:
                             raise ValueError(
                                 f"it is a copy of row {review.numbers[key]} with another answer. "
                                 "Delete one of them."
                             )
                 except ValueError as error:
-                    mistakes.append(f"{table.place}, row {number}: {error}")
+                    mistakes.append(f"{place}: {error}")
                 review.numbers.setdefault(key, number)
         if len(mistakes) > _MISTAKES_SHOWN:
             mistakes[_MISTAKES_SHOWN:] = [f"And {len(mistakes) - _MISTAKES_SHOWN:,} more."]
@@ -148,8 +155,8 @@ class Sheet:
             raise InputError("\n".join(mistakes))
         return review
 
-    def add(self, items: Sequence[Item], outputs: Mapping[str, Field]) -> None:
-        """Add these rows at the end, after a `read`. The file as it was is kept as NAME.bak."""
+    def add(self, items: Sequence[Item], outputs: Mapping[str, Field]) -> int:
+        """Add these rows at the end, after a `read`, and return the number of the first."""
         records = []
         for item in items:
             record = {_input_column(name, outputs): cell for name, cell in item.inputs.items()}
@@ -157,21 +164,26 @@ class Sheet:
             records.append(record | {CHECKED: "", KEY: item.key})
         inputs = dict.fromkeys(_input_column(name, outputs) for i in items for name in i.inputs)
         names = [*inputs, *outputs, CHECKED, KEY]
+        path = self.path.resolve()
         try:
             self._refuse_if_open()
             before = self._content()
             tables = self._tables()
-            if not tables:
-                self._replace(before, self._file.create(names, records, outputs))
-                return
-            columns = {name: tables[0].needed_column(name) for name in names}
+            table = tables[0] if tables else self._file.start(names, len(inputs))
+            columns = {name: table.needed_column(name) for name in names}
             placed = [{columns[name]: cell for name, cell in each.items()} for each in records]
-            self._replace(before, self._file.extend(tables[0], placed, outputs))
+            first, content = self._file.extend(table, placed, outputs)
+            if before:
+                # This fails if the file is read-only, or if Windows holds it for another program.
+                path.open("r+b").close()
+                _back_up(path)
+            write_whole(path, content, before)
         except OSError as error:
             raise Error(
                 f"Cannot add rows to {self.path}: {error.strerror or error}. If it is open in a "
                 "spreadsheet program, save it and close it. Then run again; nothing is lost."
             ) from None
+        return first
 
     def _content(self) -> bytes:
         return self.path.read_bytes() if self.path.exists() else b""
@@ -201,22 +213,20 @@ class Sheet:
                     f"Save it, close it, and run again. If it is not open, delete {lock}."
                 )
 
-    def _replace(self, before: bytes, content: bytes) -> None:
-        path = self.path.resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if before:
-            # Opening fails for a file that is read-only, or that Windows holds for another program.
-            path.open("r+b").close()
-            shutil.copy(path, path.with_name(f"{path.name}.bak"))
-        with replacing(path, content):
-            if self._content() != before:
-                raise Error(f"{self.path} was saved while rows were being added. Run again.")
+
+def _back_up(path: Path) -> None:
+    """An earlier backup is kept too, since it may be all that is left of a damaged sheet."""
+    backup = Path(f"{path}.bak")
+    if backup.exists():
+        older = (Path(f"{path}.{number}.bak") for number in itertools.count(1))
+        backup.rename(next(name for name in older if not name.exists()))
+    shutil.copy(path, backup)
 
 
-@contextlib.contextmanager
-def replacing(path: Path, content: bytes) -> Iterator[None]:
-    """Put the content on the disk, and once the block has ended, put it in the file's place."""
-    temporary = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+def write_whole(path: Path, content: bytes, before: bytes | None = None) -> None:
+    """Replace the file in one step. If `before` is given, the file must still hold that."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = Path(f"{path}.{os.getpid()}.tmp")
     try:
         with temporary.open("wb") as file:
             if path.exists():
@@ -224,7 +234,8 @@ def replacing(path: Path, content: bytes) -> Iterator[None]:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        yield
+        if before is not None and path.exists() and path.read_bytes() != before:
+            raise Error(f"{path} was saved while rows were being added. Run again.")
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -246,30 +257,32 @@ def _accented_words(texts: Iterable[str]) -> set[str]:
     return {word for word in words if not word.isascii()}
 
 
-def _is_checked(cell: str | None) -> bool:
-    # A tick box that is not ticked is saved as FALSE.
-    return _worked_out(cell, CHECKED).strip().upper() not in ("", "FALSE")
-
-
-def _worked_out(cell: str | None, name: str) -> str:
-    if cell is None:
-        raise ValueError(
-            f"the formula for {name} has no saved value. Open the workbook in a spreadsheet "
-            "program, and save it."
-        )
-    return cell
+def _saved_values(
+    cells: Sequence[str | None], columns: Mapping[str, int], place: str
+) -> dict[str, str]:
+    for name, column in columns.items():
+        if cells[column] is None:
+            raise InputError(
+                f"{place}: the formula for {name} has no saved value. Open the workbook in a "
+                "spreadsheet program, and save it."
+            )
+    return {name: cells[column] or "" for name, column in columns.items()}
 
 
 def _answer(
-    cells: Mapping[str, str | None], item: Item, outputs: Mapping[str, Field]
+    cells: Mapping[str, str], mark: str, item: Item, outputs: Mapping[str, Field]
 ) -> dict[str, Any]:
     answer = {}
     for name, field in outputs.items():
-        cell = _worked_out(cells[name], name)
         try:
-            answer[name] = from_cell(cell, field, item.proposed.get(name, ...))
+            answer[name] = from_cell(cells[name], field, item.proposed.get(name, ...))
         except ValueError as error:
             raise ValueError(f"{name} {error}") from None
+    if mark in _DOUBTFUL and answer == item.proposed:
+        raise ValueError(
+            f"{CHECKED} is {mark!r}, but nothing was corrected. Correct the row, or put an x there "
+            "if it is right, or empty that cell to come back to it."
+        )
     return answer
 
 
@@ -292,10 +305,10 @@ def _check_order(table: _Table, items: Mapping[str, Item], outputs: Mapping[str,
                 )
 
 
-def _table_in(place: str, grid: Sequence[Sequence[str | None]]) -> _Table | None:
+def _table_in(place: str, grid: Sequence[Sequence[str | None]], title: str = "") -> _Table | None:
     for index, cells in enumerate(grid[:_HEADER_WITHIN]):
         if {CHECKED, KEY} <= set(map(fold_name, cells)):
-            return _Table(place, grid, index)
+            return _Table(place, grid, index, title)
     return None
 
 
@@ -346,15 +359,15 @@ class _Csv:
             ) from None
         return grid
 
-    def create(
-        self, names: list[str], records: list[dict[str, str]], outputs: Mapping[str, Field]
-    ) -> bytes:
-        rows = [[record.get(name, "") for name in names] for record in records]
-        return self._written([names, *rows]).encode("utf-8-sig")
+    def start(self, names: list[str], inputs: int) -> _Table:
+        self._text = self._written([names])
+        return _Table(str(self._path), [names], 0)
 
     def extend(
         self, table: _Table, records: list[dict[int, str]], outputs: Mapping[str, Field]
-    ) -> bytes:
+    ) -> tuple[int, bytes]:
+        """The number of the first new row, and the file's new content."""
+        first = len(table.grid) + 1
         width = len(table.grid[table.header])
         rows = [[record.get(column, "") for column in range(width)] for record in records]
         text = self._text
@@ -369,9 +382,9 @@ class _Csv:
             )
         if not self._encoding.lower().startswith("utf-8"):
             with contextlib.suppress(UnicodeError):
-                return text.encode(self._encoding)
+                return first, text.encode(self._encoding)
         # Without the mark at its start, Excel would not read it as UTF-8.
-        return text.encode("utf-8-sig")
+        return first, text.encode("utf-8-sig")
 
     def _written(self, rows: list[list[str]]) -> str:
         text = io.StringIO(newline="")
@@ -387,7 +400,7 @@ def _openpyxl() -> Any:
 class _Workbook:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._titles: dict[str, str] = {}
+        self._book: Any = None
 
     def _load(self, **options: bool) -> Any:
         openpyxl = _openpyxl()
@@ -400,45 +413,57 @@ class _Workbook:
 
     def tables(self, words: Set[str]) -> list[_Table]:
         values = self._load(data_only=True)
-        formulas = self._load()
+        self._book = self._load(rich_text=True)
         tables = []
         for page in values.worksheets:
-            grid = [[_text(cell, formulas[page.title]) for cell in row] for row in page.iter_rows()]
+            formulas = self._book[page.title]
+            grid = [[_text(cell, formulas) for cell in row] for row in page.iter_rows()]
             place = str(self._path)
             if len(values.worksheets) > 1:
                 place += f", sheet {page.title!r}"
-            if table := _table_in(place, grid):
-                self._titles[place] = page.title
+            if table := _table_in(place, grid, page.title):
                 tables.append(table)
         return tables
 
-    def create(
-        self, names: list[str], records: list[dict[str, str]], outputs: Mapping[str, Field]
-    ) -> bytes:
+    def start(self, names: list[str], inputs: int) -> _Table:
         openpyxl = _openpyxl()
-        book = openpyxl.Workbook()
-        page = book.worksheets[0]
-        page.title = "Review"
+        self._book = openpyxl.Workbook()
+        table = _Table(str(self._path), [names], 0)
+        page = self._book.active
+        page.title = table.title
         page.freeze_panes = "A2"
         for column, name in enumerate(names):
             cell = _put(page, 1, column, name)
             cell.font = openpyxl.styles.Font(bold=True)
-            longest = max(len(record.get(name, "")) for record in records)
-            page.column_dimensions[cell.column_letter].width = min(80, max(16, longest + 2))
-        placed = [dict(enumerate(record.get(name, "") for name in names)) for record in records]
-        return _with_rows(book, page, _Table("", [names], 0), placed, outputs)
+            page.column_dimensions[cell.column_letter].width = 60 if column < inputs else 22
+        return table
 
     def extend(
         self, table: _Table, records: list[dict[int, str]], outputs: Mapping[str, Field]
-    ) -> bytes:
-        book = self._load(rich_text=True)
-        return _with_rows(book, book[self._titles[table.place]], table, records, outputs)
+    ) -> tuple[int, bytes]:
+        page = self._book[table.title]
+        # Programs save empty rows below the last one, which would hide ours far down.
+        first = 1 + max(n for n, cells in enumerate(table.grid, 1) if set(cells) != {""})
+        last = first + len(records) - 1
+        for row, record in enumerate(records, first):
+            page.row_dimensions[row].hidden = False
+            for column, text in record.items():
+                _put(page, row, column, text)
+        for name, field in outputs.items():
+            letter = page.cell(first, table.needed_column(name) + 1).column_letter
+            _add_drop_down(page, f"{letter}{first}:{letter}{last}", list(choices(field.annotation)))
+        if page.auto_filter.ref:
+            page.auto_filter.ref = re.sub(r"\d+$", str(last), page.auto_filter.ref)
+        content = io.BytesIO()
+        self._book.save(content)
+        return first, content.getvalue()
 
 
 def _text(cell: Any, formulas: Any) -> str | None:
-    is_blank = cell.value is None and cell.data_type == "n"
-    if is_blank and formulas.cell(cell.row, cell.column).data_type == "f":
-        return None
+    written = formulas.cell(cell.row, cell.column)
+    if cell.value is None and cell.data_type == "n" and written.data_type == "f":
+        # Our own save drops the formulas' values, and LibreOffice writes every boolean as one.
+        return {"=TRUE()": "TRUE", "=FALSE()": "FALSE"}.get(written.value)
     return cell_text(cell)
 
 
@@ -452,28 +477,9 @@ def _put(page: Any, row: int, column: int, text: str) -> Any:
     return cell
 
 
-def _with_rows(
-    book: Any, page: Any, table: _Table, records: list[dict[int, str]], outputs: Mapping[str, Field]
-) -> bytes:
-    # Programs save empty rows below the last one, which would hide ours far down.
-    first = 1 + max(n for n, cells in enumerate(table.grid, 1) if any(c != "" for c in cells))
-    last = first + len(records) - 1
-    for row, record in enumerate(records, first):
-        page.row_dimensions[row].hidden = False
-        for column, text in record.items():
-            _put(page, row, column, text)
-    for name, field in outputs.items():
-        allowed = list(choices(field.annotation))
-        listed = ",".join(allowed)
-        can_be_listed = not any(set(each) & set(',"') for each in allowed)
-        if allowed and can_be_listed and len(listed) <= _LONGEST_DROP_DOWN:
-            letter = page.cell(first, table.needed_column(name) + 1).column_letter
-            rule = _openpyxl().worksheet.datavalidation.DataValidation
-            drop_down = rule(type="list", formula1=f'"{listed}"', allow_blank=True)
-            drop_down.add(f"{letter}{first}:{letter}{last}")
-            page.add_data_validation(drop_down)
-    if page.auto_filter.ref:
-        page.auto_filter.ref = re.sub(r"\d+$", str(last), page.auto_filter.ref)
-    content = io.BytesIO()
-    book.save(content)
-    return content.getvalue()
+def _add_drop_down(page: Any, cells: str, allowed: list[str]) -> None:
+    listed = ",".join(allowed)
+    can_be_listed = not any(set(each) & set(',"') for each in allowed)
+    if allowed and can_be_listed and len(listed) <= _LONGEST_DROP_DOWN:
+        rule = _openpyxl().worksheet.datavalidation.DataValidation
+        page.add_data_validation(rule("list", f'"{listed}"', allow_blank=True, sqref=cells))
