@@ -1,14 +1,14 @@
-"""A server's side of OpenAI's Responses API, for `manyways serve` and the simulator.
+"""A server's side of OpenAI's two APIs, for `manyways serve` and the simulator.
 
-Both think in Chat Completions. So a request is read into that form, and a response is written
-from a message in that form.
+Both think in Chat Completions. So a Responses request is read into that form, and a reply of either
+API is written from a message in that form.
 """
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ._errors import InputError
-from ._protocols import Json, Tokens
+from ._protocols import Json, Tokens, finish_reason
 
 # What a Responses request calls the parameters that Chat Completions names otherwise.
 RESPONSES_NAMES = {
@@ -19,6 +19,9 @@ RESPONSES_NAMES = {
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 # The extension under which a response to the OpenAI SDK holds our error for the same failure.
 PROVIDER_ERROR = "manyways.error"
+
+# Cuts a text into the deltas of a stream.
+Split = Callable[[str], list[str]]
 
 
 class InvalidParameter(InputError):
@@ -160,7 +163,7 @@ def _response_format(body: Json) -> Json | None:
     return {"type": "json_schema", "json_schema": schema}
 
 
-def usage(tokens: Tokens, prompt: str, completion: str) -> Json:
+def _usage(tokens: Tokens, prompt: str, completion: str) -> Json:
     """Token counts, under the two names that the API has for them."""
     cache = {"cached_tokens": tokens.cached, "cache_write_tokens": tokens.cache_writes}
     return {
@@ -169,6 +172,17 @@ def usage(tokens: Tokens, prompt: str, completion: str) -> Json:
         "total_tokens": tokens.prompt + tokens.completion,
         f"{prompt}_details": cache,
         f"{completion}_details": {"reasoning_tokens": tokens.reasoning},
+    }
+
+
+def completion(message: Json, tokens: Tokens, cut_off: bool) -> Json:
+    """A chat completion, less its id and model."""
+    ending = finish_reason(cut_off, message.get("tool_calls"))
+    return {
+        "object": "chat.completion",
+        "created": 0,
+        "choices": [{"index": 0, "message": message, "finish_reason": ending, "logprobs": None}],
+        "usage": _usage(tokens, "prompt_tokens", "completion_tokens"),
     }
 
 
@@ -188,7 +202,7 @@ def response(message: Json, tokens: Tokens, cut_off: bool, name: str = "0") -> J
         "parallel_tool_calls": True,
         "tool_choice": "auto",
         "tools": [],
-        "usage": usage(tokens, "input_tokens", "output_tokens"),
+        "usage": _usage(tokens, "input_tokens", "output_tokens"),
     }
 
 
@@ -207,11 +221,8 @@ def _output(message: Json) -> Iterator[tuple[str, Json]]:
         yield "fc", {"type": "function_call", "call_id": call["id"], **call["function"]}
 
 
-Split = Callable[[str], list[str]]
-
-
 def response_events(whole: Json, split: Split = lambda text: [text]) -> Iterator[Json]:
-    """A response as the events of a stream. `split` cuts a text into its deltas."""
+    """A response as the events of a stream."""
     begun = {**whole, "status": "in_progress", "incomplete_details": None, "usage": None}
     begun["output"] = []
     events: list[tuple[str, Json]] = [("created", {"response": begun})]

@@ -73,8 +73,8 @@ def settings_of(client: Any, model: str) -> tuple[str, dict[str, Any]]:
     return name, settings
 
 
-def limited_client(sender: Sender, lm: Any = None) -> openai.AsyncOpenAI:
-    http_client: Any = _HttpClient(sender, lm or sender)
+def limited_client(sender: Sender, lm: Any) -> openai.AsyncOpenAI:
+    http_client: Any = _HttpClient(sender, lm)
     return openai.AsyncOpenAI(
         base_url=sender.endpoint.base_url,
         api_key="set-when-sent",  # Or the SDK would take OPENAI_API_KEY to any address.

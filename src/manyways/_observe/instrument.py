@@ -42,7 +42,7 @@ def instrument(
     if opentelemetry or metrics:
         exporter = _otel().Exporter(opentelemetry, metrics, by_tenant)
     settings.tracer = exporter
-    settings.on_cost = exporter.record_cost if exporter else None
+    settings.on_cost = exporter.metrics.record_cost if exporter and metrics else None
     settings.content = content
 
 

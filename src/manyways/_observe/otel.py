@@ -45,10 +45,10 @@ class Exporter:
         if tracer_provider:
             given = None if tracer_provider is True else tracer_provider
             self._tracer = trace.get_tracer("manyways", tracer_provider=given)
-        self._metrics = None
+        self.metrics = None
         if meter_provider:
             given = None if meter_provider is True else meter_provider
-            self._metrics = _Metrics(metrics.get_meter("manyways", meter_provider=given), by_tenant)
+            self.metrics = _Metrics(metrics.get_meter("manyways", meter_provider=given), by_tenant)
 
     @contextlib.contextmanager
     def __call__(self, span: Span) -> Iterator[None]:
@@ -56,12 +56,8 @@ class Exporter:
             try:
                 yield
             finally:
-                if self._metrics:
-                    self._metrics.record(span)
-
-    def record_cost(self, dollars: float) -> None:
-        if self._metrics:
-            self._metrics.record_cost(dollars)
+                if self.metrics:
+                    self.metrics.record(span)
 
 
 @contextlib.contextmanager

@@ -149,14 +149,11 @@ class ChatCall:
             raise APIError(400, "invalid_value", message, name) from None
 
     def whole(self, answer: Answer) -> Json:
-        choice = {"index": 0, "message": answer.message, "finish_reason": answer.finish_reason}
         return {
+            **_openai_api.completion(answer.message, answer.tokens, answer.cut_off),
             "id": self.id,
-            "object": "chat.completion",
             "created": int(time.time()),
             "model": self.body.model,
-            "choices": [{**choice, "logprobs": None}],
-            "usage": _openai_api.usage(answer.tokens, "prompt_tokens", "completion_tokens"),
             "manyways": answer.details,
         }
 
@@ -169,7 +166,8 @@ class ChatCall:
             calls = enumerate(delta["tool_calls"])
             delta["tool_calls"] = [{"index": index, **call} for index, call in calls]
         yield {**head, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
-        ending = {"index": 0, "delta": {}, "finish_reason": answer.finish_reason}
+        (choice,) = whole["choices"]
+        ending = {"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}
         yield {**head, "choices": [ending], "manyways": answer.details}
         if self.body.stream_options and self.body.stream_options.include_usage:
             yield {**head, "choices": [], "usage": whole["usage"]}
@@ -191,9 +189,8 @@ class ResponsesCall(ChatCall):
 
     def whole(self, answer: Answer) -> Json:
         name = self.id.removeprefix(self.prefix)
-        cut_off = answer.finish_reason == "length"
         return {
-            **_openai_api.response(answer.message, answer.tokens, cut_off, name),
+            **_openai_api.response(answer.message, answer.tokens, answer.cut_off, name),
             **self._repeated,
             "id": self.id,
             "created_at": int(time.time()),

@@ -19,7 +19,7 @@ from .._modules.description import describe, walk
 from .._modules.module import ModuleLike, as_module
 from .._prediction import Prediction
 from .._prompting.messages import is_chat, show
-from .._protocols import Json, Message, Tokens, finish_reason
+from .._protocols import Json, Message, Tokens
 from .._runtime.scope import Wrapper, current, enter
 from .._text import to_json_bytes
 from .steering import Conversation, WithConversation, WithOptions
@@ -34,7 +34,7 @@ class Answer:
     """What a call came to, as a message of Chat Completions."""
 
     message: Json = field(default_factory=lambda: {"role": "assistant", "content": None})
-    finish_reason: str = "stop"
+    cut_off: bool = False
     tokens: Tokens = Tokens(prompt=0, completion=0)  # noqa: RUF009 (it is frozen)
     details: Json = field(default_factory=dict)
 
@@ -70,14 +70,13 @@ class ServedModule:
             if error.refusal is None or source_of_error(error):  # A judge does not speak for it.
                 raise
             message = {"role": "assistant", "content": None, "refusal": error.refusal}
-            return _answer(message, "stop", details(error))
+            return _answer(message, details(error))
         if not is_chat(pred):
-            return _answer(_message_of_fields(pred), "stop", details(pred))
+            return _answer(_message_of_fields(pred), details(pred))
         # Clients know only OpenAI's words, and any other ending left the reply unfinished.
-        is_whole = pred.finish_reason in ("stop", "tool_calls")
-        ending = finish_reason(not is_whole, pred.tool_calls)
+        cut_off = pred.finish_reason not in ("stop", "tool_calls")
         extracted = None if pred.answer == pred.text else pred.answer
-        return _answer(_message_of_chat(pred), ending, details(pred), extracted)
+        return _answer(_message_of_chat(pred), details(pred), cut_off, extracted)
 
     async def _chat(self, messages: list[Json], options: Json) -> Prediction:
         _read(messages)
@@ -141,7 +140,7 @@ def _parts(messages: list[Json]) -> list[Any]:
     return [part for content in contents if isinstance(content, list) for part in content]
 
 
-def _answer(message: Json, ending: str, found: Details, extracted: Any = None) -> Answer:
+def _answer(message: Json, found: Details, cut_off: bool = False, extracted: Any = None) -> Answer:
     usage = found.usage
     tokens = Tokens(
         prompt=usage.prompt_tokens,
@@ -159,7 +158,7 @@ def _answer(message: Json, ending: str, found: Details, extracted: Any = None) -
         "cost": usage.cost,
         "estimated_cost": usage.estimated_cost,
     }
-    return Answer(message, ending, tokens, shown)
+    return Answer(message, cut_off, tokens, shown)
 
 
 def _message_of_fields(pred: Prediction) -> Json:

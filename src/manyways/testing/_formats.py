@@ -6,24 +6,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from .._openai_api import response, response_events, usage
-from .._protocols import Json, Tokens, finish_reason
+from .._openai_api import completion, response, response_events
+from .._protocols import Json, Tokens
 
 _PIECE = 16
 
 
 def _pieces(text: str) -> list[str]:
     return [text[i : i + _PIECE] for i in range(0, len(text), _PIECE)]
-
-
-def _chat(message: Json, tokens: Tokens, cut_off: bool) -> Json:
-    finish = finish_reason(cut_off, message.get("tool_calls"))
-    return {
-        "object": "chat.completion",
-        "created": 0,
-        "choices": [{"index": 0, "message": message, "finish_reason": finish}],
-        "usage": usage(tokens, "prompt_tokens", "completion_tokens"),
-    }
 
 
 def _chat_events(body: Json) -> Iterator[Json | None]:
@@ -91,7 +81,7 @@ def _anthropic_events(body: Json) -> Iterator[Json | None]:
 
 
 FORMATS: dict[str, tuple[Callable[[Json, Tokens, bool], Json], Callable[[Json], Iterator[Any]]]] = {
-    "chat": (_chat, _chat_events),
+    "chat": (completion, _chat_events),
     "responses": (response, partial(response_events, split=_pieces)),
     "anthropic": (_anthropic, _anthropic_events),
 }
