@@ -6,9 +6,11 @@ import anyio
 import httpx
 import openai
 import pytest
+from click.testing import CliRunner
 from helpers import CHAT, URL, completion, failure, gather, qa
 
 import manyways as mw
+from manyways._cli.main import main
 from manyways.testing import Fault, Simulator
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -482,3 +484,24 @@ async def test_another_route_counts_as_a_request_of_unknown_cost(respx_mock):
     with mw.context(budget=mw.Budget(requests=2, cost=1)):
         pred = await mw.BestOfN(embed, 4, lambda *_: 0, concurrency=1)("q")
     assert (route.call_count, mw.details(pred).usage) == (2, mw.Usage(requests=2, unmetered=2))
+
+
+HIDDEN_MODEL = """
+import manyways as mw
+
+sdk = mw.LM("vllm/m", base_url="{url}").openai_client()
+
+async def answer(question):
+    return (await sdk.chat.completions.create(model="m", messages={messages})).id
+"""
+
+
+def test_a_commands_rate_limit_reaches_the_client(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.csv").write_text("question\na\nb\nc\nd\n")
+    with Simulator(replies="Hi.") as sim:
+        (tmp_path / "agent_job.py").write_text(HIDDEN_MODEL.format(url=sim.url, messages=HELLO))
+        options = "agent_job.py:answer rows.csv -o out.jsonl --rpm 1 --budget-seconds 1"
+        said = CliRunner().invoke(main, ["batch", *options.split()]).output
+    assert len(sim.requests) <= 1
+    assert "The budget ran out" in said

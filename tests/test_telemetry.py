@@ -150,6 +150,19 @@ async def test_metrics_agree_with_the_details():
     assert points("manyways.cost", "manyways.estimated") == pytest.approx(dollars)
 
 
+async def test_the_dollars_metric_has_recorded_costs():
+    async def searching(question):
+        mw.record_cost(0.25)
+        return await qa()(question)
+
+    points = measured(by_tenant=True)
+    timed((1, "1"), price=(1, 5))
+    with mw.context(tenant="acme"):
+        usage = mw.details(await mw.BestOfN(searching, 1, as_number)("q")).usage
+    dollars = points("manyways.cost", "gen_ai.request.model", "manyways.tenant")
+    assert dollars == pytest.approx({"None acme": 0.25, "fake acme": usage.cost - 0.25})
+
+
 async def test_metrics_have_the_queue_and_tools_but_no_cached_reply_and_no_tenant():
     points = measured()
     timed((2, "1"), limits=mw.Limits(concurrency=1), cache=True)
