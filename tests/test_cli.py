@@ -567,3 +567,21 @@ def test_a_dry_run_with_no_price_expects_tokens(shell):
     usage = shell.lines()[0]["usage"]
     tokens = 5 * (usage["prompt_tokens"] + usage["completion_tokens"])
     assert f"Expected: about {tokens} tokens" in shell.run("--dry-run")[1]
+
+
+@pytest.mark.slow
+def test_a_dry_run_prices_the_model_behind_an_sdk_client(shell):
+    program = f"""
+import manyways as mw
+
+client = mw.LM("vllm/own", base_url="{shell.sim.url}", price=(0, 1000)).openai_client()
+
+async def ask(question):
+    messages = [dict(role="user", content=question)]
+    return await client.chat.completions.create(model="own", messages=messages, max_tokens=100)
+
+best = mw.BestOfN(ask, 4, lambda args, pred: 0, 1)
+"""
+    (shell.folder / "job.py").write_text(program)
+    said = shell.spawn("--dry-run", program="job.py:best")[1]
+    assert ("24 requests" in said, "$2.40" in said, shell.sim.requests) == (True, True, []), said

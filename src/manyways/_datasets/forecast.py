@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import anyio.to_thread
@@ -14,7 +14,7 @@ from .._models.wire.marks import has_marks
 from .._modules.description import describe, workload
 from .._modules.module import Module
 from .._prompting.messages import show
-from .._protocols import Json, Tokens
+from .._protocols import Json, Model, Tokens
 from .._result import Result
 from .._runtime.rank import Backlog
 from .._runtime.row import Row
@@ -47,6 +47,7 @@ class Forecast:
         request: The first request, or None if the first rows make none.
         most: The most that the calls could spend, if there is a request to go by.
         error: What the first rows raised before any request.
+        asked: The models that the first rows asked, which may be ones that only their code knows.
     """
 
     module: Module
@@ -56,6 +57,7 @@ class Forecast:
     request: NotSent | None = None
     most: Usage | None = None
     error: Exception | None = None
+    asked: list[Model] = field(default_factory=list)
 
     def words(self, *others: "Forecast") -> str:
         """The most that this and the other jobs could spend, and then a line for each caveat."""
@@ -101,7 +103,7 @@ async def forecast(
             first.append(inputs)
     for each in first:
         try:
-            found.request = await _first_request(module, each)
+            found.request = await _first_request(module, each, found.asked)
         except Exception as error:
             if fails_every_row(error):
                 raise
@@ -109,7 +111,7 @@ async def forecast(
         if found.request:
             # It reads the program's source, and may load the price list.
             found.most = await anyio.to_thread.run_sync(
-                _most_spent, module, found.request.body, each, found.rows, found.size, judges
+                _most_spent, found, found.request.body, each, judges
             )
             break
     return found
@@ -173,10 +175,17 @@ class SavedSpend:
         return Estimate(total, max(0.0, total - half), total + half)
 
 
-async def _first_request(module: Module, inputs: Mapping[str, Any]) -> NotSent | None:
-    """Run the module up to its first request, if it makes one."""
+async def _first_request(
+    module: Module, inputs: Mapping[str, Any], asked: list[Model]
+) -> NotSent | None:
+    """Run the module up to its first request, if it makes one, and note the models it asks."""
+
+    def note(model: Model) -> Model:
+        asked.append(model)
+        return model
+
     try:
-        with enter(offline=True, cache=False):
+        with enter(offline=True, cache=False, wrappers=(*current().wrappers, note)):
             await module.acall(**inputs)
     except NotSent as stop:
         return stop if stop.body else None  # A Workspace stops a dry run with no request to show.
@@ -199,21 +208,21 @@ def _size_of(value: Any) -> int:
     return len(show(value).encode())
 
 
-def _most_spent(
-    module: Module, body: Json, inputs: Mapping[str, Any], count: int, size: int, judges: int
-) -> Usage:
-    """For `count` rows whose inputs have `size` in all, given one's inputs and first request."""
+def _most_spent(found: Forecast, body: Json, inputs: Mapping[str, Any], judges: int) -> Usage:
+    """For all of a forecast's rows, given one's inputs and first request."""
+    module = found.module
+    count = found.rows
     cap = output_cap(body) or _ASSUMED_CAP
     about = describe(module)
     each, replies, characters, _ = workload(about)
-    each = each or 2  # a function's modules cannot be seen
+    each = each or 2 * (about.attempts or 1)  # A function's modules cannot be seen.
     # Each judge reads each attempt, and may be asked twice.
     verdicts = judges * (about.attempts or 0)
     each += 2 * verdicts
     replies += 3 * verdicts
     frame = max(0, _size_of(body) - _size_of(inputs))
     requests = count * each
-    prompt = math.ceil((each * (count * frame + size) + count * characters) / _BYTES_A_TOKEN)
+    prompt = math.ceil((each * (count * frame + found.size) + count * characters) / _BYTES_A_TOKEN)
     prompt += count * replies * cap
     # List prices rise for a long prompt, and not for many short ones.
     length = math.ceil(prompt / requests)
@@ -221,7 +230,7 @@ def _most_spent(
     tiers = [str(body.get(name) or "") for name in ("speed", "service_tier")]
     tier = next((each for each in tiers if each not in _STANDARD_TIERS), "")
     mean = Tokens(prompt=length, completion=cap, cache_writes=length * marked, tier=tier)
-    models = [lm.description for lm in reachable_models(module)]
+    models = [lm.description for lm in (*reachable_models(module), *found.asked)]
     costs = [model.cost(mean) for model in models]
     if body["model"] not in (model.name for model in models):  # one that its own code names
         costs.append(None)
@@ -239,6 +248,6 @@ def _wording(*modules: Module) -> tuple[str, str]:
     if all(describe(module).max_requests is not None for module in modules):
         return "At most", left_out
     return "If each part of the program runs once:", (
-        "The program has code of its own, which may loop, so it could spend far more. To get an "
-        f"upper bound, build it on mw.Strategy(module, attempts=N). {left_out}"
+        "The program has code of its own, which may loop, so it could spend far more. Only a "
+        f"budget can bound that. {left_out}"
     )
