@@ -161,10 +161,8 @@ class Store:
         try:
             with path.open("rb") as file:
                 for text in file:
-                    line = parse_line(text)
+                    line = parse_line(text) or {}
                     try:
-                        if line is None:
-                            raise ValueError
                         check_format(path, line["format"], FORMAT)
                         self._lines = max(self._lines, line["index"] + 1)
                         self._take(line, prompts, rebuilder)

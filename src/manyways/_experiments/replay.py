@@ -8,8 +8,8 @@ in fewer orders, since that is slower.
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import anyio.from_thread
 import numpy as np
@@ -207,7 +207,10 @@ class _Ballots(_Counts):
 
     def __init__(self, runs: _Runs) -> None:
         super().__init__(runs)
-        self._known: dict[Hashable, Any] = {}
+        # Votes of every N pass through the same states.
+        self._contests = functools.cache(self._find_contests)
+        self._place = functools.cache(self._find_place)
+        self._grade = functools.cache(self._find_grade)
         module = runs.graded.pool.programs[runs.model].module
         self._outputs = describe(module).outputs if module else {}
         lines = runs.graded.ballots[runs.model]
@@ -222,9 +225,10 @@ class _Ballots(_Counts):
         if plan.confidence is None:  # It makes all N attempts, whatever they say.
             return needed
         rule = _stopping_rule(plan.N, plan.confidence, plan.is_weighted)[:, :, plan.N - index - 1]
-        find = self._field_contests if plan.by_field else self._contests
         for run in np.flatnonzero(going & (self._has_calls | plan.by_field)).tolist():
-            needed[run] = max(rule[contest] for contest in self._once(find, run, index))
+            needed[run] = max(
+                rule[contest] for contest in self._contests(run, index, plan.by_field)
+            )
         return needed
 
     def winner(self, last: Array, weighed: Array) -> Array:
@@ -237,38 +241,27 @@ class _Ballots(_Counts):
         is_tied = self.leader[every, last] == self.second[every, last]
         is_open = self._has_calls | differ.any(1) | (is_tied & ~weighed)
         for run in np.flatnonzero(is_open).tolist():
-            find = self._heaviest_place if weighed[run] else self._winning_place
             if self._counted(run, last[run]):
-                places[run] = self._once(find, run, last[run])
+                places[run] = self._place(run, last[run], weighed[run])
         return places
 
     def merged(self, last: Array) -> Array:
         grades = super().merged(last)
         for run, index in enumerate(last.tolist()):
             if self._counted(run, index):
-                grades[run] = self._once(self._grade_of_merged, run, index)
+                grades[run] = self._grade(run, index)
         return grades
-
-    def _once(self, function: Callable[[int, list[Ballot]], Any], run: int, index: int) -> Any:
-        """Votes of every N pass through the same states."""
-        key = function.__name__, run, index
-        if key not in self._known:
-            self._known[key] = function(run, self._counted(run, index))
-        return self._known[key]
 
     def _counted(self, run: int, index: int) -> list[Ballot]:
         return answers.counted([ballot for ballot in self._ballots[run][: index + 1] if ballot])
 
-    def _contests(self, run: int, ballots: list[Ballot]) -> set[tuple[int, int]]:
-        return answers.contests(ballots)
+    def _find_contests(self, run: int, index: int, by_field: bool) -> set[tuple[int, int]]:
+        return answers.contests(self._counted(run, index), by_field=by_field)
 
-    def _field_contests(self, run: int, ballots: list[Ballot]) -> set[tuple[int, int]]:
-        return answers.contests(ballots, by_field=True)
-
-    def _winning_place(self, run: int, ballots: list[Ballot]) -> int:
-        return self._ballots[run].index(answers.winner(ballots))
-
-    def _heaviest_place(self, run: int, ballots: list[Ballot]) -> int:
+    def _find_place(self, run: int, index: int, weighed: bool) -> int:
+        ballots = self._counted(run, index)
+        if not weighed:
+            return self._ballots[run].index(answers.winner(ballots))
         rewards = np.nan_to_num(self._runs.columns.reward[run]).tolist()
         weights = dict(zip(self._ballots[run], rewards, strict=True))
         for sides in answers.stages(ballots):
@@ -277,9 +270,9 @@ class _Ballots(_Counts):
         best = [ballot for ballot in sides[0] if weights[ballot] == highest]
         return self._ballots[run].index(answers.most_typical(best, ballots))
 
-    def _grade_of_merged(self, run: int, ballots: list[Ballot]) -> int:
+    def _find_grade(self, run: int, index: int) -> int:
         runs = self._runs
-        pred = answers.merged(ballots, self._outputs)
+        pred = answers.merged(self._counted(run, index), self._outputs)
         row = runs.graded.rows[runs.lines[run]]
         known = runs.graded.grader.known(row, pred)
         if known is not None:
