@@ -132,6 +132,10 @@ def some_text(draw):
     return lambda: draw.choice(answers)
 
 
+def some_spelling(draw):
+    return lambda: draw.choice(["right", "Right", "RIGHT", "right", "Right", "?", None])
+
+
 def some_record(draw):
     def answer():
         fields = {name: draw.choice(["right", "right", "Right", "a", "b"]) for name in "xy"}
@@ -163,6 +167,7 @@ async def mentions_right(row, pred):
     ("kind", "key"),
     [
         (some_text, None),
+        (some_spelling, None),
         (some_record, None),
         (some_record, field_x),
         (some_call, None),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .._datasets.runner import batch
-from .._engine import answers
+from .._engine import answers, likeness
 from .._engine.answers import Ballot
 from .._engine.reward import RewardFn
 from .._errors import Error, InputError
@@ -38,6 +38,8 @@ class Columns(NamedTuple):
     grade: Array
     # Equal answers of a row have the same number.
     answer: Array
+    # So do those that are also written in the same way. It is NaN for a sample with no ballot.
+    spelling: Array
     # These two are NaN where there is none.
     reward: Array
     confidence: Array
@@ -160,8 +162,7 @@ async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) 
         raise Error(f"Every sample failed. The first: {pool.samples[0].error}")
     _choose_unit(graded)
     for name, samples in graded.samples.items():
-        numbers = list(map(_answer_numbers, samples, graded.ballots[name]))
-        graded.columns[name] = _columns(samples, grades[name], np.array(numbers), graded.unit)
+        graded.columns[name] = _columns(samples, graded.ballots[name], grades[name], graded.unit)
     return graded
 
 
@@ -212,6 +213,16 @@ def _answer_numbers(samples: list[Sample], ballots: list[Ballot | None]) -> list
     return numbers
 
 
+def _spelling_numbers(ballots: list[Ballot | None]) -> list[float]:
+    known: dict[Hashable, int] = {}
+    numbers = [np.nan] * len(ballots)
+    for place, ballot in enumerate(ballots):
+        if ballot:
+            form = None if ballot.keyed else likeness.spelled(ballot.fields)
+            numbers[place] = known.setdefault(form, len(known))
+    return numbers
+
+
 def _choose_unit(graded: Graded) -> None:
     """Take the best unit in which every model's spend is known, so that none passes for free."""
     every: list[Usage] = []
@@ -245,7 +256,9 @@ def _choose_unit(graded: Graded) -> None:
         )
 
 
-def _columns(samples: list[list[Sample]], grade: Array, answer: Array, unit: str) -> Columns:
+def _columns(
+    samples: list[list[Sample]], ballots: list[list[Ballot | None]], grade: Array, unit: str
+) -> Columns:
     def each(value: Callable[[Sample], float | None]) -> Array:
         return np.array([[value(sample) for sample in line] for line in samples], float)
 
@@ -264,7 +277,8 @@ def _columns(samples: list[list[Sample]], grade: Array, answer: Array, unit: str
     warm = (discount.sum(1, keepdims=True) - cold) / (size - 1) if size > 1 else cold
     return Columns(
         grade=grade,
-        answer=answer,
+        answer=np.array(list(map(_answer_numbers, samples, ballots))),
+        spelling=np.array(list(map(_spelling_numbers, ballots))),
         reward=each(lambda sample: sample.reward),
         confidence=each(lambda sample: sample.confidence),
         cost=billed + discount - warm,

@@ -226,9 +226,8 @@ class _Ballots(_Counts):
             return needed
         rule = _stopping_rule(plan.N, plan.confidence, plan.is_weighted)[:, :, plan.N - index - 1]
         for run in np.flatnonzero(going & (self._has_calls | plan.by_field)).tolist():
-            needed[run] = max(
-                rule[contest] for contest in self._contests(run, index, plan.by_field)
-            )
+            contests = self._contests(run, index, plan.by_field)
+            needed[run] = max(rule[contest] for contest in contests)
         return needed
 
     def winner(self, last: Array, weighed: Array) -> Array:
@@ -354,6 +353,9 @@ class _Replay:
         runs = self._runs.columns
         every = self._runs.every
         n = plan.N
+        # Two votes that are written differently call for a third, to settle the spelling.
+        is_pair = (~np.isnan(runs.spelling)).cumsum(1) == 2
+        differ = np.fmax.accumulate(runs.spelling, 1) > np.fmin.accumulate(runs.spelling, 1)
         # A vote keeps as many attempts open as it needs more votes, and counts them in order.
         needed = np.full(len(every), votes_to_go(0, 0, n, plan.confidence, plan.is_weighted))
         sent = needed.copy()
@@ -371,6 +373,7 @@ class _Replay:
             needed = np.where(shown, self._votes.to_go(plan, index, shown), needed)
             if index + 1 == n:
                 break
+            needed = np.maximum(needed, shown & is_pair[:, index] & differ[:, index])
             # A result that is ready is counted before any more attempts start.
             next_ends = np.maximum(start, sent_at[index + 1]) + runs.seconds[:, index + 1]
             is_ready = (index + 1 < sent) & (next_ends <= clock)
