@@ -179,7 +179,9 @@ def test_taking_out_the_audited_rows_that_were_wrong_does_not_lower_the_cut(job)
     labels = job.label([row for row in rows() if row["number"] not in wrong])
     assert labels.threshold == pytest.approx(first.threshold, abs=0.02)
     assert f"The cut also counts {len(wrong)} rows" in said(labels)
-    assert "also counts" not in said(job.label(rows(100, start=100)))
+    with pytest.warns(UserWarning, match="no longer matches its line"):
+        another_file = job.label(rows(100, start=100))
+    assert "also counts" not in said(another_file)
 
 
 def test_answers_that_are_kept_from_another_expert_are_not_credited_to_this_one(job):
