@@ -269,10 +269,13 @@ async def test_the_providers_errors_are_the_sdks_and_each_try_is_counted(way):
     with Simulator(replies=[busy, "Hi.", busy, busy, Fault("no_credit")]) as sim:
         asked = agent(sim.lm(max_retries=1), way)
         assert mw.details(await asked("q")).usage.requests == 2
-        for words, tries in ("Too many", 2), ("no credit", 1):
-            with pytest.raises(openai.RateLimitError, match=words) as caught:
-                await asked("q")
-            assert mw.details(caught.value).usage.requests == tries
+        with pytest.raises(openai.RateLimitError, match="Too many") as caught:
+            await asked("q")
+        assert mw.details(caught.value).usage.requests == 2
+        with pytest.raises(mw.RateLimitError, match="no credit") as caught:  # No retry can fix it.
+            await asked("q")
+        assert mw.details(caught.value).usage.requests == 1
+        assert isinstance(caught.value.__cause__, openai.RateLimitError)
 
 
 async def test_a_lost_connection_a_refusal_and_an_echoed_key(respx_mock):
@@ -287,8 +290,10 @@ async def test_a_lost_connection_a_refusal_and_an_echoed_key(respx_mock):
     with pytest.raises(openai.APIConnectionError, match="Cannot connect"):
         await asked("q")
     assert mw.details(await asked("q")).calls[0].status == "completed"
-    with pytest.raises(openai.AuthenticationError, match="redacted"):
+    with pytest.raises(mw.AuthenticationError, match="redacted") as caught:
         await asked("q")
+    assert isinstance(caught.value.__cause__, openai.AuthenticationError)
+    assert "redacted" in str(caught.value.__cause__)
 
 
 async def test_a_stream_that_breaks_off_is_an_error_and_is_not_sent_again(respx_mock):
@@ -411,6 +416,18 @@ async def test_a_strategys_model_does_not_redirect_the_client_and_says_so():
     assert [request.body["model"] for request in sim.requests] == ["simulated"] * 2
 
 
+def in_a_framework(lm, way="chat"):
+    sdk = lm.openai_client()
+
+    async def answer(question):
+        try:
+            return await say(sdk, way)
+        except openai.APIError as error:
+            raise RuntimeError("The framework's own error.") from error
+
+    return answer
+
+
 async def served(module, *turns):
     transport = httpx.ASGITransport(mw.asgi({"m": module}))
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
@@ -441,15 +458,20 @@ async def test_a_served_agent_gets_the_clients_system_message_and_earlier_turns(
 )
 @pytest.mark.parametrize("way", ["chat", "responses stream"])
 async def test_a_served_agents_provider_error_has_its_own_status(way, fault, status):
-    async def framework(question):
-        try:
-            return await say(sdk, way)
-        except openai.APIError as error:
-            raise RuntimeError("The framework's own error.") from error
-
     with Simulator(replies=Fault(fault, retry_after=0)) as sim:
-        sdk = sim.lm(max_retries=0).openai_client()
-        assert (await served(framework, *HELLO)).status_code == status
+        asked = in_a_framework(sim.lm(max_retries=0), way)
+        assert (await served(asked, *HELLO)).status_code == status
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("bad_key", mw.AuthenticationError), ("no_credit", mw.RateLimitError)]
+)
+async def test_an_error_that_no_retry_can_fix_stops_a_batch_of_a_frameworks_agent(fault, kind):
+    with Simulator(replies=Fault(fault)) as sim:
+        best = mw.BestOfN(in_a_framework(sim.lm()), 3, lambda *_: 1, 1, concurrency=1)
+        with pytest.raises(kind):
+            await mw.batch(best, [{"question": "q"}] * 5, concurrency=1)
+    assert len(sim.requests) == 1
 
 
 async def test_what_an_agent_spends_elsewhere_is_added_to_its_requests():

@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from ._result import Result
+
+# The extension of an OpenAI SDK's request that holds our error, if the provider failed it.
+PROVIDER_ERROR = "manyways.error"
+_MOST_CAUSES = 10  # An error can be its own cause.
 
 
 class Error(Exception):
@@ -176,6 +180,19 @@ def note_source(error: Exception, source: str) -> None:
 
 def source_of_error(error: BaseException) -> str | None:
     return vars(error).get("_manyways_source")
+
+
+def provider_error_behind(error: BaseException) -> LMError | None:
+    """Our error, where the SDK or a framework has raised its own for a provider's failure."""
+    link: BaseException | None = error
+    for _ in range(_MOST_CAUSES):
+        if link is None or isinstance(link, Error):
+            break
+        extensions = getattr(vars(link).get("request"), "extensions", {})
+        if found := extensions.get(PROVIDER_ERROR):
+            return cast(LMError, found)
+        link = link.__cause__
+    return None
 
 
 def ends_the_call(error: BaseException) -> bool:

@@ -17,8 +17,6 @@ RESPONSES_NAMES = {
     "response_format": "text",
 }
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
-# The extension under which a response to the OpenAI SDK holds our error for the same failure.
-PROVIDER_ERROR = "manyways.error"
 
 # Cuts a text into the deltas of a stream.
 Split = Callable[[str], list[str]]

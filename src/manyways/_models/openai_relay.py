@@ -16,8 +16,7 @@ import anyio
 import httpx
 import openai
 
-from .._errors import LMTimeoutError
-from .._openai_api import PROVIDER_ERROR
+from .._errors import PROVIDER_ERROR, LMTimeoutError
 from .._protocols import Json, Message, Reply, Request, ToolRequest
 from .._runtime.bridge import call_in_progress
 from .._runtime.loops import start_in_background
@@ -155,12 +154,8 @@ class Relay(httpx.AsyncByteStream):
         # The sender has made the retries that could help.
         headers = _passed_on(self._headers) | {"x-should-retry": "false"}
         if self.streamed:
-            response = httpx.Response(self._status, headers=headers, stream=self)
-        else:
-            response = httpx.Response(self._status, headers=headers, content=b"".join(self._ready))
-        if self._fault:
-            response.extensions[PROVIDER_ERROR] = self._fault.error
-        return response
+            return httpx.Response(self._status, headers=headers, stream=self)
+        return httpx.Response(self._status, headers=headers, content=b"".join(self._ready))
 
     def listen(self, listeners: Listeners, may_flow: bool) -> Listeners:
         """Forget any earlier try, and take the next."""
@@ -184,7 +179,7 @@ class Relay(httpx.AsyncByteStream):
         self._held = bytearray(secrets.redact(self._held.decode(errors="replace")).encode())
         if self.flowing:
             fault.retry = False
-            fault.error.permanent = True
+            fault.error.permanent = True  # Or a batch would wait, and then send it again.
 
     def check_repeatable(self) -> None:
         """A stream that the caller has begun to read cannot be asked for again."""
@@ -289,6 +284,9 @@ class Relay(httpx.AsyncByteStream):
         """Our errors stay ours. The provider's become the SDK's, which frameworks know."""
         if not (self._fault and error is self._fault.error):
             return error
+        if self.flowing:  # Only this stream cannot be repeated. Another call may well work.
+            self._fault.error.permanent = False
+        self.request.extensions[PROVIDER_ERROR] = error
         if self._fault.said:  # The SDK makes its error from the response.
             return None
         request: Any = self.request

@@ -2,12 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias
 
 from .._checks import is_from_dspy
 from .._details import Call, Span, add_details, details, with_details
-from .._errors import ConfigurationError, is_permanent
+from .._errors import ConfigurationError, is_permanent, provider_error_behind
 from .._prediction import Out, Prediction
 from .._protocols import is_model
 from .._runtime.bridge import block, call_in_progress
@@ -103,7 +104,7 @@ class Module(Generic[Out]):
                 if is_ours(forward):
                     result = await invoke(forward, *args, **kwargs)
                 else:
-                    with foreign_code(self._is_whole(outer.span)):
+                    with foreign_code(self._is_whole(outer.span)), _unwrapping():
                         result = await invoke(forward, *args, **kwargs)
                 result = self._as_prediction(result)
             except Exception as error:
@@ -183,6 +184,18 @@ def forward_of(module: Module[Any]) -> Callable[..., Any]:
 
 def is_ours(value: object) -> bool:
     return str(getattr(value, "__module__", "")).startswith("manyways.")
+
+
+@contextmanager
+def _unwrapping() -> Iterator[None]:
+    """A bad key must stop a strategy or a batch, whichever framework's error it comes in."""
+    try:
+        yield
+    except Exception as error:
+        found = provider_error_behind(error)
+        if found and found.permanent:
+            raise found from error
+        raise
 
 
 def _helpers(children: Mapping[str, Part]) -> list[ModuleDescription]:

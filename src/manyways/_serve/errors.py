@@ -20,14 +20,14 @@ from .._errors import (
     QueueFullError,
     RateLimitError,
     is_outage,
+    provider_error_behind,
 )
-from .._openai_api import PROVIDER_ERROR, InvalidParameter
+from .._openai_api import InvalidParameter
 from .._protocols import Json
 from .._runtime.tracing import for_logs
 from .._text import error_text, one_line
 
 _log = logging.getLogger("manyways")
-_MOST_CAUSES = 10  # An error can be its own cause.
 
 
 class APIError(Exception):
@@ -74,7 +74,7 @@ def as_api_error(error: Exception) -> APIError:
     if isinstance(error, APIError):
         return error
     found = details(error)
-    error = _provider_error_behind(error) or error
+    error = provider_error_behind(error) or error
     api_error = _translate(error)
     if api_error.status in (429, 503):
         wait = getattr(error, "retry_after", None) or 1
@@ -85,16 +85,6 @@ def as_api_error(error: Exception) -> APIError:
     if not isinstance(error, InputError | QueueFullError | InProgress):
         _tell_owner(api_error, error)
     return api_error
-
-
-def _provider_error_behind(error: BaseException | None) -> LMError | None:
-    """Another framework raises an error of its own when the provider fails."""
-    for _ in range(_MOST_CAUSES):
-        if error is None or isinstance(error, Error):
-            break
-        extensions = getattr(getattr(error, "response", None), "extensions", {})
-        error = extensions.get(PROVIDER_ERROR) or error.__cause__
-    return error if isinstance(error, LMError) else None
 
 
 def _translate(error: Exception) -> APIError:
