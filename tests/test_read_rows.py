@@ -328,3 +328,10 @@ def test_a_function_gets_its_types_or_the_row_fails(amount, day, seen):
 
     (result,) = blocking.batch(show, [{"amount": amount, "day": day}])
     assert seen in str(result.error or result.prediction.seen)
+
+
+def test_spaces_after_separators_are_dropped_though_some_cells_are_quoted(tmp_path):
+    text = (
+        'n, text\n1, a\n2, b\n3, c\n4, d\n5,"say ""e"""\n6, "cost 1,200"\n7, f\n8, g\n9, h\n10, i\n'
+    )
+    assert [row["text"] for row in read(tmp_path, text)][3:7] == ["d", 'say "e"', "cost 1,200", "f"]

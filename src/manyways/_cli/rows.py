@@ -82,6 +82,8 @@ class InputFile:
             try:
                 asyncio.run(Source(rows, self._wanted).check_columns())
             except InputError as error:
+                if not error.permanent:  # It is the file's fault, and no column is missing.
+                    raise
                 raise InputError(f"{error} To rename one, use --map INPUT=COLUMN.") from None
 
     def rows(self) -> Generator[Row | InputError, None, None]:

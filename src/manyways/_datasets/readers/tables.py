@@ -119,10 +119,10 @@ def _guess(options: Options, separator: str) -> _Guess | None:
     if separator == "\t" and splits and not _is_quoted_properly(options, dialect):
         dialect["quoting"] = csv.QUOTE_NONE  # many programs write TSV with no quoting at all
         sample = _sample(options, dialect)
-    # A space after every separator; a quoted cell hides whether it has one.
+    # A space after each separator. Quotes may hide it, or hold a separator that has none.
     later_cells = [cell for record in sample for cell in record.cells[1:] if cell]
     padded = [cell.startswith(" ") for cell in later_cells if separator not in cell]
-    if padded and all(padded):
+    if sum(padded) > 0.8 * len(padded):
         dialect["skipinitialspace"] = True
         sample = _sample(options, dialect)
     header = find_header(sample, options)
