@@ -518,12 +518,22 @@ async def answer(question):
 """
 
 
-def test_a_commands_rate_limit_reaches_the_client(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("given", "most", "words"),
+    [
+        ("--rpm 1 --budget-seconds 1", 1, "The budget ran out"),
+        ("--cache c.db", 0, "--cache does nothing"),
+        ("--batch-api", 0, "--batch-api does nothing"),
+    ],
+)
+def test_a_commands_option_reaches_the_client_or_is_refused(
+    given, most, words, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "rows.csv").write_text("question\na\nb\nc\nd\n")
     with Simulator(replies="Hi.") as sim:
         (tmp_path / "agent_job.py").write_text(HIDDEN_MODEL.format(url=sim.url, messages=HELLO))
-        options = "agent_job.py:answer rows.csv -o out.jsonl --rpm 1 --budget-seconds 1"
+        options = f"agent_job.py:answer rows.csv -o out.jsonl {given}"
         said = CliRunner().invoke(main, ["batch", *options.split()]).output
-    assert len(sim.requests) <= 1
-    assert "The budget ran out" in said
+    assert len(sim.requests) <= most
+    assert words in said

@@ -255,3 +255,20 @@ def test_nothing_that_is_stuck_holds_the_server_past_its_grace(tmp_path):
         finally:
             for client in clients:
                 client.close()
+
+
+BUILT_ON_USE = """
+import manyways as mw
+
+async def solve(question):
+    lm = mw.LM("vllm/m", base_url=question)
+    await mw.Predict("question -> answer", lm=lm)(question)
+    return str(lm.limits.concurrency)
+"""
+
+
+def test_concurrency_reaches_a_model_that_a_function_builds(tmp_path):
+    (tmp_path / "job.py").write_text(BUILT_ON_USE)
+    with Simulator() as sim, serving("job.py:solve --concurrency 7", cwd=tmp_path) as (_, url):
+        reply = httpx.post(f"{url}/responses", json={"model": "solve", "input": sim.url})
+    assert reply.json()["output"][0]["content"][0]["text"] == "7"

@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from .._models.lm import LM
 from .._models.param_checks import CLIENT_OPTIONS
 from .._models.params import merge
 from .._models.providers import ALIASES, PROVIDERS
+from .._models.sender import Sender
 from .._modules.description import describe, with_inner
 from .._modules.module import Module
 from .._protocols import Model
@@ -41,9 +43,16 @@ class ModelOptions:
     logprobs: bool = False
 
     def apply(
-        self, modules: Sequence[Module], concurrency: int, judges: Sequence[Any] = ()
+        self,
+        modules: Sequence[Module],
+        concurrency: int,
+        judges: Sequence[Any] = (),
+        limit: int | None = None,
     ) -> None:
-        """--model sets the default. Limits and the cache go to every model that is asked."""
+        """--model sets the default. Limits and the cache go to every model that is asked.
+
+        `concurrency` is the default model's, and `limit` replaces that of every model.
+        """
         if self.model:
             self._set_default(self.model, concurrency)
             self._check_reach([*modules, *filter(None, judges)])
@@ -55,8 +64,10 @@ class ModelOptions:
         # A module with no signature is the user's own, whose code may name a model.
         if not found and any(describe(module).outputs for module in modules):
             raise ConfigurationError("No model is configured. Pass --model, such as gpt-6-luna.")
-        if self.rpm or self.tpm or self.cache or self.batch_api:
-            quotas = _Quotas(requests_per_minute=self.rpm, tokens_per_minute=self.tpm)
+        if self.rpm or self.tpm or limit or self.cache or self.batch_api:
+            quotas = _Quotas(
+                requests_per_minute=self.rpm, tokens_per_minute=self.tpm, concurrency=limit
+            )
             cache = self.cache and self.cache.expanduser().absolute()
             settings = _ForEveryModel(quotas, cache, self.batch_api)
             # Forecasts and Ray need the known ones to be set up before any request.
@@ -64,6 +75,9 @@ class ModelOptions:
                 if isinstance(lm, LM):
                     settings.apply(lm)
             _wrap_until_the_command_ends(settings)
+        if self.cache or self.batch_api:
+            option = "--batch-api" if self.batch_api else "--cache"
+            _wrap_until_the_command_ends(partial(_check_takes, option, bool(found)))
 
     def _set_default(self, name: str, concurrency: int) -> None:
         options = model_params(self.param)
@@ -116,6 +130,16 @@ def other_model(name: str, base_url: str | None, **options: Any) -> LM:
 
 def _wrap_until_the_command_ends(wrapper: Wrapper) -> None:
     click.get_current_context().with_resource(enter(wrappers=(*current().wrappers, wrapper)))
+
+
+def _check_takes(option: str, has_other_models: bool, model: Model) -> Model:
+    """Only a request can show that an agent uses an SDK client, whose model is a bare sender."""
+    if isinstance(model, Sender):
+        problem = f"{option} does nothing for requests that go through lm.openai_client()"
+        if not has_other_models:
+            raise ConfigurationError(f"{problem}. Leave it out.")
+        warnings.warn(f"{problem}.", stacklevel=1)
+    return model
 
 
 class _Quotas:

@@ -14,14 +14,12 @@ from typing import Any
 import click
 
 from .._checks import import_extra
-from .._datasets.program import reachable_models
 from .._errors import ConfigurationError, Error
-from .._models.lm import LM
 from .._observe.instrument import instrumented_from_environment
 from .._runtime.budget import Budget
 from .._serve.asgi import MAX_CALLS, asgi
 from .console import exit_code, say, show_warnings_plainly
-from .models import ModelOptions, change_limits
+from .models import ModelOptions
 from .options import (
     COUNT,
     Command,
@@ -189,9 +187,7 @@ def _set_up(options: dict[str, Any]) -> tuple[str, Any]:
         hosts = hosts or ["*"]  # A web page does not have the key.
     program = pick(ProgramOptions, options, match=None)
     module = program.load()
-    pick(ModelOptions, options).apply([module], _CONCURRENCY)
-    models = [lm for lm in reachable_models(module) if isinstance(lm, LM)]
-    change_limits(models, concurrency=options["concurrency"])
+    pick(ModelOptions, options).apply([module], _CONCURRENCY, limit=options["concurrency"])
     own_name = options["model"]
     if program.home():
         own_name = Path(program.program.rpartition(":")[2]).name.removesuffix(".py")
