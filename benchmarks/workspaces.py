@@ -14,11 +14,13 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from pathlib import Path
 from statistics import median
 
+import anyio
 from harness import table
 
 import manyways as mw
@@ -76,16 +78,24 @@ def processes_in(cache: Path) -> int:
     return count
 
 
+def finish_deleting() -> None:
+    """A large copy is moved away at once, and deleted by a thread."""
+    for thread in threading.enumerate():
+        if thread.name == "manyways-remove":
+            thread.join()
+
+
 def copies_in(cache: Path) -> int:
+    finish_deleting()
     return len(list(cache.glob("workspaces/*/*/copy")))
 
 
 async def time_to_return(folder: Path) -> float:
+    passed = anyio.Path(folder.with_suffix(".passed"))
     coder = mw.Workspace(["sh", "-c", AGENT], folder)
-    pred = await mw.BestOfN(coder, 4, coder.check(CHECK), 1)()
-    # The check's last step is to remove its own copy, and the winner ends after that.
-    winner = next(each for each in mw.details(pred).attempts if each.passed)
-    return time.monotonic() - winner.ended
+    tests = coder.check(["sh", "-c", f"{CHECK[-1]} && touch {shlex.quote(str(passed))}"])
+    await mw.BestOfN(coder, 4, tests, 1)()
+    return time.time() - (await passed.stat()).st_mtime
 
 
 def returning(home: Path, cache: Path, files: int, rounds: int) -> None:
@@ -168,6 +178,7 @@ def overhead(home: Path, files: int, rounds: int) -> None:
     tests = coder.check(CHECK)
     asyncio.run(tests.verify())
     pred = coder.sync()
+    finish_deleting()
     steps = {
         "git worktree add": lambda: git(folder, "worktree", "add", "--detach", home / "tree"),
         "git worktree remove": lambda: git(folder, "worktree", "remove", home / "tree"),
@@ -180,7 +191,9 @@ def overhead(home: Path, files: int, rounds: int) -> None:
         for name, step in steps.items():
             before = clocks()
             step()
-            timings[name].append([now - then for now, then in zip(clocks(), before, strict=True)])
+            wall = clocks()[0] - before[0]
+            finish_deleting()  # Its CPU time counts too.
+            timings[name].append([wall, clocks()[1] - before[1]])
     medians = {name: list(map(median, zip(*each, strict=True))) for name, each in timings.items()}
     bare = medians["git worktree add"][0]
     table(

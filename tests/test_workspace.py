@@ -70,6 +70,14 @@ def copies():
     return list(Path(os.environ["MANYWAYS_CACHE_DIR"]).glob("workspaces/*/*/copy"))
 
 
+def copies_left():
+    """The last of a copy's files may be deleted after its call has returned."""
+    for thread in threading.enumerate():
+        if thread.name == "manyways-remove":
+            thread.join()
+    return copies()
+
+
 def is_running(pid_file):
     try:
         status = Path(f"/proc/{int(pid_file.read_text())}/stat").read_text()
@@ -134,7 +142,7 @@ async def test_a_patch_carries_every_kind_of_change(kind, folder, tmp_path):
 
     pred = await coder()
 
-    assert (contents(tmp_path), copies()) == (before, [])
+    assert (contents(tmp_path), copies_left()) == (before, [])
     assert "rename from long" in pred.patch
     await coder.apply(json.loads(json.dumps(pred.patch, ensure_ascii=False).encode()))
     assert contents(folder, with_git=False) == contents(expected, with_git=False)
@@ -244,7 +252,7 @@ async def test_mistakes_are_named(folder):
     }.items():
         with pytest.raises(mw.ConfigurationError, match=words):
             await mistake()
-    assert copies() == []
+    assert copies_left() == []
 
 
 async def verdict(folder, work, command=PASSES, **options):
@@ -398,7 +406,7 @@ async def test_a_loser_is_ended_with_all_that_it_started(repo, tmp_path):
     assert (mw.details(pred).usage.unmetered, mw.details(pred).usage.cost) == (2, None)
     assert not is_running(tmp_path / "agent")
     assert not is_running(tmp_path / "daemon")
-    assert (contents(repo), copies()) == (before, [])
+    assert (contents(repo), copies_left()) == (before, [])
 
 
 @on_linux
@@ -439,7 +447,7 @@ async def test_a_losing_agents_tool_cannot_go_on_writing(folder, tmp_path):
 
     returned.set()
     await anyio.to_thread.run_sync(wait_until, lambda: late)
-    assert (late, copies()) == ([(-signal.SIGTERM, NotADirectoryError)], [])
+    assert (late, copies_left()) == ([(-signal.SIGTERM, NotADirectoryError)], [])
     assert (pred.summary, mw.details(pred).trajectory[1].observation.strip()) == ("done", "5")
     assert mw.details(pred).side_effects == []
 
@@ -556,17 +564,17 @@ def test_an_interrupted_race_leaves_nothing(how, repo, tmp_path):
     assert code == (130 if how == signal.SIGINT else -how)
     assert not is_running(tmp_path / "agent")
     assert not is_running(tmp_path / "daemon")
-    assert (contents(repo), copies()) == (before, [])
+    assert (contents(repo), copies_left()) == (before, [])
 
 
 def test_the_next_run_clears_up_after_a_kill_and_leaves_living_runs_alone(folder):
     def nested():
         mw.Workspace(["true"], folder).sync()
-        return mw.Prediction(left=[path.parent for path in copies()], own=mw.Workspace.path())
+        return mw.Prediction(left=[path.parent for path in copies_left()], own=mw.Workspace.path())
 
     dies = "import os, manyways as mw; mw.Workspace(lambda: os.kill(os.getpid(), 9)).sync()"
     subprocess.run([sys.executable, "-c", dies], cwd=folder, check=False)
-    assert len(copies()) == 1
+    assert len(copies_left()) == 1
 
     pred = mw.Workspace(nested, folder).sync()
 

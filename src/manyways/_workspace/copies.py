@@ -21,7 +21,7 @@ from .._runtime.loops import to_the_end
 from .._text import printable
 from . import keeper
 from .folder import Folder, Snapshot
-from .scratch import remove
+from .scratch import discard
 
 T = TypeVar("T")
 
@@ -104,19 +104,16 @@ class Copy:
 
     def close(self) -> None:
         self.stop()
-        if not self.is_known:
-            remove(self._home)
-            return
-        # A thread cannot be stopped, and would make its folders again. With a file in their place,
-        # it gets an error.
-        while not self._home.is_file():
+        while self._home.is_dir():
             trash = self._store.scratch.new_path()
-            with contextlib.suppress(FileNotFoundError):
-                self._home.rename(trash)
-            with contextlib.suppress(FileExistsError):
-                self._home.touch(exist_ok=False)
-            keeper.end(partial(_working_in, trash, set()))
-            remove(trash)
+            self._home.rename(trash)
+            if self.is_known:
+                # A thread cannot be stopped, and would make its folders again. With a file in their
+                # place, it gets an error.
+                with contextlib.suppress(FileExistsError):
+                    self._home.touch(exist_ok=False)
+                keeper.end(partial(_working_in, trash, set()))
+            discard(trash)
 
     def _tree_now(self) -> str:
         self.stop()  # Nothing may write while the files are read.

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+import threading
 import weakref
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from .._files import cache_folder
 
 # A thread that is still writing can refill a folder while it is being emptied.
 _TRIES = 10
+_WAIT_SECONDS = 0.05
 
 
 class Scratch:
@@ -45,7 +47,17 @@ class Scratch:
         return self.path / os.urandom(6).hex()
 
 
-def remove(folder: Path) -> None:
+def discard(folder: Path) -> None:
+    """Remove a part of a scratch folder. A large one is finished while the caller goes on.
+
+    If the process exits first, the rest goes with the scratch folder.
+    """
+    thread = threading.Thread(target=_remove, args=(folder,), name="manyways-remove", daemon=True)
+    thread.start()
+    thread.join(_WAIT_SECONDS)
+
+
+def _remove(folder: Path) -> None:
     for _ in range(_TRIES):
         shutil.rmtree(folder, ignore_errors=True)
         if not folder.exists():
@@ -62,10 +74,10 @@ def _sweep(home: Path) -> None:
     for folder in filter(Path.is_dir, home.iterdir()):
         # A timeout means that its owner is alive. It is an OSError too.
         with contextlib.suppress(OSError), filelock.FileLock(folder / "lock", timeout=0):
-            remove(folder)
+            _remove(folder)
 
 
 def _release(folder: Path, lock: filelock.BaseFileLock, owner: int) -> None:
     if os.getpid() == owner:  # A forked child has the finaliser too.
-        remove(folder)
+        _remove(folder)
         lock.release()
