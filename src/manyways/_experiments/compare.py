@@ -38,7 +38,7 @@ from .._text import error_text
 from .._usage import add_up
 from .comparison import Comparison, Sample, caveats, summarize
 from .report import score_name
-from .trials import Trial, has_uncounted_part, run_row, score_of_failure, score_row
+from .trials import has_uncounted_part, run_row, score_of_failure, score_row
 
 T = TypeVar("T")
 
@@ -197,7 +197,7 @@ class Bench:
         self, number: int, rows: Sequence[tuple[int, Row]], progress: Progress
     ) -> None:
         # One variant at a time, so that none is slowed by another's load.
-        results: dict[str, list[Result]] = {}
+        results: dict[str, list[Result]] = {name: [] for name in self.variants}
         for name in _order(list(self.variants), number):
             cpu = time.process_time()
             wall = now()
@@ -207,14 +207,16 @@ class Bench:
             self._wall[name] += now() - wall
             if not self.calls:
                 _check_reachable(results[name])
-        turns = {}
+        samples = []
         for name, turn in results.items():
-            turns[name] = await _together(self._measure, [(name, result) for result in turn])
+            samples.append(await _together(self._measure, [(name, result) for result in turn]))
         # Only whole rounds count, so that every variant has had the same rows.
-        for across in zip(*turns.values(), strict=True):
-            self._keep(dict(zip(turns, across, strict=True)), progress)
+        for place in range(len(rows)):
+            row = [turn[place] for turn in results.values()]
+            self._keep(row, [turn[place] for turn in samples], progress)
 
-    async def _measure(self, name: str, result: Result) -> tuple[Trial, Sample]:
+    async def _measure(self, name: str, result: Result) -> Sample | Exception:
+        """The call's figures, or the error of a metric whose own model gave no verdict."""
         found = details_of(result)
         sample = Sample(
             row=result.index,
@@ -224,13 +226,13 @@ class Bench:
             queued=next(queue_times(found.span), 0.0) if found.span else 0.0,
         )
         if result.error is not None:
-            return Trial(result), replace(sample, error=error_text(result.error))
+            return replace(sample, error=error_text(result.error))
         assert result.prediction is not None
         module = self.variants[name]
         leaders = _leaders(module, result.prediction)
         if self.metric is None:
             by_n = [each.reward if each else None for each in leaders]
-            return Trial(result), replace(sample, reward=found.reward, reward_by_n=by_n)
+            return replace(sample, reward=found.reward, reward_by_n=by_n)
         # The last leader is the result itself.
         preds = {each.index: each.prediction for each in leaders if each and each.prediction}
         last = leaders[-1].index if leaders and leaders[-1] else -1
@@ -242,26 +244,29 @@ class Bench:
             if isinstance(verdict.error, BudgetExceeded) and spent(current().accounts):
                 raise verdict.error
             if verdict.error is not None:
-                said = f"the metric's {error_text(verdict.error)}"
-                return Trial(result, verdict), replace(sample, error=said)
+                failed = replace(sample, error=f"the metric's {error_text(verdict.error)}")
+                return verdict.error if verdict.is_missing else failed
             scores[index] = verdict.value
         by_n = [scores[each.index] if each else None for each in leaders]
-        return Trial(result), replace(sample, reward=scores[last], reward_by_n=by_n)
+        return replace(sample, reward=scores[last], reward_by_n=by_n)
 
-    def _keep(self, row: Mapping[str, tuple[Trial, Sample]], progress: Progress) -> None:
+    def _keep(
+        self, results: list[Result], measured: list[Sample | Exception], progress: Progress
+    ) -> None:
         """Record one row's calls. If a verdict is missing, the row is left out for all."""
-        trials = [trial for trial, _ in row.values()]
-        for trial in trials:
-            if trial.verdict.error is not None and trial.verdict.is_missing:
-                self._unjudged.append(trial.verdict.error)
+        samples = []
+        for each in measured:
+            if isinstance(each, Exception):
+                self._unjudged.append(each)
                 return
+            samples.append(each)
         self.calls += 1
-        for name, (trial, sample) in row.items():
+        for name, result, sample in zip(self.variants, results, samples, strict=True):
             self._samples[name].append(sample)
-            self._models |= dict.fromkeys(call.model for call in details_of(trial.result).calls)
-        usage = add_up(trial.result.usage for trial in trials)
-        error = next((trial.result.error for trial in trials if trial.result.error), None)
-        progress.add(Result(index=trials[0].result.index, inputs={}, usage=usage, error=error))
+            self._models |= dict.fromkeys(call.model for call in details_of(result).calls)
+        usage = add_up(result.usage for result in results)
+        error = next((result.error for result in results if result.error), None)
+        progress.add(Result(index=results[0].index, inputs={}, usage=usage, error=error))
 
     def result(self) -> Comparison:
         everything = list(self._samples.values())

@@ -10,12 +10,12 @@ from .._datasets.fingerprint import OnChange
 from .._datasets.runner import RowsJob, collect
 from .._datasets.summary import percentile, score_interval
 from .._engine.reward import RewardFn, check_function
-from .._errors import InputError
+from .._errors import BudgetExceeded, InputError
 from .._modules.module import ModuleLike, as_module
 from .._result import Result
 from .._text import error_text
 from .._usage import Usage, add_up, dollars
-from .trials import Trial, score_of_failure, score_row
+from .trials import Verdict, score_of_failure, score_row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,13 +103,15 @@ async def evaluate(
     failed: set[int] = set()
 
     async def add_score(result: Result) -> Result:
-        trial = Trial(result)
+        verdict = Verdict()
         if result.prediction is not None:
-            trial = Trial(result, await score_row(metric, module, result.inputs, result.prediction))
-        if trial.has_failed:
+            verdict = await score_row(metric, module, result.inputs, result.prediction)
+        error = result.error or verdict.error
+        is_unknown = isinstance(error, BudgetExceeded) or verdict.is_missing
+        if error is not None and not is_unknown:
             failed.add(result.index)
-        usage = add_up([result.usage, trial.verdict.usage])
-        return replace(result, score=trial.verdict.value, error=trial.error, usage=usage)
+        usage = add_up([result.usage, verdict.usage])
+        return replace(result, score=verdict.value, error=error, usage=usage)
 
     job = RowsJob(module, rows, concurrency, checkpoint, progress, max_errors, patience, on_change)
     results = await collect(replace(job, then=add_score))

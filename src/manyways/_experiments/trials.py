@@ -43,21 +43,6 @@ class Verdict:
         return self.error is not None and gave_no_verdict(self.error)
 
 
-@dataclass(frozen=True)
-class Trial:
-    result: Result
-    verdict: Verdict = field(default_factory=Verdict)
-
-    @property
-    def error(self) -> Exception | None:
-        return self.result.error or self.verdict.error
-
-    @property
-    def has_failed(self) -> bool:
-        is_unknown = isinstance(self.error, BudgetExceeded) or self.verdict.is_missing
-        return self.error is not None and not is_unknown
-
-
 async def run_row(module: Module, index: int, row: Row) -> Result:
     """Run one row outside a batch. A budget that ends or shortens the call raises."""
     result = await call_row(module, describe(module).inputs, index, row)
