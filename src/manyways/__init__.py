@@ -53,7 +53,7 @@ from ._strategies.tree_search import TreeSearch
 from ._strategies.vote import Vote
 from ._usage import Usage
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 if typing.TYPE_CHECKING:
     from ._agent.mcp import mcp_tools

@@ -33,12 +33,14 @@ from .._result import Result
 from .._runtime.bridge import call_in_progress
 from .._runtime.budget import spent
 from .._runtime.loops import Group, Items, Signal, task_group
-from .._runtime.rank import PATIENCE, Backlog, Rank
+from .._runtime.rank import Backlog, Rank
+from .._runtime.records import Work
 from .._runtime.row import Row
-from .._runtime.scope import current, enter, finish, threads_for
+from .._runtime.scope import current, enter, threads_for
 from .._text import error_text
 from .checkpoint import Checkpoint, Entry, opened
 from .fingerprint import OnChange, check_on_change
+from .outage import PATIENCE, Outages
 from .program import all_models
 from .progress import Progress
 from .row_call import (
@@ -154,7 +156,7 @@ class _Runner:
         self._batched = _uses_batch_api(self._module)
         # The requests of each row in flight.
         self._calls: dict[int, list[Call]] = {}
-        job.backlog.patience = number("patience", job.patience, least=0)
+        self._patience = number("patience", job.patience, least=0)
         if job.max_errors is not None:
             whole_number("max_errors", job.max_errors, least=0)
         one_of("progress", job.progress, (None, True, False))
@@ -218,11 +220,12 @@ class _Runner:
 
     async def _feed(self) -> None:
         supervisor.set(None)  # A batch that a row starts is the program's own.
-        own: list[Callable[[], None]] = []
-        on_finish = own if current().on_finish is None else current().on_finish
-        changes = {"on_finish": on_finish, "threads": threads_for(self._width > 1)}
-        self._backlog.ledgers = (*current().ledgers, self._progress.probes)
-        with enter(rank=self._rank, backlog=self._backlog, judged=self._module, **changes):
+        threads = threads_for(self._width > 1)
+        scope = enter(rank=self._rank, backlog=self._backlog, judged=self._module, threads=threads)
+        outages = Outages(
+            self._backlog, self._patience, (*current().ledgers, self._progress.probes)
+        )
+        with scope, outages.waited_out(), Work() as work:
             async with task_group() as watching:
                 async with task_group() as rows:
                     watching.start_soon(self._cancel_after_grace, rows)
@@ -233,7 +236,7 @@ class _Runner:
                     self._backlog.close()
                 watching.cancel_scope.cancel()
             if self._stopped_by is None and not self._backlog.stopping:
-                finish(own)
+                work.finish()
         self._outbox.end(self._stopped_by)
 
     async def _cancel_after_grace(self, rows: Group) -> None:

@@ -17,7 +17,6 @@ from .._usage import Usage
 from ..events import TextDelta
 from .drafts import Drafted, Watcher
 from .meter import Meter, Room, tokens_in
-from .outage import through_outages
 from .params import BudgetLimit, finish, merge, output_cap
 from .wire.anthropic import refuses_reasoning
 
@@ -26,6 +25,16 @@ T = TypeVar("T")
 
 class ReasoningRefused(LMError):
     """The model refused because it was asked to write its reasoning out."""
+
+
+class ModelWrapper:
+    """The base of a model that passes its requests on, with `complete(self.inner, request)`."""
+
+    def __init__(self, inner: Model) -> None:
+        self.inner = inner
+        self.description = inner.description
+        if not inner.description.metered:  # What is counted must be the request that goes on.
+            self.description = replace(inner.description, metered=True)
 
 
 async def ask(
@@ -62,10 +71,7 @@ async def send(model: Model, request: Request) -> Reply:
     scope = current()
     for wrap in (*scope.wrappers, *scope.steering.wrappers):
         model = wrap(model)
-    has_standby = scope.rank and scope.rank.has_standby
-    if scope.backlog is None or has_standby or model.description.batched:
-        return await complete(model, request)
-    return await through_outages(model, request, scope.backlog, complete)
+    return await complete(model, request)
 
 
 def hinted(prompt: str, predictor: object = None) -> str:

@@ -14,8 +14,8 @@ from .._protocols import is_model
 from .._runtime.bridge import block, call_in_progress
 from .._runtime.budget import cut_short
 from .._runtime.invoke import arguments_for, invoke, watched
-from .._runtime.records import foreign_code
-from .._runtime.scope import current, finish
+from .._runtime.records import Work, foreign_code
+from .._runtime.scope import current
 from .._runtime.tracing import span
 from .._signature.fields import Field
 from .._signature.inputs import check_names, name_arguments, with_defaults
@@ -93,11 +93,11 @@ class Module(Generic[Out]):
     async def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         calls: list[Call] = []
         outer = current()
-        changes: dict[str, Any] = {"ledgers": (*outer.ledgers, calls)}
-        on_finish: list[Callable[[], None]] = []
-        if outer.on_finish is None:
-            changes["on_finish"] = on_finish
-        with call_in_progress(), span(self._span_kind, self._span_name(), **changes) as opened:
+        with (
+            call_in_progress(),
+            Work() as work,
+            span(self._span_kind, self._span_name(), ledgers=(*outer.ledgers, calls)) as opened,
+        ):
             try:
                 forward = forward_of(self)
                 args, kwargs = arguments_for(_parameters(forward).named, self._bind(args, kwargs))
@@ -112,12 +112,12 @@ class Module(Generic[Out]):
                 # After a permanent error the user may fix the cause and run the call again, so the
                 # records of its batch jobs must stay.
                 if not is_permanent(error):
-                    finish(on_finish)
+                    work.finish()
                 raise
             except BaseException as cancellation:  # What it had sent may still be billed.
                 add_details(cancellation, **_recorded(calls, opened))
                 raise
-        finish(on_finish)
+        work.finish()
         stop_reason = details(result).stop_reason
         recorded = _recorded(calls, opened)
         if stop_reason is None:  # The module built the prediction itself.

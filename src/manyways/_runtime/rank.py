@@ -12,9 +12,6 @@ one, and never has to move back.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
-
-PATIENCE = 600.0
 
 _lock = threading.RLock()
 
@@ -107,13 +104,8 @@ class Backlog:
     so no run inside the batch spends capacity on speculation.
     """
 
-    def __init__(self, waiting: bool = True, patience: float = PATIENCE) -> None:
+    def __init__(self, waiting: bool = True) -> None:
         self.waiting = waiting
-        # The seconds for which its requests wait out an outage, and what it knows of each model.
-        self.patience = patience
-        self.watches: dict[int, Any] = {}
-        # Where to enter a request that is no row's own.
-        self.ledgers: tuple[list[Any], ...] = ()
         # Once it is stopping, no further request is sent for its rows.
         self.stopping = False
         self.listeners: set[Callable[[], object]] = set()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Self
 
 from .._checks import number
 from .._details import Call, Span
@@ -19,6 +20,40 @@ from .tracing import emit, settings, span
 outer_entry: ContextVar[Callable[[], None] | None] = ContextVar(
     "manyways.outer_entry", default=None
 )
+
+
+_on_finish: ContextVar[list[Callable[[], None]] | None] = ContextVar(
+    "manyways.on_finish", default=None
+)
+
+
+class Work:
+    """The block of a call or a batch. Only the outermost one has anything to do when it ends."""
+
+    __slots__ = ("_callbacks", "_is_outermost")
+
+    def __enter__(self) -> Self:
+        self._callbacks: list[Callable[[], None]] = []
+        self._is_outermost = _on_finish.get() is None
+        if self._is_outermost:
+            _on_finish.set(self._callbacks)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._is_outermost:
+            _on_finish.set(None)
+
+    def finish(self) -> None:
+        """Say that it will not be run again."""
+        while self._callbacks:
+            self._callbacks.pop()()
+
+
+def when_finished(callback: Callable[[], None]) -> None:
+    """Call back once the outermost call or batch has finished, and will not be run again."""
+    callbacks = _on_finish.get()
+    if callbacks is not None:
+        callbacks.append(callback)
 
 
 def withdraw_outer_entry() -> bool:

@@ -62,8 +62,6 @@ class Scope(NamedTuple):  # a tuple, since each call copies it several times
     offline: bool = False
     # Whether a strategy may run this code more than once.
     repeated: bool = False
-    # What to do once the outermost call or batch has finished, and will not be run again.
-    on_finish: list[Callable[[], None]] | None = None
 
 
 _defaults = Scope()
@@ -172,11 +170,6 @@ def is_racing() -> bool:
     """Whether the current attempt may be cancelled because another has won."""
     rank = current().rank
     return rank is not None and rank.racing
-
-
-def finish(callbacks: list[Callable[[], None]]) -> None:
-    while callbacks:
-        callbacks.pop()()
 
 
 def ambient_lm() -> Model | None:

@@ -7,6 +7,7 @@ from ray import cloudpickle
 
 from .._agent.react import ReAct
 from .._agent.records import RowRuns
+from .._datasets.outage import PATIENCE, Outages
 from .._datasets.row_call import call_row
 from .._errors import ConfigurationError, Error
 from .._limits.limits import pickled_into
@@ -14,7 +15,7 @@ from .._modules.description import describe, walk
 from .._modules.module import Module
 from .._result import Result
 from .._runtime.budget import Budget
-from .._runtime.rank import PATIENCE, Backlog
+from .._runtime.rank import Backlog
 from .._runtime.row import Row
 from .._runtime.scope import ambient_lm, context, current, enter, nearest_retriever
 from ._cluster import store_for
@@ -66,8 +67,9 @@ class Worker:
         self.module, self._settings, self._wrappers = pickle.loads(packed)
         self._fields = describe(self.module).inputs
         # Never closed: an actor cannot know that no rows are to come, so it does not speculate.
-        self._backlog = Backlog(patience=patience)
+        self._outages = Outages(Backlog(), patience)
 
     async def call(self, index: int, row: Row, runs: RowRuns | None) -> Result:
-        with context(**self._settings), enter(backlog=self._backlog, wrappers=self._wrappers):
+        scope = enter(backlog=self._outages.backlog, wrappers=self._wrappers)
+        with context(**self._settings), scope, self._outages.waited_out():
             return await call_row(self.module, self._fields, index, row, runs)

@@ -14,6 +14,7 @@ from ..._errors import BatchExpired, ConfigurationError
 from ..._protocols import Reply, Request
 from ..._runtime.loops import Signal
 from ..._runtime.rank import parked
+from ..._runtime.records import when_finished
 from ..._runtime.scope import current
 from ..exchange import Unsent, interpret
 from ..faults import Fault
@@ -65,8 +66,8 @@ class Batched:
         with sender.entered(this) as call:
             entry = Entry(key, this.content, this.limit, scope.backlog)
             kind, status, body = await jobs.run(entry)
-            if entry.job and scope.on_finish is not None:
-                scope.on_finish.append(partial(jobs.finished_with, entry.job, entry.id))
+            if entry.job:
+                when_finished(partial(jobs.finished_with, entry.job, entry.id))
             try:
                 if kind in ("expired", "cancelled"):
                     said = (
