@@ -232,7 +232,8 @@ async def by_field(lines: list[dict], runs: int) -> None:
 
 async def on_confidence(path: Path, cheap: str, strong: str) -> None:
     """One recorded answer of each model, with its probability and its bill."""
-    lines = [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+    text = await anyio.Path(path).read_text("utf-8")
+    lines = [json.loads(line) for line in text.splitlines()]
 
     def recorded(name: str) -> mw.Module:
         def reply(request) -> Confident:

@@ -15,8 +15,7 @@ from .._datasets.program import Inventory, reachable_models
 from .._errors import ConfigurationError
 from .._limits.limits import Limits
 from .._models.lm import LM
-from .._models.param_checks import CLIENT_OPTIONS
-from .._models.params import merge
+from .._models.params import CLIENT_OPTIONS, merge
 from .._models.providers import ALIASES, PROVIDERS
 from .._models.sender import Sender
 from .._modules.description import describe, with_inner

@@ -10,8 +10,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from .._checks import instance_of, number, one_of, whole_number
 from .._details import Attempt
 from .._errors import ConfigurationError
-from .._models.param_checks import check_params
-from .._models.params import merge
+from .._models.params import check_params, merge
 from .._modules.description import ModuleDescription, describe, refuse_side_effects
 from .._modules.module import Module, ModuleLike, as_module
 from .._protocols import Model

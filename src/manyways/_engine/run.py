@@ -38,8 +38,7 @@ from .. import events
 from .._checks import instance_of, one_of, whole_number
 from .._details import Attempt, StopReason, add_details, with_details
 from .._errors import Error
-from .._models.param_checks import check_params
-from .._models.params import merge
+from .._models.params import check_params, merge
 from .._modules.description import refuse_side_effects
 from .._modules.module import Module, ModuleLike, as_module
 from .._prediction import Prediction

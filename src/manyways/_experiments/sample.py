@@ -25,7 +25,7 @@ from .._engine.job import DEFAULT_TEMPERATURE
 from .._engine.reward import RewardFn, check_function
 from .._errors import BudgetExceeded, ConfigurationError, is_outage
 from .._models.ask import complete
-from .._models.endpoint import find_endpoint
+from .._models.providers import find_endpoint
 from .._models.wire import chat
 from .._models.wire.marks import NO_MARKS
 from .._modules.description import describe, refuse_side_effects

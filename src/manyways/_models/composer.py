@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from .._errors import ConfigurationError, InputError
 from .._image import is_pdf
 from .._protocols import Default, Json, Request, Tokens
-from .endpoint import Endpoint
 from .params import CAPS, finish, merge
 from .prompt_cache import SHORTEST_MARKED, Prompt
+from .providers import Endpoint
 from .quirks import Quirks
 from .wire import WIRES, Wire, decisions, responses
 from .wire.common import parts, region_of, tier_of

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from .._errors import AuthenticationError, ConfigurationError
 from .._runtime.invoke import invoke
 from .._text import to_json_bytes
-from .endpoint import Endpoint
+from .providers import Endpoint
 
 KeySource: TypeAlias = str | Callable[[], str | Awaitable[str]] | None
 

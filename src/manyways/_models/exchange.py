@@ -18,8 +18,8 @@ from .._transport.http_clients import post
 from .._transport.pool import WAS_STALE, ClosingStream
 from .._transport.sse import EventReader
 from .credentials import Secrets
-from .endpoint import Endpoint
 from .faults import PROXY_ADVICE, Fault, error_inside, sort_fault
+from .providers import Endpoint
 from .wire import Wire
 
 MAX_BODY_BYTES = 64 * 2**20

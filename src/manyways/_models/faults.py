@@ -11,7 +11,7 @@ from .._limits import headers as header_values
 from .._protocols import Json
 from .._text import one_line
 from .credentials import key_advice
-from .endpoint import Endpoint
+from .providers import Endpoint
 
 LONGEST_WAIT = 120.0
 PROXY_ADVICE = "The proxy wants a user name and password; put them in HTTPS_PROXY or HTTP_PROXY."

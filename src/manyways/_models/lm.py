@@ -16,11 +16,10 @@ from .._runtime.scope import check_lm, current
 from .cache import Cached, open_store
 from .composer import Composer
 from .credentials import Credentials, KeySource
-from .endpoint import find_endpoint
 from .fallback import Fallback, Health
-from .param_checks import check_params
-from .params import without_budget_limit
+from .params import check_params, without_budget_limit
 from .prices import ListPrice
+from .providers import find_endpoint
 from .quirks import Quirks
 from .wire import WIRES
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from .._errors import ContextWindowError
 from .._protocols import Default, Json, Message, Request, ToolsRefused
-from .endpoint import Endpoint
 from .faults import Fault
+from .providers import Endpoint
 
 _log = logging.getLogger("manyways")
 

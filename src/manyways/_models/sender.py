@@ -32,12 +32,12 @@ from .._usage import Usage
 from . import prices
 from .composer import Composed, Composer
 from .credentials import Credentials, Secrets
-from .endpoint import Endpoint
 from .exchange import Listeners, Unsent, exchange
 from .faults import Fault, may_refuse_length, stated_length
 from .meter import Meter, Room, caps_cost, tokens_in
 from .params import output_cap
 from .prompt_cache import LONGEST_HOLD, Prompt, PromptCache, measure
+from .providers import Endpoint
 from .retry import with_retries
 from .wire import Wire, anthropic
 

@@ -10,8 +10,7 @@ from .._details import Produced, with_details
 from .._errors import ContextWindowError
 from .._models.ask import ask, hinted
 from .._models.drafts import Drafted
-from .._models.param_checks import check_params
-from .._models.params import merge
+from .._models.params import check_params, merge
 from .._prediction import Out, Prediction
 from .._prompting.conversation import with_turn
 from .._prompting.messages import ask_again, show_fields

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from ..._protocols import Json, Reply, Request
-from ..endpoint import Endpoint
+from ..providers import Endpoint
 from . import anthropic, chat, decisions, responses
 from .marks import Marks
 

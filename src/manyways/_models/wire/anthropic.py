@@ -17,8 +17,8 @@ from ..._protocols import (
     finish_reason,
 )
 from ..._text import map_subschemas
-from ..endpoint import Endpoint
 from ..params import with_cap_named
+from ..providers import Endpoint
 from . import signed
 from .common import (
     UNNAMED_FILE,

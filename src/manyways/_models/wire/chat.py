@@ -8,8 +8,8 @@ from itertools import chain, repeat
 from typing import Any
 
 from ..._protocols import Json, Message, Reply, Request, Tokens, ToolRequest
-from ..endpoint import Endpoint
 from ..params import with_cap_named
+from ..providers import Endpoint
 from . import signed
 from .common import (
     arguments_text,

@@ -7,7 +7,7 @@ from typing import Any
 from ..._errors import InputError
 from ..._image import is_pdf
 from ..._protocols import Echo, Json, Logprob, Message, Request
-from ..endpoint import Endpoint
+from ..providers import Endpoint
 
 # The most that OpenAI and vLLM allow.
 _TOP_LOGPROBS = 20

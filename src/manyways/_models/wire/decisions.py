@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._errors import ConfigurationError
 from ..._protocols import REPLY_FORM, Json, Reply, Request
-from ..endpoint import Endpoint
+from ..providers import Endpoint
 from . import responses
 from .marks import Marks
 

@@ -13,8 +13,8 @@ from ..._protocols import (
     ToolSpec,
     finish_reason,
 )
-from ..endpoint import Endpoint
 from ..params import with_cap_named
+from ..providers import Endpoint
 from . import signed
 from .common import (
     UNNAMED_FILE,

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._protocols import Echo, Json, Message
-from ..endpoint import Endpoint
+from ..providers import Endpoint
 
 KEY = "signed"
 
