@@ -9,6 +9,7 @@ import tracemalloc
 from pathlib import Path
 from statistics import fmean
 
+import anyio
 import trio
 import trio.testing
 from harness import table

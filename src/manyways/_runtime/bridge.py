@@ -21,8 +21,6 @@ from .loops import Group, Signal, cancellation_is_stray, task_group, threadsafe_
 
 T = TypeVar("T")
 
-T = TypeVar("T")
-
 THREADS_PER_DEPTH = 512
 
 
