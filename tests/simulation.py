@@ -28,7 +28,7 @@ from helpers import run_virtual
 
 import manyways as mw
 from manyways._agent import stores
-from manyways._models import retry
+from manyways._models import faults
 from manyways.testing import Confident, FakeLM, Fault, ToolCall
 from manyways.testing._render import count_tokens
 
@@ -617,7 +617,7 @@ async def _inline(function, *args, **options):
 
 def simulate(seed, job=None):
     job = job or JOBS[seed % len(JOBS)]
-    retry._jitter.seed(seed)
+    faults._jitter.seed(seed)
     trio._core._run._r.seed(seed)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         world = World(seed, Path(folder))

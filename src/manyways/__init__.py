@@ -8,8 +8,7 @@ from ._agent.react import ReAct
 from ._agent.tool import Tool
 from ._details import Attempt, Call, Details, Step, as_dict, details
 from ._engine.attempts import Attempts
-from ._engine.limited import limited
-from ._engine.reward import Score
+from ._engine.reward import Score, limited
 from ._engine.strategy import Strategy
 from ._errors import (
     Abort,

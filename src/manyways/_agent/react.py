@@ -16,8 +16,7 @@ from .. import events
 from .._checks import instance_of, whole_number
 from .._details import StopReason, add_details, with_details
 from .._errors import ConfigurationError, Error, LMError, NotSent, Paused, PausedCall
-from .._models.ask import ask
-from .._models.drafts import Drafted
+from .._models.ask import Drafted, ask
 from .._modules.description import ModuleDescription, refuse_side_effects, walk
 from .._modules.module import Module
 from .._modules.predictor import Predictor, instructed

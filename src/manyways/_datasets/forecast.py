@@ -10,7 +10,7 @@ import anyio.to_thread
 
 from .._errors import InputError, NotSent
 from .._models.params import output_cap
-from .._models.wire.marks import has_marks
+from .._models.wire.common import has_marks
 from .._modules.description import describe, workload
 from .._modules.module import Module
 from .._prompting.messages import show

@@ -1,4 +1,4 @@
-"""The base of a module that wraps another."""
+"""The bases of modules that wrap another."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ from .._errors import ConfigurationError
 from .._modules.description import ModuleDescription, attributes, describe, is_part
 from .._modules.module import Module, ModuleLike, as_module, is_ours
 from .._prediction import Out
+from .attempts import Attempts
 
 
 class Strategy(Module[Out]):
@@ -77,3 +78,23 @@ def _own_settings(strategy: Strategy[Any]) -> dict[str, Any]:
 
 def _is_setting(value: object) -> bool:
     return isinstance(value, str | int | float) or (callable(value) and not is_part(value))
+
+
+class Repeating(Strategy[Out]):
+    """What the strategies that repeat one module share."""
+
+    def __init__(self, attempts: Attempts) -> None:
+        super().__init__(attempts.module)
+        self._attempts = attempts
+
+    @property
+    def N(self) -> int:
+        return self._attempts.N
+
+    @property
+    def threshold(self) -> float | None:
+        return self._attempts.threshold
+
+    def __repr__(self) -> str:
+        threshold = "" if self.threshold is None else f", threshold={self.threshold}"
+        return f"{type(self).__name__}({self.module!r}, N={self.N}{threshold})"

@@ -24,10 +24,10 @@ from .._datasets.runner import RowsJob, run
 from .._engine.job import DEFAULT_TEMPERATURE
 from .._engine.reward import RewardFn, check_function
 from .._errors import BudgetExceeded, ConfigurationError, is_outage
-from .._models.ask import complete
+from .._models.ask import ModelWrapper, complete
 from .._models.providers import find_endpoint
 from .._models.wire import chat
-from .._models.wire.marks import NO_MARKS
+from .._models.wire.common import NO_MARKS
 from .._modules.description import describe, refuse_side_effects
 from .._modules.module import Module, ModuleLike, as_module
 from .._prediction import Prediction
@@ -374,17 +374,16 @@ class _Exchange(NamedTuple):
     reply: Reply
 
 
-class _Recorded:
+class _Recorded(ModelWrapper):
     """A model that adds each of its exchanges to a list."""
 
     def __init__(self, exchanges: list[_Exchange], inner: Model) -> None:
+        super().__init__(inner)
         self._exchanges = exchanges
-        self._inner = inner
-        self.description = replace(inner.description, metered=True)
 
     async def complete(self, request: Request) -> Reply:
-        reply = await complete(self._inner, request)
-        self._exchanges.append(_Exchange(self._inner, request, reply))
+        reply = await complete(self.inner, request)
+        self._exchanges.append(_Exchange(self.inner, request, reply))
         return reply
 
 

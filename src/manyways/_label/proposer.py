@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-from anyio.to_thread import run_sync
+import anyio.to_thread
 
 from .._datasets.fingerprint import Fingerprint
 from .._datasets.lines import usage_from, usage_to
@@ -79,10 +79,10 @@ class Proposer:
         return f"{self._record.seed}.{self._record.redraws}"
 
     async def run(self) -> list[Result]:
-        await run_sync(self._prepare)
+        await anyio.to_thread.run_sync(self._prepare)
         proposals = await self._propose()
         self.keys = self._keys(proposals)
-        await run_sync(self._note_programs, proposals)
+        await anyio.to_thread.run_sync(self._note_programs, proposals)
         return proposals
 
     def _prepare(self) -> None:
@@ -118,7 +118,7 @@ class Proposer:
         except ConfigurationError:
             # Or the mended program would be refused for having changed, to protect a few rows.
             if trial.has_failed and self._is_first_run and self._checkpoint:
-                await run_sync(self._checkpoint.unlink)
+                await anyio.to_thread.run_sync(self._checkpoint.unlink)
             raise
         for index, digest in enumerate(self._digests):
             if results[index].error and digest in self._record.given_up:

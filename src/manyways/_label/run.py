@@ -9,7 +9,7 @@ from operator import or_
 from pathlib import Path
 from typing import Any
 
-from anyio.to_thread import run_sync
+import anyio.to_thread
 
 from .._checks import number, whole_number
 from .._datasets.checkpoint import Checkpoint
@@ -110,15 +110,15 @@ async def label(
         on_change=on_change,
         decisions=decisions,
     )
-    await run_sync(_check_expert, reviewer, job)
+    await anyio.to_thread.run_sync(_check_expert, reviewer, job)
     proposer = Proposer(job, seed, reviewer.path if isinstance(reviewer, Sheet) else None)
     proposals = await proposer.run()
     confidences = [confidence_of(result) for result in proposals]
     outcome = Outcome(
         cheap=cheap,
         expert=reviewer,
-        cheap_name=await run_sync(_name_of, cheap),
-        expert_name=await run_sync(_name_of, reviewer),
+        cheap_name=await anyio.to_thread.run_sync(_name_of, cheap),
+        expert_name=await anyio.to_thread.run_sync(_name_of, reviewer),
         audit=Audit(proposer.keys, confidences, float(target), float(certainty), proposer.seed),
         proposals=proposals,
         is_redrawn=proposer.is_redrawn,
@@ -128,7 +128,7 @@ async def label(
         await _ask_person(reviewer, outcome, proposer, key)
     else:
         await _ask_model(reviewer, outcome, proposer, job, key)
-    await run_sync(proposer.remember, outcome)
+    await anyio.to_thread.run_sync(proposer.remember, outcome)
     if isinstance(rows, FileRows):
         outcome.input_file = rows.options.path
         outcome.headers = rows.options.headers
@@ -231,12 +231,12 @@ async def _ask_model(
     # What the expert answered for an earlier cut is still its answer.
     indices = [*asked, *(index for index in range(len(job.rows)) if index not in asked)]
     rows = [job.rows[index] for index in indices]
-    saved = await run_sync(saved_results, expert, rows, path, job.on_change)
+    saved = await anyio.to_thread.run_sync(saved_results, expert, rows, path, job.on_change)
     for position, result in saved.items():
         outcome.keep(indices[position], result)
     await _compare(outcome, proposed, key)
     if job.on_change == "keep":
-        fingerprint = await run_sync(Fingerprint, expert)
+        fingerprint = await anyio.to_thread.run_sync(Fingerprint, expert)
         if any(result.program != fingerprint.name for result in saved.values()):
             outcome.expert_name += " or the earlier expert"
 
@@ -252,7 +252,7 @@ async def _ask_person(sheet: Sheet, outcome: Outcome, proposer: Proposer, key: K
         cells = {column: to_cell(value) for column, value in inputs.items()}
         values = {column: value for column, value in result.prediction or () if column in outputs}
         items.append(Item(name, cells, values))
-    review = await run_sync(sheet.read, items, outputs)
+    review = await anyio.to_thread.run_sync(sheet.read, items, outputs)
     for index, item in enumerate(items):
         if item.key in review.numbers:
             outcome.sheet_rows[index] = review.numbers[item.key]
@@ -264,7 +264,9 @@ async def _ask_person(sheet: Sheet, outcome: Outcome, proposer: Proposer, key: K
     await _compare(outcome, [Prediction(**item.proposed) for item in items], key)
     missing = [index for index in outcome.wanted() if index not in outcome.sheet_rows]
     if missing and outcome.is_ranked:
-        first = await run_sync(sheet.add, [items[index] for index in missing], outputs)
+        first = await anyio.to_thread.run_sync(
+            sheet.add, [items[index] for index in missing], outputs
+        )
         outcome.sheet_rows |= {index: number for number, index in enumerate(missing, first)}
 
 

@@ -13,8 +13,7 @@ from .prompt_cache import SHORTEST_MARKED, Prompt
 from .providers import Endpoint
 from .quirks import Quirks
 from .wire import WIRES, Wire, decisions, responses
-from .wire.common import parts, region_of, tier_of
-from .wire.marks import NO_MARKS, Marks
+from .wire.common import NO_MARKS, Marks, parts, region_of, tier_of
 
 # OpenAI's models before 5.6 cache by themselves, and have no breakpoints.
 _BEFORE_5_6 = re.compile(r"(?:ft:)?(?:o\d|chatgpt|gpt-(?:[34]|5(?:\.[0-5])?(?![.\d])))")

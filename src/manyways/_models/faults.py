@@ -1,14 +1,26 @@
-"""Sort a failed request by what can fix it."""
+"""A failed request: what can fix it, and when to try it again."""
 
 import json
+import logging
+import random
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from .._errors import AuthenticationError, ContextWindowError, LMError, RateLimitError
+import anyio
+import tenacity
+
+from .._errors import (
+    AuthenticationError,
+    ContextWindowError,
+    LMError,
+    LMTimeoutError,
+    RateLimitError,
+)
 from .._limits import headers as header_values
 from .._protocols import Json
+from .._runtime.tracing import for_logs
 from .._text import one_line
 from .credentials import key_advice
 from .providers import Endpoint
@@ -62,6 +74,11 @@ _STATUS_BY_NAME = (
     (re.compile("not_found"), 404),
     (re.compile("invalid|context|policy|filter"), 400),
 )
+
+T = TypeVar("T")
+
+_log = logging.getLogger("manyways")
+_jitter = random.Random()  # not the global one, which the user may have seeded
 
 
 @dataclass
@@ -186,3 +203,58 @@ def _status_of(detail: Json) -> int:
 def _plain(text: str) -> str:
     title = re.search(r"<title>([^<]{1,300})</title>", text[:5000], re.I)
     return title[1] if title else text
+
+
+async def with_retries(send: Callable[[], Awaitable[T]], max_retries: int, patient: bool) -> T:
+    """If it is not `patient`, it tries again only after a stale connection."""
+    # tenacity is set up only after a failure, since it adds a tenth to the CPU of a call.
+    try:
+        return await send()
+    except Fault as fault:
+        first = [fault]
+
+    async def resend() -> T:
+        if first:
+            raise first.pop()
+        return await send()
+
+    return await _retrying(max_retries, patient)(resend)
+
+
+def _retrying(max_retries: int, patient: bool) -> tenacity.AsyncRetrying:
+    timeouts = 0
+
+    def is_worth_it(error: BaseException) -> bool:
+        nonlocal timeouts
+        if not (isinstance(error, Fault) and error.retry):
+            return False
+        timeouts += isinstance(error.error, LMTimeoutError)  # each of these may be billed
+        return timeouts < 2 and (patient or error.stale)
+
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(is_worth_it),
+        stop=tenacity.stop_after_attempt(max_retries + 1),
+        wait=_wait,
+        sleep=anyio.sleep,
+        before_sleep=_note,
+        reraise=True,
+    )
+
+
+def _fault(state: tenacity.RetryCallState) -> Fault:
+    fault = state.outcome.exception() if state.outcome else None
+    assert isinstance(fault, Fault)
+    return fault
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    if _fault(state).stale and state.attempt_number == 1:
+        return 0
+    asked = _fault(state).error.retry_after
+    if asked is not None:
+        return asked
+    return min(8.0, 0.5 * 2.0 ** min(state.attempt_number - 1, 4)) * _jitter.uniform(0.5, 1)
+
+
+def _note(state: tenacity.RetryCallState) -> None:
+    _log.info("Retrying in %.2f s: %s", state.upcoming_sleep, for_logs(_fault(state).error))

@@ -26,19 +26,18 @@ from .._runtime.records import (
 )
 from .._runtime.scope import current, is_racing
 from .._text import to_json_bytes
+from .._transport.connection import route_to
 from .._transport.http_clients import client_for, close_route
-from .._transport.route import route_to
 from .._usage import Usage
 from . import prices
 from .composer import Composed, Composer
 from .credentials import Credentials, Secrets
 from .exchange import Listeners, Unsent, exchange
-from .faults import Fault, may_refuse_length, stated_length
+from .faults import Fault, may_refuse_length, stated_length, with_retries
 from .meter import Meter, Room, caps_cost, tokens_in
 from .params import output_cap
 from .prompt_cache import LONGEST_HOLD, Prompt, PromptCache, measure
 from .providers import Endpoint
-from .retry import with_retries
 from .wire import Wire, anthropic
 
 if TYPE_CHECKING:

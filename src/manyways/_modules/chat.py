@@ -7,8 +7,7 @@ from typing import Any
 from .._checks import one_of
 from .._details import with_details
 from .._errors import ConfigurationError, InputError
-from .._models.ask import ask
-from .._models.drafts import Drafted
+from .._models.ask import Drafted, ask
 from .._models.wire import signed
 from .._prediction import Prediction
 from .._prompting import confidence

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 from .._checks import instance_of
 from .._details import Produced, with_details
 from .._errors import ContextWindowError
-from .._models.ask import ask, hinted
-from .._models.drafts import Drafted
+from .._models.ask import Drafted, ask, hinted
 from .._models.params import check_params, merge
 from .._prediction import Out, Prediction
 from .._prompting.conversation import with_turn

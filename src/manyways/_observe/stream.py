@@ -9,12 +9,11 @@ from typing import Any
 
 import anyio.lowlevel
 
-from .._models.drafts import Writing
+from .._models.ask import Writing
 from .._modules.module import Module, ModuleLike, as_module
 from .._prediction import Prediction
 from .._prompting.coerce import match_keys
-from .._prompting.json_text import without_thinking
-from .._prompting.partial import read_partial
+from .._prompting.json_text import read_partial, without_thinking
 from .._runtime.loops import Items, Signal, now, task_group
 from .._runtime.scope import current, enter
 from ..events import AnyEvent, Dropped, Result, TextDelta

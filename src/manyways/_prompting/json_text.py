@@ -1,4 +1,4 @@
-"""Find and read the JSON in a reply. Every repair here keeps the value that was written."""
+"""Find and read the JSON in a reply, whole or not. A repair keeps the value that was written."""
 
 import contextlib
 import json
@@ -7,6 +7,8 @@ from bisect import bisect
 from functools import partial
 from itertools import islice
 from typing import Any
+
+import pydantic_core
 
 from .._text import shorten, whole_characters
 
@@ -61,6 +63,13 @@ _SURELY_LATEX = re.compile(
     r"|nabla|notin|newline|nonumber|nexists|nsubseteq|nleq|ngeq|(?<= \\)neq(?= [^=:]|\\))(?![a-z])"
 )
 _MAYBE_LATEX = re.compile(r"(?:tanh?|tau|to|top|text|tt|rm|nu|ne|neq|neg|ni|nmid|not)(?![a-z.])")
+
+
+_START = re.compile(r"(?:```\w*\s*)?(?=\{)")
+_CLOSED_STRINGS = re.compile(r'(?:[^"]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
+# What more text could still change: an escape with the word that it begins, or half an emoji.
+_OPEN_ESCAPE = re.compile(r"(?<!\\)(\\\\)*+(\\u[dD][89abAB]\w\w)?(\\\w*)?\Z")
+_TAIL = 64
 
 
 class Written(float):
@@ -238,3 +247,26 @@ def _constant(name: str) -> Any:
 _DECODER = json.JSONDecoder(
     strict=False, parse_float=Written, parse_constant=_constant, object_pairs_hook=_object
 )
+
+
+def read_partial(text: str) -> dict[str, Any]:
+    """What is sure so far. Text may grow later, but a number shows only once it has ended."""
+    text = without_thinking(text + ".")[:-1]  # the stop keeps spaces at the end from being stripped
+    start = _START.match(text)
+    if start is None:
+        return {}
+    text = text[start.end() :]
+    closed = _CLOSED_STRINGS.match(text)
+    in_string = closed is not None and closed.end() < len(text)
+    escape = _OPEN_ESCAPE.search(text, max(0, len(text) - _TAIL))
+    if not in_string:
+        text = text.rstrip("0123456789.eE+-")
+    elif escape:
+        text = text[: max(escape.start(), escape.end(1))]
+    try:
+        if "\\" in text:
+            text = repaired(text + '"', True)[:-1] if in_string else repaired(text, True)
+        data: dict[str, Any] = pydantic_core.from_json(text, allow_partial="trailing-strings")
+    except ValueError:
+        return {}
+    return data

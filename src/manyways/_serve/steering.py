@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from .._errors import ContextWindowError, InputError, LMError
 from .._history import History
-from .._models.ask import complete
+from .._models.ask import ModelWrapper, complete
 from .._models.params import CAPS, merge, output_cap
 from .._modules.chat import read_tool
 from .._modules.description import with_inner
@@ -22,15 +22,7 @@ _EFFORTS = typing.get_args(Effort)
 _USUAL_EFFORT = "medium"
 
 
-class _Wrapper:
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self.description = model.description
-        if not self.description.metered:  # What is counted must be the changed request.
-            self.description = replace(self.description, metered=True)
-
-
-class WithOptions(_Wrapper):
+class WithOptions(ModelWrapper):
     """Adds a client's tools and parameters. It may lower the owner's numbers, and no more."""
 
     def __init__(self, model: Model, last_message: Json, options: Mapping[str, Any]) -> None:
@@ -41,8 +33,8 @@ class WithOptions(_Wrapper):
     async def complete(self, request: Request) -> Reply:
         # A request without the client's message is a step of the program's own.
         if not self._options or self._last_message not in request.conversation:
-            return await complete(self._model, request)
-        owners = _owners_params(request, self._model)
+            return await complete(self.inner, request)
+        owners = _owners_params(request, self.inner)
         less_effort = _lower_effort(self._options.get("reasoning_effort"), owners)
         tools = [read_tool(each) for each in self._options.get("tools", ())]
         params = merge(request.params, self._params(request, owners))
@@ -58,12 +50,12 @@ class WithOptions(_Wrapper):
         if less_effort:
             try:
                 lowered = replace(request, params={**request.params, **less_effort})
-                return await complete(self._model, lowered)
+                return await complete(self.inner, lowered)
             except LMError as error:
                 # Each model has only some of the levels, and the owner's is known to work.
                 if error.status != 400 or not re.search("effort|reasoning", str(error), re.I):
                     raise
-        return await complete(self._model, request)
+        return await complete(self.inner, request)
 
     def _params(self, request: Request, owners: Json) -> Json:
         options = self._options
@@ -75,7 +67,7 @@ class WithOptions(_Wrapper):
         asked = output_cap(options)
         if asked:
             # A request's cap replaces that of every model that may answer it, a fallback's too.
-            models = with_inner([self._model])
+            models = with_inner([self.inner])
             caps = [output_cap(_owners_params(request, model)) for model in models]
             spelling = next(name for name in (*owners, *options) if name in CAPS)
             params[spelling] = min(cap for cap in (asked, *caps) if cap)
@@ -124,7 +116,7 @@ class Conversation:
         return None
 
 
-class WithConversation(_Wrapper):
+class WithConversation(ModelWrapper):
     """Puts the client's instructions in each request, and its earlier turns before its question."""
 
     def __init__(self, model: Model, conversation: Conversation) -> None:
@@ -136,13 +128,13 @@ class WithConversation(_Wrapper):
         conversation.reached_a_model = True
         position = conversation.position_in(request.second_try_of or request)
         if position is None:
-            return await complete(self._model, self._changed(request, None, []))
+            return await complete(self.inner, self._changed(request, None, []))
         # This only refuses too much. Such a module's parameters are all the owner's.
-        _lower_effort(conversation.effort, _owners_params(request, self._model))
+        _lower_effort(conversation.effort, _owners_params(request, self.inner))
         past = Past(conversation.past)
         while True:
             try:
-                return await complete(self._model, self._changed(request, position, past.as_text()))
+                return await complete(self.inner, self._changed(request, position, past.as_text()))
             except ContextWindowError:
                 if not past.shrink():
                     raise

@@ -5,9 +5,9 @@ from typing import Any
 from .._engine.attempts import Attempts, Hedge, Models, Temperatures
 from .._engine.job import DEFAULT_TEMPERATURE
 from .._engine.reward import RewardFn, check_function
+from .._engine.strategy import Repeating
 from .._modules.module import ModuleLike
 from .._prediction import Out, Prediction
-from .base import Repeating
 
 
 class BestOfN(Repeating[Out]):

@@ -8,11 +8,11 @@ from .._engine.attempts import Attempts, Models, Temperatures
 from .._engine.critic import Critic
 from .._engine.job import DEFAULT_TEMPERATURE
 from .._engine.reward import RewardFn, check_function
+from .._engine.strategy import Repeating
 from .._modules.description import ModuleDescription
 from .._modules.module import ModuleLike
 from .._prediction import Out, Prediction
 from .._protocols import Model
-from .base import Repeating
 
 
 class Refine(Repeating[Out]):

@@ -10,13 +10,13 @@ from .._engine.attempts import Attempts, Models, Temperatures
 from .._engine.job import DEFAULT_TEMPERATURE
 from .._engine.reward import check_function, declared_inputs, judging
 from .._engine.run import open_run
+from .._engine.strategy import Repeating
 from .._errors import BudgetExceeded, ConfigurationError
 from .._modules.description import ModuleDescription
 from .._modules.module import ModuleLike
 from .._prediction import Out, Prediction
 from .._protocols import Model
 from .._runtime.invoke import invoke
-from .base import Repeating
 from .judge import ask_judge, pair_judge
 
 

@@ -17,12 +17,12 @@ from .._engine.attempts import Attempts, Models, Temperatures
 from .._engine.job import DEFAULT_TEMPERATURE
 from .._engine.reward import RewardFn, check_function
 from .._engine.run import Run
+from .._engine.strategy import Repeating
 from .._errors import ConfigurationError, Error
 from .._modules.description import ModuleDescription, describe
 from .._modules.module import ModuleLike
 from .._prediction import Out, Prediction
 from .._prompting.messages import is_chat
-from .base import Repeating
 from .judge import Judge
 
 

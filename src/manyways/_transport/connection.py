@@ -1,14 +1,20 @@
-"""One HTTP/1.1 connection, as an httpx transport: our own direct one, or httpx's stock one."""
+"""One HTTP/1.1 connection as an httpx transport, our own or the stock one, and its route."""
 
 import contextlib
 import errno
 import functools
+import importlib
+import ipaddress
 import logging
+import os
 import select
 import socket
+import ssl
 import sys
+import urllib.request
 from collections import deque
 from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
@@ -18,7 +24,7 @@ import httpx
 from anyio.abc import ByteStream, SocketAttribute
 from anyio.streams.tls import TLSStream
 
-from .route import Route
+from .._errors import ConfigurationError
 
 _BROKEN = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream)
 _FRAMING = (b"content-length", b"transfer-encoding")
@@ -35,6 +41,49 @@ _SOCKET_OPTIONS = [
 ]
 # The key, among a request's extensions, of a function to call as the request goes on the wire.
 ON_SENT = "manyways.on_sent"
+
+
+@dataclass(frozen=True)
+class Route:
+    """How to reach one origin. Models with the same route share connections."""
+
+    origin: str
+    proxy: str | None = field(repr=False)
+    tls: ssl.SSLContext
+
+
+def route_to(base_url: str) -> Route:
+    """Reads the proxy and certificate variables, which httpx ignores with a custom transport."""
+    try:
+        url = httpx.URL(base_url)
+    except httpx.InvalidURL as error:
+        raise ConfigurationError(f"base_url is not a valid address: {error}.") from None
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if proxy and (_is_loopback(url.host) or urllib.request.proxy_bypass(url.netloc.decode())):
+        proxy = None
+    if proxy and "://" not in proxy:
+        proxy = f"http://{proxy}"
+    if proxy:
+        importlib.import_module("httpcore")  # or httpx would, on the loop, during the first request
+    trust = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
+    tls = _tls(trust if url.scheme == "https" else None)
+    return Route(f"{url.scheme}://{url.netloc.decode()}", proxy, tls)
+
+
+def _is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+@functools.cache
+def _tls(trust: tuple[str | None, str | None] | None) -> ssl.SSLContext:
+    # Loading the certificates is slow, so it is done once, and never for plain HTTP.
+    try:
+        return httpx.create_ssl_context() if trust else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    except OSError as error:
+        raise ConfigurationError(f"Cannot load SSL_CERT_FILE or SSL_CERT_DIR: {error}") from None
 
 
 def kind_for(request: httpx.Request, route: Route) -> "type[Direct | Stock]":

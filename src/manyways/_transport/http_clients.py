@@ -8,9 +8,8 @@ from typing import Any
 import httpx
 from anyio.lowlevel import RunVar
 
-from .connection import CONNECT_SECONDS, ON_SENT, is_patched
+from .connection import CONNECT_SECONDS, ON_SENT, Route, is_patched
 from .pool import ConnectionPool
-from .route import Route
 
 
 class _NoCookies(httpx.Cookies):

@@ -27,8 +27,7 @@ import anyio
 import httpx
 
 from .._runtime.loops import start_in_background
-from .connection import Direct, Stock, kind_for
-from .route import Route
+from .connection import Direct, Route, Stock, kind_for
 
 IDLE_SECONDS = 60.0
 MOST_SPARES = 32

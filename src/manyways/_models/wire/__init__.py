@@ -6,7 +6,7 @@ from typing import Protocol
 from ..._protocols import Json, Reply, Request
 from ..providers import Endpoint
 from . import anthropic, chat, decisions, responses
-from .marks import Marks
+from .common import Marks
 
 
 class Wire(Protocol):

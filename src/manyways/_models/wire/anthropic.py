@@ -22,6 +22,7 @@ from ..providers import Endpoint
 from . import signed
 from .common import (
     UNNAMED_FILE,
+    Marks,
     arguments_text,
     count,
     echo,
@@ -32,7 +33,6 @@ from .common import (
     tier_of,
     unaccepted,
 )
-from .marks import Marks
 
 PATH = "/messages"
 # Later versions refuse a temperature on every model.

@@ -12,6 +12,7 @@ from ..params import with_cap_named
 from ..providers import Endpoint
 from . import signed
 from .common import (
+    Marks,
     arguments_text,
     count,
     echo,
@@ -22,7 +23,6 @@ from .common import (
     tier_of,
     top_logprobs,
 )
-from .marks import Marks
 
 PATH = "/chat/completions"
 HEADERS: Mapping[str, str] = {}

@@ -9,7 +9,7 @@ from ..._errors import ConfigurationError
 from ..._protocols import REPLY_FORM, Json, Reply, Request
 from ..providers import Endpoint
 from . import responses
-from .marks import Marks
+from .common import Marks
 
 PATH = "/decisions"
 HEADERS: Mapping[str, str] = {}

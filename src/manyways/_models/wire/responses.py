@@ -18,6 +18,7 @@ from ..providers import Endpoint
 from . import signed
 from .common import (
     UNNAMED_FILE,
+    Marks,
     arguments_text,
     count,
     echo,
@@ -29,7 +30,6 @@ from .common import (
     top_logprobs,
     unaccepted,
 )
-from .marks import Marks
 
 PATH = "/responses"
 HEADERS: Mapping[str, str] = {}
