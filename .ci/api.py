@@ -21,6 +21,8 @@ HANDED_OUT = {
     "_experiments.comparison.Sample": "sample",
     "_experiments.pool_file.Sample": "pooled_sample",
     "_errors.PausedCall": "paused_call",
+    "_experiments.reward_errors.ErrorRates": "error_rates",
+    "_workspace.check.Check": "check",
 }
 PUBLIC = re.compile(r"[^_].*|__(init|new|call|a?enter|a?iter|contains|[gs]etitem)__")
 

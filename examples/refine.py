@@ -9,7 +9,7 @@ import manyways as mw
 
 
 def check(args: dict[str, Any], pred: mw.Prediction) -> mw.Score:
-    """Return a bare number instead, and a model writes the advice from this source."""
+    """The sentence must use every given word, and have 6 to 15 words."""
     words = args["words"].split(", ")
     rules = {f"Use the word {word!r}.": word in pred.sentence.lower() for word in words}
     rules["Write 6 to 15 words."] = 6 <= len(pred.sentence.split()) <= 15

@@ -85,6 +85,12 @@ def test_the_labels_benchmark_prints_its_tables(tmp_path):
     assert printed.count("\n| --- |") == 4
 
 
+def test_the_replay_of_agents_gives_the_figures_of_a_case_worked_by_hand(tmp_path):
+    runs = [{"passed": 1, "seconds": 10, "usd": 1}, {"passed": 0, "seconds": 30, "usd": 3}]
+    (tmp_path / "runs.jsonl").write_text(json.dumps({"agent": "a", "task": "t", "runs": runs}))
+    assert "| a | 50.0% | 100.0% | 0.50 | 1.25 | 1.00 | 1.25 |" in run(f"agent_runs.py {tmp_path}")
+
+
 @pytest.mark.ray
 @pytest.mark.skipif(not find_spec("ray"), reason='Ray is missing; run: pip install ".[ray]"')
 def test_the_ray_benchmark_runs():

@@ -12,7 +12,7 @@ import pytest
 from redis_server import MISSING, PROGRAM, RedisServer
 
 import manyways as mw
-from manyways.testing import Simulator
+from manyways.testing import Confident, Simulator, ToolCall
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -150,21 +150,43 @@ def run(script, *arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+def for_the_examples(seen, request):
+    """A first sentence uses its words only if one is "cat". The reviews are all called positive."""
+    fields = request.schema.get("properties", {})
+    if "sentence" in fields:
+        words = re.search(r"\w+(, \w+)+", request.prompt)[0]
+        is_good = words in seen or "cat" in words
+        seen.add(words)
+        return {"sentence": f"Today I saw a {words} and more." if is_good else "No."}
+    if "mood" in fields:
+        return Confident({"mood": "positive"}, 0.6)
+    if "flowerpot" in str(request.messages):
+        return "Under the flowerpot."
+    if request.body.get("tools"):
+        return ToolCall("search", {"query": "spare key"})
+    return {"reasoning": "It is bigger.", "answer": "A horse."}
+
+
 @pytest.mark.parametrize(
-    ("name", "words"),
+    ("command", "pattern"),
     [
-        ("best_of_n", "Best of 8  passed 0 of 10 prompts, with 80 requests"),
-        ("refine", "Answer: pass"),
-        ("multi_chain_comparison", "Answer: pass"),
-        ("react", "Answer: pass"),
-        ("dataset", "Best of 8: score 0.000"),
-        ("vote", "Answer: positive"),
+        ("best_of_n.py", "One try +passed 1 of 10 .*Best of 8 +passed 10 of 10 "),
+        ("refine.py", "Use the word 'bread'.*reward 1.00.*Answer: Today I saw a bread"),
+        ("multi_chain_comparison.py", "Attempt 3: .*Answer: A horse."),
+        ("react.py", "Observation: .*blue flowerpot.*Answer: Under the flowerpot."),
+        ("dataset.py", r"One try: score 0\.06.*Best of 8: score 1\.000"),
+        ("vote.py", "Answer: positive"),
+        ("label_reviews.py --limit 20", "20 of the 20 labels are right"),
     ],
+    ids=lambda value: value.split()[0],
 )
 @pytest.mark.slow
-def test_examples_run_on_a_named_model(name, words, provider):
-    done = run(f"examples/{name}.py", "--model", "m", "--base-url", provider.url)
-    assert (done.stderr, words in done.stdout) == ("", True)
+def test_examples_run_on_a_named_model(command, pattern, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Simulator(replies=partial(for_the_examples, set())) as sim:
+        done = run(*f"examples/{command}".split(), "--model", "m", "--base-url", sim.url)
+    assert done.stderr == ""
+    assert re.search(pattern, done.stdout, re.S), done.stdout
 
 
 @pytest.mark.slow

@@ -2,9 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeAlias
 
 from .._checks import is_from_dspy
 from .._details import Call, Span, add_details, details, with_details
@@ -202,7 +202,20 @@ def _helpers(children: Mapping[str, Part]) -> list[ModuleDescription]:
     return [describe(child) for child in children.values() if not isinstance(child, Module)]
 
 
-ModuleLike: TypeAlias = Module[Out] | Callable[..., object]
+class _AnyFunction(Protocol):
+    """A module has no `__name__`, so it does not match this and lose the type of its outputs."""
+
+    __name__: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> object: ...
+
+
+ModuleLike: TypeAlias = (
+    Module[Out]
+    | Callable[..., Prediction | Awaitable[Prediction]]
+    | _AnyFunction
+    | functools.partial[Any]
+)
 """A module, or a plain or async function. What is not a `Prediction` becomes `pred.answer`."""
 
 
