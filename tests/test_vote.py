@@ -1,7 +1,8 @@
 import dataclasses
+import enum
 import json
 from collections import Counter
-from typing import Annotated
+from typing import Annotated, Literal
 
 import anyio
 import httpx
@@ -621,3 +622,67 @@ async def test_a_merged_reply_never_breaks_its_schema(tags, expected):
 async def test_boxed_intervals_are_not_merged_as_lists():
     replies = [rf"It is \boxed{{[1, {end}]}}" for end in "234"]
     assert (await vote(mw.Chat(extract="boxed"), replies, by="field")).text == replies[0]
+
+
+class Prefix(enum.Enum):
+    MILLI = "m"
+    MEGA = "M"
+
+
+class Reading(pydantic.BaseModel, use_enum_values=True):
+    prefixes: list[Prefix]
+
+
+def asking_for(kind):
+    signature = mw.Predict("question -> answer").signature
+    return mw.Predict(signature.with_updated_fields("answer", kind))
+
+
+@pytest.mark.parametrize("by", ["answer", "field"])
+@pytest.mark.parametrize(
+    ("kind", "rare", "common"),
+    [
+        (Literal["m", "M"], "m", "M"),
+        (Literal["1.1", "1.10"] | None, "1.1", "1.10"),
+        (Prefix, "m", "M"),
+        (Reading, {"prefixes": ["m"]}, {"prefixes": ["M"]}),
+    ],
+)
+async def test_values_that_their_type_tells_apart_are_different_answers(kind, rare, common, by):
+    use([{"answer": answer} for answer in (rare, common, rare, common, common)])
+    ask = asking_for(kind)
+
+    async def solve(question):
+        return await ask(question)
+
+    pred = await mw.Vote(solve, 5, by=by, concurrency=1)("q")
+    details = mw.details(pred)
+    assert mw.as_dict(pred, mode="json") == {"answer": common}
+    assert list(details.tally.values()) == [3, 2]
+    assert (details.confidence, details.field_confidence) == (0.6, {"answer": 0.6})
+
+
+async def test_a_merged_answer_of_such_values_holds_plain_text():
+    pairs = ("m", "M", "m"), ("M", "m", "m"), ("M", "M", "M")
+    use([{"answer": dict(zip("abc", pair, strict=True))} for pair in pairs])
+    pred = await mw.Vote(asking_for(dict[str, Literal["m", "M"]]), 3, by="field")("q")
+    assert pred.answer == {"a": "M", "b": "M", "c": "m"}
+    assert {type(value) for value in pred.answer.values()} == {str}
+
+
+async def test_a_tools_schema_tells_its_arguments_apart():
+    use([ToolCall("scale", {"prefix": prefix}) for prefix in "mMM"])
+    parameters = {"type": "object", "properties": {"prefix": {"enum": ["m", "M"]}}}
+    tool = {"type": "function", "function": {"name": "scale", "parameters": parameters}}
+    pred = await mw.Vote(mw.Chat(tools=[tool]), 3)("q")
+    assert list(mw.details(pred).tally.values()) == [2, 1]
+
+
+async def test_such_values_meet_in_a_tournament():
+    use([{"answer": "m"}, {"answer": "M"}])
+
+    async def is_larger(args, first, second):
+        return first.answer == "M"
+
+    pred = await mw.Tournament(asking_for(Literal["m", "M"]), 2, is_larger, concurrency=1)("q")
+    assert pred.answer == "M"

@@ -159,7 +159,7 @@ def reward_for(module: Module, match: str | None, requirement: str | None) -> Re
                     "never match.",
                     stacklevel=1,
                 )
-        return same(cell, answer)
+        return same(cell, answer, field)
 
     async def is_approved(args: dict[str, Any], pred: Prediction) -> bool:
         verdict = await judge({name: args[name] for name in inputs}, as_dict(pred))

@@ -4,13 +4,14 @@ These are plain functions of the votes cast so far, so that `tune` can replay th
 """
 
 import json
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-from .._details import details, with_details
+from .._details import Attempt, details, with_details
 from .._errors import note_source
 from .._history import History
+from .._modules.predictor import Predictor
 from .._prediction import DETAILS, Prediction
 from .._prompting.conversation import with_turn
 from .._prompting.messages import is_chat, show
@@ -34,6 +35,7 @@ class Ballot:
         fields: Its outputs without `reasoning`, its JSON object, or its tool calls' arguments.
         tools: The sorted names of the tools that it calls.
         keyed: Whether a `key` gave the answer.
+        choices: The texts in `fields` that are marked, because their type tells them apart.
     """
 
     pred: Prediction
@@ -41,6 +43,7 @@ class Ballot:
     fields: Mapping[str, Any]
     tools: tuple[str, ...] = ()
     keyed: bool = False
+    choices: Set[str] = frozenset()
 
     @property
     def label(self) -> Hashable:
@@ -74,22 +77,37 @@ async def answer_of(
         key: A function that picks the answer from the prediction. By default the answer is every
             output except `reasoning`, whatever its case, notation and spacing.
     """
-    ballot = await ballot_of(pred, key)
+    return answer_in(await ballot_of(pred, key))
+
+
+def answer_in(ballot: Ballot | None) -> tuple[Hashable] | None:
     if ballot is None or ballot.answer is NO_ANSWER:
         return None
     return (ballot.answer,)
 
 
+async def vote_of(attempt: Attempt, key: Callable[[Any], Any] | None = None) -> Ballot | None:
+    """An attempt's vote. The types come from the predictors that it ran, even in a function."""
+    outputs = [
+        declared
+        for produced in attempt.trace
+        if isinstance(produced.predictor, Predictor)
+        for declared in produced.predictor.signature.output_fields.values()
+    ]
+    return await ballot_of(attempt.prediction, key, outputs)
+
+
 async def ballot_of(
-    pred: Prediction | None, key: Callable[[Any], Any] | None = None
+    pred: Prediction | None, key: Callable[[Any], Any] | None = None, outputs: Iterable[Field] = ()
 ) -> Ballot | None:
-    """A prediction's vote, or None if it casts none."""
+    """A prediction's vote, or None if it casts none. `outputs` has the types of its values."""
     if pred is None:
         return None
-    ballot = _own_ballot(pred)
+    ballot = _own_ballot(pred, likeness.declared_choices(outputs))
     if key is None:
         return ballot
     fields = ballot.fields if ballot else {}
+    choices = ballot.choices if ballot else set()
     read: set[str] = set()
     # Only a prediction that holds a None can vote for "not present", so only that one is watched.
     watch = type(pred) is Prediction and _holds_none(fields) and not is_chat(pred)
@@ -103,7 +121,7 @@ async def ballot_of(
             return None
     elif is_missing(answer):
         return None
-    return Ballot(pred, likeness.exact(answer), fields, keyed=True)
+    return Ballot(pred, likeness.exact(answer), fields, keyed=True, choices=choices)
 
 
 def counted(ballots: Sequence[Ballot]) -> list[Ballot]:
@@ -195,6 +213,8 @@ def merged(ballots: Sequence[Ballot], outputs: Mapping[str, Field]) -> Predictio
         for ballot in voters:
             if ballot.fields == fields:
                 return ballot.pred
+        if any(ballot.choices for ballot in voters):
+            fields = likeness.unmarked(fields)
         if is_chat(closest.pred):
             return _as_reply(fields, voters)
         return _as_outputs(closest.pred, fields, outputs)
@@ -213,7 +233,9 @@ def field_confidence(
     pred: Prediction, ballots: Sequence[Ballot], attempts: int, by_field: bool = False
 ) -> dict[str, float]:
     """For each of a result's fields, the share of the attempts that agree with it."""
-    own = _own_ballot(pred)
+    own = next((ballot for ballot in ballots if ballot.pred is pred and not ballot.keyed), None)
+    if own is None:
+        own = _own_ballot(pred, {choice for ballot in ballots for choice in ballot.choices})
     if own is None:
         return {}
     if own.tools:
@@ -225,14 +247,14 @@ def field_confidence(
     return shares
 
 
-def _own_ballot(pred: Prediction) -> Ballot | None:
+def _own_ballot(pred: Prediction, choices: Set[str]) -> Ballot | None:
     """A prediction's vote where there is no key."""
     if is_chat(pred):
         return _chat_ballot(pred)
-    fields = _without_reasoning(vars(pred))
+    fields = likeness.marked(_without_reasoning(vars(pred)), choices)
     if all(value is not None and is_missing(value) for value in fields.values()):
         return None
-    return Ballot(pred, canonical(_in_order(fields)), fields)
+    return Ballot(pred, canonical(_in_order(fields)), fields, choices=choices)
 
 
 def _chat_ballot(pred: Prediction) -> Ballot | None:
@@ -244,8 +266,9 @@ def _chat_ballot(pred: Prediction) -> Ballot | None:
         return None if is_missing(pred.text) else Ballot(pred, NO_ANSWER, {})
     value = _value_of(pred.answer)
     if isinstance(value, dict) and value:
-        fields = _without_reasoning(value)
-        return Ballot(pred, canonical(fields), fields)
+        choices = _requested_choices(pred)
+        fields = likeness.marked(_without_reasoning(value), choices)
+        return Ballot(pred, canonical(fields), fields, choices=choices)
     return Ballot(pred, canonical(value), {"answer": value})
 
 
@@ -259,7 +282,15 @@ def _calls_ballot(pred: Prediction) -> Ballot | None:
     # The order of parallel calls means nothing.
     calls.sort(key=lambda call: (call[0], json.dumps(call[1], sort_keys=True).casefold()))
     fields = {f"{place} {name}": arguments for place, (name, arguments) in enumerate(calls)}
-    return Ballot(pred, canonical(fields), fields, tuple(name for name, _ in calls))
+    choices = _requested_choices(pred)
+    fields = likeness.marked(fields, choices)
+    tools = tuple(name for name, _ in calls)
+    return Ballot(pred, canonical(fields), fields, tools, choices=choices)
+
+
+def _requested_choices(pred: Prediction) -> set[str]:
+    """A chat has no signature, so its types are those of its tools and its response format."""
+    return likeness.close_choices([call.request for call in details(pred).calls])
 
 
 def _value_of(answer: Any) -> Any:

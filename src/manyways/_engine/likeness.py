@@ -5,6 +5,7 @@ named fields, as a dict, a pydantic model or a dataclass does. Records are compa
 lists and sets item by item, and anything else as a whole.
 """
 
+import copy
 import dataclasses
 import functools
 import re
@@ -18,6 +19,7 @@ import pydantic_core
 from .._prediction import Prediction
 from .._prompting.messages import show
 from .._prompting.notation import normalize, tidy
+from .._signature.fields import Field
 
 T = TypeVar("T")
 # For each field of a value, by its path: the set of things that another value may share with it.
@@ -28,16 +30,47 @@ _LONGEST_CACHED = 300
 _ABSENT: Any = object()
 
 
-def same(first: Any, second: Any) -> bool:
-    """Whether people would call two values the same answer.
+class _Choice(str):
+    """One of a type's allowed values, which is compared exactly as it is written."""
+
+
+def same(first: Any, second: Any, declared: Field) -> bool:
+    """Whether people would call two values of an output the same answer.
 
     Either may be the other written as text, as in a cell of a spreadsheet. A blank equals None.
     """
     if is_missing(first) or is_missing(second):
         return is_missing(first) and is_missing(second)
-    if canonical(first) == canonical(second):
-        return True
-    return canonical(show(first)) == canonical(show(second))
+    choices = declared_choices([declared])
+
+    def form(value: Any) -> Hashable:
+        if choices and isinstance(value, str):
+            value = read_json(value) or value
+        return canonical(marked(value, choices))
+
+    return form(first) == form(second) or form(show(first)) == form(show(second))
+
+
+def declared_choices(outputs: Iterable[Field]) -> set[str]:
+    """The `close_choices` in the types of these outputs."""
+    return {choice for declared in outputs for choice in _choices_of_field(declared)}
+
+
+def close_choices(schema: Any) -> set[str]:
+    """The texts that a JSON schema tells apart and `canonical` would not, such as "m" and "M"."""
+    groups = grouped(set(_allowed_texts(schema)), canonical)
+    return {text for group in groups if len(group) > 1 for text in group}
+
+
+def marked(value: Any, choices: Set[str]) -> Any:
+    """A copy of a value in which these texts are like nothing but themselves."""
+    if not choices:
+        return value
+    return _map_texts(value, lambda text: _Choice(text) if text in choices else text)
+
+
+def unmarked(value: Any) -> Any:
+    return _map_texts(value, str)
 
 
 def is_missing(value: Any) -> bool:
@@ -177,6 +210,53 @@ def paths(value: Any) -> Set[tuple[Any, ...]]:
     return _parts(value, type).keys()
 
 
+def _choices_of_field(declared: Field) -> Set[str]:
+    if declared.annotation in (..., str, Any):
+        return set()
+    try:
+        return _choices_of_type(declared.adapter)
+    except pydantic.PydanticUserError:  # A user's description may name a type that has no schema.
+        return set()
+
+
+@functools.lru_cache(maxsize=256)
+def _choices_of_type(adapter: pydantic.TypeAdapter[Any]) -> Set[str]:
+    return close_choices(adapter.json_schema())
+
+
+def _allowed_texts(schema: Any) -> Iterator[str]:
+    if isinstance(schema, list):
+        for item in schema:
+            yield from _allowed_texts(item)
+    elif isinstance(schema, dict):
+        for keyword, value in schema.items():
+            if keyword == "const" and isinstance(value, str):
+                yield value
+            elif keyword == "enum" and isinstance(value, list):
+                yield from (member for member in value if isinstance(member, str))
+            else:
+                yield from _allowed_texts(value)
+
+
+def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if type(value) in (str, _Choice):
+        return change(value)
+    if type(value) in (list, tuple, set, frozenset):
+        return type(value)(_map_texts(item, change) for item in value)
+    fields = fields_of(value)
+    if fields is None:
+        return value
+    changed = {name: _map_texts(item, change) for name, item in fields.items()}
+    if isinstance(value, Mapping):
+        return changed
+    if isinstance(value, pydantic.BaseModel):
+        return value.model_copy(update=changed)
+    record = copy.copy(value)
+    for name, item in changed.items():
+        object.__setattr__(record, name, item)  # The dataclass may be frozen.
+    return record
+
+
 def _frozen(value: Any, leaf: Callable[[Any], Hashable]) -> Hashable:
     if isinstance(value, str | int | float):
         return leaf(value)
@@ -209,6 +289,8 @@ _cached_text = functools.lru_cache(maxsize=1024)(_canonical_text)
 
 
 def _readable_leaf(value: Hashable) -> Hashable:
+    if isinstance(value, _Choice):
+        return str(value)
     return tidy(value) if type(value) is str and read_json(value) is None else value
 
 

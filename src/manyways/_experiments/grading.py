@@ -12,7 +12,7 @@ from .._engine import answers, likeness
 from .._engine.answers import Ballot
 from .._engine.reward import RewardFn
 from .._errors import Error, InputError
-from .._modules.description import ModuleDescription
+from .._modules.description import ModuleDescription, describe
 from .._prediction import Prediction
 from .._signature.fields import Field
 from .._text import error_text, to_json
@@ -138,7 +138,10 @@ async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) 
             "so the others are left out. Run it again to draw the rest."
         )
     grades = {}
+    outputs = {}
     for name, lines in graded.samples.items():
+        module = pool.programs[name].module
+        outputs[name] = list(describe(module).outputs.values()) if module else []
         grades[name] = np.full((len(lines), len(lines[0])), NO_GRADE)
         graded.ballots[name] = [[None] * len(line) for line in lines]
 
@@ -147,7 +150,7 @@ async def grade(pool: Pool, metric: RewardFn, key: Callable[[Any], Any] | None) 
             for column, each in enumerate(lines[line]):
                 if each.prediction is not None:
                     grades[name][line, column] = await grader.grade(each.row, name, each.prediction)
-                    ballot = await answers.ballot_of(each.prediction, key)
+                    ballot = await answers.ballot_of(each.prediction, key, outputs[name])
                     graded.ballots[name][line][column] = ballot
         return Prediction()
 

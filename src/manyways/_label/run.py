@@ -18,7 +18,7 @@ from .._datasets.program import Inventory, program_name
 from .._datasets.readers import FileRows
 from .._datasets.rows import Source, required_inputs
 from .._datasets.runner import RowsJob
-from .._engine.answers import answer_of
+from .._engine.answers import answer_in, ballot_of
 from .._engine.reward import check_function
 from .._errors import ConfigurationError, InputError
 from .._modules.description import describe
@@ -272,10 +272,12 @@ async def _ask_person(sheet: Sheet, outcome: Outcome, proposer: Proposer, key: K
 
 async def _compare(outcome: Outcome, proposed: Sequence[Prediction | None], key: Key) -> None:
     """Find the audited rows on which the expert disagrees."""
+    outputs = describe(outcome.cheap).outputs.values()
     for index in outcome.audit.rows:
         if index in outcome.answered and outcome.proposals[index].error is None:
-            theirs = await answer_of(outcome.answers[index].prediction, key)
-            if theirs != await answer_of(proposed[index], key):
+            theirs = await ballot_of(outcome.answers[index].prediction, key, outputs)
+            ours = await ballot_of(proposed[index], key, outputs)
+            if answer_in(theirs) != answer_in(ours):
                 outcome.wrong.add(index)
 
 

@@ -78,7 +78,7 @@ class Aggregate(Strategy[Out]):
             rounds[0] = {place: self._add(run, inputs, place, []) for place in range(self.N)}
             while True:
                 async for attempt in run:
-                    votes[attempt.index] = await answers.ballot_of(attempt.prediction, self._key)
+                    votes[attempt.index] = await answers.vote_of(attempt, self._key)
                     self._extend(run, inputs, rounds, votes)
                 if not self._extend(run, inputs, rounds, votes):  # Failures may have made room.
                     break

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._details import Attempt
-from .._engine.answers import answer_of
+from .._engine.answers import answer_in, vote_of
 from .._engine.attempts import Attempts, Models, Temperatures
 from .._engine.job import DEFAULT_TEMPERATURE
 from .._engine.reward import check_function, declared_inputs, judging
@@ -91,7 +91,7 @@ class Tournament(Repeating[Out]):
 
         async with self._attempts.start(inputs) as run:
             async for attempt in run:
-                answer = await answer_of(attempt.prediction)
+                answer = answer_in(await vote_of(attempt))
                 plays = answer not in seen
                 seen.add(answer)
                 entered.add(attempt.index)

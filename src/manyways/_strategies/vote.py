@@ -98,7 +98,7 @@ class Vote(Repeating[Out]):
         async with self._attempts.start(inputs) as run:
             run.needed = self._votes_to_go([], self.N)
             async for attempt in run:
-                if ballot := await answers.ballot_of(attempt.prediction, self._key):
+                if ballot := await answers.vote_of(attempt, self._key):
                     voters[ballot] = attempt
                 completed += 1
                 ended = attempt.index + 1 if self._frugal else completed + _failures(run)
