@@ -29,11 +29,8 @@ from manyways._limits.shared.ledger import Ledger
 from manyways.testing import FakeLM, Fault
 
 pytestmark = [pytest.mark.redis, pytest.mark.skipif(not PROGRAM, reason=MISSING)]
-
-
-@pytest.fixture(params=["asyncio", "trio"])
-def anyio_backend(request):
-    return request.param
+# A thread talks to the store, so the loop matters only in how a waiter is woken or cancelled.
+on_both_loops = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 
 
 @pytest.fixture
@@ -63,6 +60,7 @@ def workers_in(server):
     return [each for each in state["workers"].values() if each["expires"] > each["heard"]]
 
 
+@on_both_loops
 async def test_slots_are_shared(relay):
     model = Model()
     async with calling(model) as call:
@@ -116,6 +114,7 @@ async def test_what_one_learns_from_headers_holds_for_all(relay):
     assert model.arrivals[0][0] - start >= 1
 
 
+@on_both_loops
 async def test_speculation_takes_only_what_is_spare_across_the_fleet(relay):
     async def fails(args, pred):
         return 0
@@ -133,6 +132,7 @@ async def test_speculation_takes_only_what_is_spare_across_the_fleet(relay):
         assert model.asked == ["best"] * 4 + ["needed"] * 2
 
 
+@on_both_loops
 async def test_a_fan_out_does_not_wait_for_the_store_attempt_by_attempt(relay):
     model = Model(open=True)
     ask = model.worker(relay.url)
@@ -348,6 +348,7 @@ def test_pickled_copies_share_across_threads_and_loops(store, server):
     assert bool(workers_in(server)) if store == "redis" else limits.shared is None
 
 
+@on_both_loops
 async def test_a_grant_for_a_cancelled_request_goes_back(relay):
     model = Model(open=True)
     a, b = (model.worker(relay.url, 1, tokens_per_minute=6e4, max_tokens=10**6) for _ in range(2))
@@ -367,6 +368,7 @@ async def test_a_grant_for_a_cancelled_request_goes_back(relay):
 
 
 @pytest.mark.parametrize("max_queue", [0, 3])
+@on_both_loops
 async def test_max_queue_counts_only_those_for_whom_the_store_has_no_room(max_queue, server):
     async def try_to(question):
         try:
@@ -420,6 +422,7 @@ async def test_a_worker_that_never_reached_the_store_keeps_to_a_tenth(server, ca
     assert "1/10" in warning
 
 
+@on_both_loops
 async def test_an_answer_that_comes_too_late_holds_up_nothing_and_grants_nothing(monkeypatch):
     class Stuck(InMemory):
         ledger = Ledger()

@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.redis, pytest.mark.skipif(not PROGRAM, reason=MISSING)
 PASSWORD = "hunter2-s3cret"
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def server():
     with RedisServer() as server:
         yield server
@@ -128,6 +128,6 @@ def test_the_script_and_the_python_ledger_give_the_same_answers(seed, server):
         for _ in range(300):
             report = random_report(random)
             now += random.expovariate(1 / random.choice([0.01] * 20 + [0.3] * 20 + [30]))
-            in_lua = read_answer(script(["key"], [json.dumps(vars(report)), now]))
+            in_lua = read_answer(script([f"key {seed}"], [json.dumps(vars(report)), now]))
             in_python = ledger.exchange(report, now)
             assert numbers_in(in_lua) == pytest.approx(numbers_in(in_python), abs=1e-5)

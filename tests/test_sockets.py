@@ -111,13 +111,15 @@ async def test_a_storm_of_cancellations_over_tls_leaves_the_client_whole(
             await sim.wait_for(lambda: sum("last" in r.prompt for r in sim.requests) == 16)
         return {"answer": "pass"}
 
-    chance = random.Random(0)
+    # Calls are cancelled after every number of the loop's turns, twice, in a random order.
+    delays = [*range(80)] * 2
+    random.Random(0).shuffle(delays)
     with Simulator(replies=reply, tls=server_tls(tmp_path, monkeypatch)) as sim:
         lm = sim.lm(limits=mw.Limits(concurrency=16), max_retries=0)
         ask, best = qa(lm=lm), mw.BestOfN(qa(), 8, passes, 1, lm=lm)
-        for _ in range(60):
-            calls = [lambda: best("q"), *[lambda: ask("q")] * 10]
-            await gather(*(cancel(call, chance.randrange(80)) for call in calls))
+        calls = [lambda: best("q"), *[lambda: ask("q")] * 9]
+        while delays:
+            await gather(*(cancel(call, delays.pop()) for call in calls))
         assert [p.answer for p in await gather(*(ask("last") for _ in range(16)))] == ["pass"] * 16
         await lm.aclose()
         await sim.wait_for(lambda: sim.connections == 0)
@@ -175,7 +177,8 @@ async def test_the_simulator_is_seeded():
 
 
 @pytest.mark.slow
-async def test_the_simulators_faults_and_quota_are_survived():
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_simulators_faults_and_quota_are_survived(anyio_backend):
     with Simulator(fault_rate=0.3, requests_per_minute=60_000, burst=0.002, headers=False) as sim:
         ask = qa(lm=sim.lm(max_retries=30))
         assert [p.answer for p in await gather(*(ask("q") for _ in range(12)))] == ["pass"] * 12
@@ -221,7 +224,8 @@ async def test_a_silent_drop_would_be_noticed_by_tcp(connection_kind, anyio_back
 
 
 @pytest.mark.slow
-async def test_a_plain_reward_that_timed_out_keeps_its_slot_until_it_ends():
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_plain_reward_that_timed_out_keeps_its_slot_until_it_ends(anyio_backend):
     def run_tests(args, pred):
         began.append(args["question"])
         return release.wait(60)

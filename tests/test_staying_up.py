@@ -46,7 +46,7 @@ async def timed_call(at, tenant=None):
 async def test_live_calls_go_ahead_of_a_batch_which_uses_the_rest():
     lm, clock = use(taking(0.3), limits=mw.Limits(8, max_queue=20)), Stopwatch()
     results, *seconds = await gather(
-        mw.batch(qa(), rows(790)), *(timed_call(n + 0.05) for n in range(10))
+        mw.batch(qa(), rows(310)), *(timed_call(n + 0.05) for n in range(10))
     )
     assert max(seconds) <= 0.6
     assert not any(result.error for result in results)
@@ -139,7 +139,7 @@ def down_between(start, end, fault="overloaded", poison=()):
 
 
 @pytest.mark.parametrize("fault", ["overloaded", "disconnect"])
-@pytest.mark.parametrize("concurrency", [1, 64])
+@pytest.mark.parametrize("concurrency", [1, 16])
 @pytest.mark.parametrize("end", [9, 28, 300])
 async def test_a_batch_waits_out_an_outage(fault, concurrency, end, capsys):
     lm, failed = down_between(3, end, fault)

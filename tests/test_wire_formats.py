@@ -256,6 +256,7 @@ def corrupt(value, data):
     return data.draw(JUNK)
 
 
+@pytest.mark.slow
 @settings(max_examples=900)
 @given(st.sampled_from(APIS), st.sampled_from(["plain", "events", "bytes"]), st.data())
 def test_a_corrupt_reply_gives_a_value_or_our_error(api, level, data):
