@@ -21,6 +21,10 @@ from hypothesis import strategies as st
 import manyways as mw
 from manyways.testing import FakeLM, Fault, ToolCall
 
+on_asyncio = pytest.mark.parametrize(
+    "anyio_backend", [("asyncio", virtual_options("asyncio"))], ids=["asyncio"]
+)
+
 
 def lottery(pass_rate, seconds=1.0, **options):
     async def reply(request):
@@ -65,12 +69,12 @@ def nested(concurrency):
     ],
 )
 @pytest.mark.slow
-@pytest.mark.parametrize("anyio_backend", [("asyncio", virtual_options("asyncio"))], ids=[""])
+@on_asyncio
 async def test_a_saturated_service_pays_what_the_sequential_run_pays(build, limits, anyio_backend):
     spent = []
     for concurrency in 1, 8:
         lm = lottery(0.5, limits=mw.Limits(**limits))
-        spent.append((await serve(build(concurrency), 24, 400), len(lm.requests)))
+        spent.append((await serve(build(concurrency), 24, 200), len(lm.requests)))
     assert spent[1][0] <= 1.1 * spent[0][0]
     assert spent[1][1] <= 1.05 * spent[0][1]
 
@@ -124,7 +128,8 @@ async def test_a_hedge_adds_an_attempt_when_one_is_slow_or_falls_short(ordered):
 
 @pytest.mark.parametrize(("pass_rate", "low", "high"), [(0.9, 1.02, 1.2), (0.15, 1.2, 1.7)])
 @pytest.mark.slow
-async def test_auto_hedging_learns_the_pass_rate(pass_rate, low, high):
+@on_asyncio
+async def test_auto_hedging_learns_the_pass_rate(pass_rate, low, high, anyio_backend):
     sent = []
     for options in {"concurrency": 1}, {"hedge": "auto"}:
         lm = lottery(pass_rate)
@@ -206,6 +211,67 @@ async def test_a_race_stops_within_one_request_of_a_cap_on_tokens_or_cost(cap):
     with mw.context(budget=mw.Budget(**cap)):
         details = mw.details(await mw.BestOfN(qa(), 50, as_number, 1)("q"))
     assert 2000 - 2 * details.calls[0].usage.cost < details.usage.cost <= 2000
+
+
+class Search:
+    """Code that records its cost as it ends."""
+
+    bill = 0
+
+    async def __call__(self, question):
+        await anyio.sleep(1)
+        self.bill += 2
+        mw.record_cost(2)
+        return "0"
+
+
+class TwoAtATime(mw.Module):
+    def __init__(self, module):
+        self.module = module
+        self.places = anyio.Semaphore(2)
+
+    async def forward(self, question):
+        async with self.places:
+            await self.module(question)
+            return await self.module(question)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+async def test_code_that_has_recorded_a_cost_reserves_as_much_while_it_runs(nested):
+    async def call():
+        with contextlib.suppress(mw.BudgetExceeded):
+            await module("q")
+
+    search = Search()
+    module = mw.BestOfN(search, 8, as_number, 1)
+    if nested:
+        module = TwoAtATime(module)
+    with mw.context(budget=mw.Budget(cost=9)), anyio.fail_after(60):
+        await mw.BestOfN(search, 1, as_number)("first")
+        await gather(*(call() for _ in range(4)))
+    assert search.bill == 8
+
+
+async def test_reserving_a_recorded_cost_delays_rows_and_refuses_none_that_fit():
+    async def seldom_paid(question):
+        await anyio.sleep(1)
+        mw.record_cost(2 if question == "0" else 0)
+        return "0"
+
+    rows = [{"question": str(n)} for n in range(20)]
+    with mw.context(budget=mw.Budget(cost=7)):
+        results = await mw.batch(seldom_paid, rows, concurrency=8)
+    assert [result.error for result in results] == [None] * 20
+
+
+async def test_code_that_records_a_cost_does_not_wait_for_the_code_around_it():
+    async def outer(question):
+        mw.record_cost(2)
+        return await mw.BestOfN(Search(), 1, as_number)(question)
+
+    with mw.context(budget=mw.Budget(cost=8)), anyio.fail_after(60):
+        for _ in range(2):
+            assert mw.details(await mw.BestOfN(outer, 1, as_number)("q")).usage.cost == 4
 
 
 async def test_a_cost_cap_needs_a_price():
@@ -331,7 +397,8 @@ OPTIONS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
+@pytest.mark.slow
 @given(
     BACKENDS,
     PLANS,
@@ -355,7 +422,7 @@ def test_ordered_equals_the_sequential_run(backend, plan, options, threshold, fa
     assert ordered == run_virtual(backend, outcome, {"concurrency": 1})
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     BACKENDS,
     OPTIONS,

@@ -14,7 +14,7 @@ from .._protocols import is_model
 from .._runtime.bridge import block, call_in_progress
 from .._runtime.budget import cut_short
 from .._runtime.invoke import arguments_for, invoke, watched
-from .._runtime.records import Work, foreign_code
+from .._runtime.records import Work, foreign_code, wait_for_running_code
 from .._runtime.scope import current
 from .._runtime.tracing import span
 from .._signature.fields import Field
@@ -104,6 +104,7 @@ class Module(Generic[Out]):
                 if is_ours(forward):
                     result = await invoke(forward, *args, **kwargs)
                 else:
+                    await wait_for_running_code(opened.name)
                     with foreign_code(self._is_whole(outer.span)), _unwrapping():
                         result = await invoke(forward, *args, **kwargs)
                 result = self._as_prediction(result)

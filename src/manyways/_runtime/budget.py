@@ -20,7 +20,7 @@ import math
 import threading
 import warnings
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -63,8 +63,9 @@ class Budget:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
+            check = whole_number if name in ("requests", "tokens") else number
             if value is not None:
-                (whole_number if name in ("requests", "tokens") else number)(name, value, least=0)
+                check(name, value, least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,27 +118,47 @@ class Account:
         # Those that ended with no reply, and may have been billed in full.
         self.lost = 0
         self.last_active = now()
-        self.speculators: set[Signal] = set()
+        # Speculative requests and user's code wait here. Other requests wait their turn in `queue`.
+        self.waiters: set[Signal] = set()
         self.queue: OrderedDict[Signal, None] = OrderedDict()
         # The cap that has had no room for a request, though some of it may be left.
         self.refused: str | None = None
         # By these, a strategy tells its own budget from one that an attempt has opened.
         self.errors = weakref.WeakSet[BudgetExceeded]()
-        # The largest cost that user's code has recorded.
-        self._largest_recorded = 0.0
+        # By the name of a user's function or module: the largest cost that it has recorded, and
+        # how many of its calls are running.
+        self.recorded: dict[str, float] = {}
+        self._running = Counter[str]()
         self._has_warned = False
 
-    def add_cost(self, dollars: float) -> None:
+    def add_cost(self, name: str, dollars: float) -> None:
         with _lock:
             self.spent["cost"] += dollars
-            self._largest_recorded = max(self._largest_recorded, dollars)
+            self.recorded[name] = max(dollars, self.recorded.get(name, 0))
+
+    def count_running(self, name: str, change: int) -> None:
+        with _lock:
+            self._running[name] += change
+            if change < 0 and self.recorded.get(name):
+                self.wake_waiters()
+
+    def is_held_by_running_code(self, name: str) -> bool:
+        """Whether a call must wait, as those that are running may each record their most again."""
+        with _lock:
+            held = sum(cost * self._running[other] for other, cost in self.recorded.items())
+            own = self.recorded.get(name, 0)
+            return held > 0 and own > 0 and self._cost_left() - held < own - _ROUNDING
 
     def check_recorded_cost(self) -> None:
         """Code that records its cost afterwards may start only if as much again would fit."""
-        left = self.caps.get("cost", math.inf) - self.spent["cost"] - self.reserved["cost"]
-        if self._largest_recorded and left < self._largest_recorded - _ROUNDING:
+        with _lock:
+            largest = max(self.recorded.values(), default=0)
+        if largest and self._cost_left() < largest - _ROUNDING:
             self.refused = "cost"
             raise self.exceeded("cost")
+
+    def _cost_left(self) -> float:
+        return self.caps.get("cost", math.inf) - self.spent["cost"] - self.reserved["cost"]
 
     def warn_of_unseen_cost(self) -> None:
         if "cost" in self.caps and not self._has_warned:
@@ -182,6 +203,10 @@ class Account:
             and self.spent[name] < cap
             for name, cap in self.caps.items()
         )
+
+    def wake_waiters(self) -> None:
+        for signal in self.waiters.copy():
+            signal.set()
 
     def wake_next(self) -> None:
         """Only the first in the queue is woken, since a Batch API may have 50,000 there."""
@@ -269,7 +294,8 @@ class Charge:
             self._amounts = {"requests": usage.requests, **used}
             for account in self._accounts:
                 account.in_flight -= 1
-                account.lost += usage.unmetered and reply_tokens == math.inf
+                if usage.unmetered and reply_tokens == math.inf:
+                    account.lost += 1
                 account.last_active = now()
                 _add(account.reserved, self._reserved, -1)
                 _add(account.expected, {**expected, "requests": 0}, -1)
@@ -278,12 +304,12 @@ class Charge:
                     _add(account.speculative, expected, -1)
                     _add(account.speculative, self._amounts)
                 account.wake_next()
-                for signal in account.speculators.copy():
-                    signal.set()
+                account.wake_waiters()
 
     def _renew_quote(self) -> None:
         """Replies that have come while this request waited may have changed the estimates."""
-        self._quote = quote = self._get_quote()
+        quote = self._get_quote()
+        self._quote = quote
         self._amounts = {"requests": 1, **quote.amounts(quote.prompt, quote.usual)}
 
     def _full_account(self) -> Account | None:
@@ -330,7 +356,7 @@ class Charge:
         since = now()
         signal = Signal()
         for account in self._accounts:
-            account.speculators.add(signal)
+            account.waiters.add(signal)
             rank.when_needed(signal.set, within=account.rank)
         try:
             with parked(rank):
@@ -339,7 +365,7 @@ class Charge:
                     signal.clear()
         finally:
             for account in self._accounts:
-                account.speculators.discard(signal)
+                account.waiters.discard(signal)
 
     def _promoted(self, account: Account) -> None:
         with _lock:
@@ -439,8 +465,10 @@ def cut_short(accounts: Sequence[Account], span: Span) -> bool:
 
 def within_deadline(accounts: Sequence[Account]) -> AbstractContextManager[None]:
     """Raise BudgetExceeded if the block is still waiting at the nearest deadline."""
-    nearest = min(accounts, key=lambda account: account.deadline) if accounts else None
-    return _until(nearest) if nearest and nearest.deadline < math.inf else nullcontext()
+    timed = [account for account in accounts if account.deadline < math.inf]
+    if not timed:
+        return nullcontext()
+    return _until(min(timed, key=lambda account: account.deadline))
 
 
 @contextmanager

@@ -12,16 +12,18 @@ from .._errors import ConfigurationError, Error
 from .._protocols import Json, ModelDescription, Request, Tokens
 from .._usage import Usage
 from ..events import RequestFinished
-from .loops import now
-from .scope import current
+from .budget import within_deadline
+from .loops import Signal, now
+from .rank import parked
+from .scope import current, using
 from .tracing import emit, settings, span
 
 # Set while a user's own model is answering. It takes back the entry that was made for that model.
 outer_entry: ContextVar[Callable[[], None] | None] = ContextVar(
     "manyways.outer_entry", default=None
 )
-
-
+# The names of the user's functions and modules that are running, the innermost last.
+_code_names: ContextVar[tuple[str, ...]] = ContextVar("manyways.code_names", default=())
 _on_finish: ContextVar[list[Callable[[], None]] | None] = ContextVar(
     "manyways.on_finish", default=None
 )
@@ -91,12 +93,16 @@ def request_span(model: ModelDescription, request: Request) -> Iterator[Span]:
 
 def record(model: ModelDescription, body: Json) -> Call:
     """Enter a request in the details of every call and attempt around it."""
-    messages = messages_in(body)
     scope = current()
-    if scope.steering.shared is not None:
-        if scope.steering.made.get(None, (None,))[0] != body:
-            scope.steering.made[None] = body, messages
-        body, messages = scope.steering.made[None]
+    if scope.steering.shared is None:
+        messages = messages_in(body)
+    else:
+        # Attempts often send equal bodies, of which only one copy is kept.
+        latest = scope.steering.made.get(None)
+        if latest is None or latest[0] != body:
+            latest = body, messages_in(body)
+            scope.steering.made[None] = latest
+        body, messages = latest
     call = Call(model=model.name, messages=messages, request=body, started=now())
     if scope.span:
         scope.span.subject = call
@@ -118,8 +124,9 @@ def messages_in(body: Json) -> list[Json]:
 def record_cost(dollars: float) -> None:
     """Count money that the running module, tool or reward has spent outside manyways.
 
-    It is added to the call's usage and to every budget around it. Once a `cost` budget is spent,
-    no further call of your own function or module starts.
+    It is added to the call's usage and to every budget around it. Under a `cost` budget, each
+    later call of that function or module reserves the most that it has recorded, and starts only
+    if that fits.
 
     Args:
         dollars: What was spent. Record 0 to say that the work was free.
@@ -128,10 +135,38 @@ def record_cost(dollars: float) -> None:
     if math.isinf(cost):
         raise ConfigurationError("dollars must be finite.")
     record_elsewhere(Usage(cost=cost))
+    names = _code_names.get()
     for account in current().accounts:
-        account.add_cost(cost)
+        account.add_cost(names[-1] if names else "", cost)
     if settings.on_cost:
         settings.on_cost(cost)
+
+
+async def wait_for_running_code(name: str) -> None:
+    """Wait while calls that are running have reserved the cost that this one would record."""
+    scope = current()
+    around = _code_names.get()
+
+    def must_wait() -> bool:
+        # The code around this call cannot end before it does, so it must not be waited for.
+        return any(
+            account.is_held_by_running_code(name) and not any(map(account.recorded.get, around))
+            for account in scope.accounts
+        )
+
+    if not must_wait():
+        return
+    signal = Signal()
+    for account in scope.accounts:
+        account.waiters.add(signal)
+    try:
+        with within_deadline(scope.accounts), parked(scope.rank):
+            while must_wait():
+                await signal.wait()
+                signal.clear()
+    finally:
+        for account in scope.accounts:
+            account.waiters.discard(signal)
 
 
 @contextmanager
@@ -141,14 +176,15 @@ def foreign_code(is_whole: bool) -> Iterator[None]:
     If it is a whole attempt or a whole call, and nothing in it was counted, its cost is unknown.
     """
     scope = current()
+    name = scope.span.name if scope.span else ""
     for account in scope.accounts:
         account.check_recorded_cost()
-    if not is_whole:
-        yield
-        return
+    for account in scope.accounts:
+        account.count_running(name, 1)
     has_run = True
     try:
-        yield
+        with using(_code_names, (*_code_names.get(), name)):
+            yield
     except Error:
         has_run = False
         raise
@@ -157,9 +193,11 @@ def foreign_code(is_whole: bool) -> Iterator[None]:
         has_run = not (scope.span and scope.span.children)
         raise
     finally:
-        if has_run and not scope.ledgers[-1]:
+        for account in scope.accounts:
+            account.count_running(name, -1)
+        if is_whole and has_run and not scope.ledgers[-1]:
             record_elsewhere(Usage(unmetered=1))
-    if scope.ledgers[-1][-1].usage == Usage(unmetered=1):
+    if is_whole and scope.ledgers[-1][-1].usage == Usage(unmetered=1):
         for account in scope.accounts:
             account.warn_of_unseen_cost()
 
