@@ -16,7 +16,8 @@ import pyarrow.parquet
 import pytest
 from helpers import command
 
-from manyways.testing import Confident, Fault, Simulator
+import manyways as mw
+from manyways.testing import Confident, FakeLM, Fault, Simulator
 
 SIGNATURE = "question -> answer"
 PROGRAM = """
@@ -107,6 +108,18 @@ def test_a_program_with_limit_resume_and_restart(program, shell):
 def test_a_signature_and_a_strategy(options, stop_reason, shell):
     assert shell.run(*options, "--quiet") == (0, "")
     assert [line["stop_reason"] for line in shell.lines()] == [stop_reason] * 3
+
+
+def test_the_judge_is_mw_judge_and_sees_no_other_column(shell):
+    def reply(request):
+        return {"reasoning": "r", "answer": "Hm.", "passes": False, "reason": "It is curt."}
+
+    options = "--strategy", "best-of-n", "-n", "1", "--judge", "It is kind."
+    run_on(shell, "question,label\nWhy?,hidden\n", reply, SIGNATURE, *options)
+    assert shell.lines()[0]["attempts"][0]["feedback"] == "Not met: It is kind. It is curt."
+    judge = mw.Judge("It is kind.", lm=(lm := FakeLM(reply)))
+    anyio.run(judge, {"question": "Why?"}, mw.Prediction(reasoning="r", answer="Hm."))
+    assert shell.sim.requests[1].prompt == lm.requests[0].prompt
 
 
 def test_failed_rows_and_faults(shell):

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from .._datasets.rows import converted
-from .._details import as_dict
 from .._engine.likeness import is_missing, same
-from .._engine.reward import RewardFn
+from .._engine.reward import RewardFn, Score
 from .._errors import ConfigurationError
 from .._models.lm import LM
 from .._modules.chat import Chat
-from .._modules.description import describe
+from .._modules.description import ModuleDescription, describe
 from .._modules.module import Module
 from .._modules.predict import ChainOfThought, Predict
 from .._modules.predictor import Predictor
@@ -22,6 +21,7 @@ from .._signature.classes import resolve
 from .._strategies.aggregate import Aggregate
 from .._strategies.best_of_n import BestOfN
 from .._strategies.cascade import Cascade
+from .._strategies.judge import Judge
 from .._strategies.multi_chain_comparison import MultiChainComparison
 from .._strategies.refine import Refine
 from .._strategies.tournament import Tournament
@@ -53,7 +53,7 @@ class ProgramOptions:
     base_url: str | None = None
 
     def load(self) -> Module:
-        if self._is_built():
+        if is_built(self.program):
             return self._build()
         strategy = self.strategy, self.attempts, self.by, self.match, self.judge, self.escalate
         if any(strategy) or self.instructions or self.extract or self.accept is not None:
@@ -66,14 +66,13 @@ class ProgramOptions:
 
     def home(self) -> str | None:
         """The name of the Python module that `load` found the program in."""
-        return None if self._is_built() else home_of(self.program)
-
-    def _is_built(self) -> bool:
-        return self.program == CHAT or "->" in self.program
+        return None if is_built(self.program) else home_of(self.program)
 
     def _build(self) -> Module:
         strategy = self.strategy or "predict"
-        if bool(self.match) + bool(self.judge) != (strategy in REWARDED):
+        rewards = [each for each in (self.match, self.judge) if each]
+        wanted = 1 if strategy in REWARDED else 0
+        if len(rewards) != wanted:
             raise ConfigurationError(
                 f"--strategy {', '.join(REWARDED)} need one of --match and --judge; "
                 "others take none."
@@ -134,17 +133,26 @@ class ProgramOptions:
         return kinds.get(strategy, TreeSearch)(module, n, reward, threshold=1, **own)
 
 
+def is_built(program: str) -> bool:
+    """Whether the command builds the program from its options, and loads no Python."""
+    return program == CHAT or "->" in program
+
+
 def reward_for(module: Module, match: str | None, requirement: str | None) -> RewardFn:
     """What --match or --judge asks for, of a module that has a signature."""
-    inputs = list(describe(module).inputs or ())
-    # Fingerprints hash the texts and modules that these two functions refer to.
-    column = match or ""
+    # Fingerprints know the two functions below by their names, and by the texts and the judge
+    # that they refer to.
+    if not match:
+        judge = _ChainOfThought(requirement or "")
+
+        async def is_approved(args: dict[str, Any], pred: Prediction) -> Score:
+            return await judge(args, pred)
+
+        return is_approved
+
+    column = match
     output = output_for(column, module)
     field = describe(module).outputs[output]
-    judge: Module = ChainOfThought(
-        "inputs, outputs -> passes: bool",
-        instructions=f"Say whether the outputs meet this requirement: {requirement}",
-    )
 
     async def matches(args: dict[str, Any], pred: Prediction) -> bool:
         cell = args.get(column)
@@ -161,11 +169,21 @@ def reward_for(module: Module, match: str | None, requirement: str | None) -> Re
                 )
         return same(cell, answer, field)
 
-    async def is_approved(args: dict[str, Any], pred: Prediction) -> bool:
-        verdict = await judge({name: args[name] for name in inputs}, as_dict(pred))
-        return bool(verdict.passes)
+    return matches
 
-    return matches if match else is_approved
+
+class _ChainOfThought(Judge):
+    """The `Judge` of --judge. Saved work knows it by this name and description, so keep both."""
+
+    def __init__(self, requirement: str) -> None:
+        super().__init__(requirement)
+        self._saved_as = ChainOfThought(
+            "inputs, outputs -> passes: bool",
+            instructions=f"Say whether the outputs meet this requirement: {requirement}",
+        )
+
+    def __describe__(self) -> ModuleDescription:
+        return describe(self._saved_as)
 
 
 def output_for(column: str, module: Module) -> str:
