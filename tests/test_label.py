@@ -290,7 +290,8 @@ def test_a_mistake_is_named_before_anything_is_sent(job, options, words):
     assert job.sent == (0, 0)
 
 
-def test_the_report_gives_the_guarantee_the_cost_and_a_plot(job, tmp_path):
+def test_the_report_gives_the_guarantee_the_cost_and_a_plot(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     job.expert = FakeLM(job.answer, model="<b>strong", price=(20, 20))
     labels = job.label()
     kept = len(numbers(labels, "model"))
@@ -300,10 +301,10 @@ def test_the_report_gives_the_guarantee_the_cost_and_a_plot(job, tmp_path):
     )
     each_row = sum(each.usage.cost for each in labels if each.audited) / len(audited(labels))
     assert labels.as_dict()["expert_only_cost"] == pytest.approx(100 * each_row * 20 / 21, rel=0.02)
-    labels.save(tmp_path / "report.html")
+    labels.save("~/report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
     assert ("<b>" in page, "<svg" in page, "The cut: " in page) == (False, True, True)
-    labels.export(tmp_path / "labels.parquet")
+    labels.export("~/labels.parquet")
     table = pyarrow.parquet.read_table(tmp_path / "labels.parquet").to_pylist()
     assert [(line["id"], line["size"], line["source"]) for line in table] == [
         (each.inputs["id"], each.prediction.size, each.source) for each in labels
@@ -327,6 +328,7 @@ def test_it_says_so_when_nothing_is_saved(job):
 
 def test_a_batch_api_gets_a_few_rows_then_the_rest_then_the_audit_then_those_below(monkeypatch):
     monkeypatch.setattr(jobs, "_FIRST_POLL", 0.002)
+    monkeypatch.setattr(jobs, "_TICK_SECONDS", 0.005)
 
     def reply(request):
         return (

@@ -17,7 +17,7 @@ from .._datasets.journal import Journal
 from .._datasets.lines import FORMAT_VERSION
 from .._datasets.row_call import details_of, was_cut_short
 from .._datasets.rows import Source
-from .._datasets.runner import ROWS_AT_ONCE, as_completed
+from .._datasets.runner import as_completed
 from .._errors import ConfigurationError, Error, InputError, Paused
 from .._protocols import Json
 from .._result import Result
@@ -107,12 +107,11 @@ class _BatchCommand:
     def run(self) -> int:
         self._check_files()
         self._program = pick(ProgramOptions, self.options)
-        module = self._program.load()
+        self._module = self._program.load()
         self._run = RunOptions.of(self.options)
-        pick(ModelOptions, self.options).apply([module], self._run.concurrency or ROWS_AT_ONCE)
-        self._file = pick(InputFile, self.options, modules=[module])
+        pick(ModelOptions, self.options).apply([self._module], self._run.width)
+        self._file = pick(InputFile, self.options, modules=[self._module])
         self._file.check()
-        self._module = module
         if self.dry_run:
             self._rehearse()
             return 0
@@ -185,8 +184,9 @@ class _BatchCommand:
             if self.output and self.output.exists() and not self.restart:
                 checkpoint = stack.enter_context(self._checkpoint(self.output, self.on_change))
                 rows = (row for _, row in self._unsaved(checkpoint, saved))
-            judges = bool(self.options["judge"])
-            asyncio.run(dry_run.report(self._module, rows, self._run.budget, judges, saved=saved))
+            judged = bool(self.options["judge"])
+            budget = self._run.budget
+            asyncio.run(dry_run.report(self._module, rows, budget, judged=judged, saved=saved))
 
     def _check_files(self) -> None:
         if self.output is None and not self.dry_run:

@@ -21,12 +21,13 @@ async def report(
     module: Module,
     rows: Iterable[Row],
     budget: Budget,
-    judges: int,
+    *,
+    judged: bool = False,
     title: str = "Rows to run",
     saved: SavedSpend | None = None,
 ) -> None:
     """`saved` is read once `rows` have been, so whatever yields them may fill it."""
-    found = await forecast(module, rows, judges=judges)
+    found = await forecast(module, rows, judged=judged)
     if found.cached:
         click.echo(f"Rows that the cache answers: {found.cached:,}")
     click.echo(f"{title}: {found.rows:,}")
@@ -62,14 +63,16 @@ async def report(
 def _show_expected(saved: SavedSpend, rest: Forecast) -> None:
     if cost := saved.cost(rest):
         digits = 2 if cost.value >= 1 else 4
-        value, low, high = (f"${each:,.{digits}f}" for each in cost)
+        expected = f"${cost.value:,.{digits}f}"
+        interval = f"${cost.low:,.{digits}f} to ${cost.high:,.{digits}f}"
     else:
-        value, low, high = (f"{each:,.0f}" for each in saved.tokens(rest))
-        value += " tokens"
+        tokens = saved.tokens(rest)
+        expected = f"{tokens.value:,.0f} tokens"
+        interval = f"{tokens.low:,.0f} to {tokens.high:,.0f}"
     notes = [f"That goes by the {len(saved):,} saved rows, at the prices that they were run at."]
     if not saved.are_like(rest):
         notes.append("The other rows are of quite another length, so it may be well off.")
-    _show(f"Expected: about {value} (95% interval {low} to {high}).", notes)
+    _show(f"Expected: about {expected} (95% interval {interval}).", notes)
 
 
 def _show(heading: str, notes: list[str]) -> None:

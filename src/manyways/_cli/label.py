@@ -16,12 +16,10 @@ from .._datasets.forecast import SavedSpend
 from .._datasets.journal import Journal
 from .._datasets.lines import FORMAT_VERSION
 from .._datasets.row_call import was_cut_short
-from .._datasets.runner import ROWS_AT_ONCE
 from .._errors import ConfigurationError
 from .._label import run as labelling
 from .._label.audit import Audit
 from .._label.labels import Labels, lines_of
-from .._limits.limits import Limits
 from .._models.lm import LM
 from .._modules.description import describe, walk
 from .._modules.module import Module
@@ -30,7 +28,7 @@ from .._runtime.row import Row
 from . import dry_run
 from .console import OUT_OF_BUDGET, ROWS_FAILED, run_command, say
 from .loading import load_named
-from .models import ModelOptions, model_params, other_model
+from .models import ModelOptions, limits_for, model_params, other_model
 from .options import (
     FILE,
     Command,
@@ -144,13 +142,12 @@ class _LabelCommand:
         program = pick(ProgramOptions, self.options)
         cheap = program.load()
         self._run = RunOptions.of(self.options)
-        width = self._run.concurrency or ROWS_AT_ONCE
-        expert = self._load_expert(cheap, width)
+        expert = self._load_expert(cheap)
         modules = [cheap, expert] if isinstance(expert, Module) else [cheap]
         models = pick(ModelOptions, self.options)
         if models.model and isinstance(cheap, Predictor):
             models.logprobs = True  # One call has no other way to give a confidence.
-        models.apply(modules, width)
+        models.apply(modules, self._run.width)
         self._file = pick(InputFile, self.options, modules=modules)
         self._file.check()
         if self.dry_run:
@@ -186,7 +183,7 @@ class _LabelCommand:
             kept.append(Path(self.expert))
         check_outputs(self.source, kept, [*self.exports, *self.reports])
 
-    def _load_expert(self, cheap: Module, width: int) -> Module | Path:
+    def _load_expert(self, cheap: Module) -> Module | Path:
         is_program = self.expert.endswith(".py") or ".py:" in self.expert
         if labelling.is_sheet(self.expert) or is_program:
             if self.expert_base_url or self.expert_price or self.expert_param:
@@ -197,7 +194,7 @@ class _LabelCommand:
         if Path(self.expert).suffix.lower() in (".xls", ".ods", ".tsv", ".numbers"):
             raise ConfigurationError(f"A sheet must be .csv or .xlsx; got {self.expert}.")
         options = model_params(self.expert_param)
-        options.update(price=self.expert_price, limits=Limits(max(ROWS_AT_ONCE, width)))
+        options.update(price=self.expert_price, limits=limits_for(self._run.width))
         predictor = copy.copy(_answering_predictor(cheap))
         if self.expert_base_url:
             predictor.lm = LM(self.expert, base_url=self.expert_base_url, **options)
@@ -222,11 +219,14 @@ class _LabelCommand:
             if not self.restart:
                 saved = labelling.saved_results(module, rows, path, self.on_change)
             unsaved = [row for index, row in enumerate(rows) if index not in saved]
-            judges = bool(self.options["judge"]) and module is cheap
+            judged = bool(self.options["judge"]) and module is cheap
             spend = SavedSpend(module)
             for index, result in saved.items():
                 spend.add(rows[index], result.usage)
-            asyncio.run(dry_run.report(module, unsaved, self._run.budget, judges, title, spend))
+            report = dry_run.report(
+                module, unsaved, self._run.budget, judged=judged, title=title, saved=spend
+            )
+            asyncio.run(report)
             click.echo()
         keys = [str(index) for index in range(len(rows))]
         audit = Audit(keys, [None] * len(rows), self.target, self.certainty, self.seed)

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from .._datasets.program import Inventory, reachable_models
+from .._datasets.runner import ROWS_AT_ONCE
 from .._errors import ConfigurationError
 from .._limits.limits import Limits
 from .._models.lm import LM
@@ -82,11 +83,11 @@ class ModelOptions:
         options = model_params(self.param)
         if self.logprobs:
             options["logprobs"] = True
-        width = max(64, concurrency)
         if self.fallback:
-            fallback = other_model(self.fallback, self.base_url, limits=Limits(width), **options)
+            limits = limits_for(concurrency)
+            fallback = other_model(self.fallback, self.base_url, limits=limits, **options)
             options["fallback"] = fallback
-        options.update(base_url=self.base_url, price=self._price(), limits=Limits(width))
+        options.update(base_url=self.base_url, price=self._price(), limits=limits_for(concurrency))
         configure(lm=LM(name, **options))
 
     def _check_reach(self, programs: Sequence[Any]) -> None:
@@ -117,6 +118,11 @@ class ModelOptions:
         if self.price is None:
             raise ConfigurationError("--cached-price goes with --price.")
         return *self.price, self.cached_price
+
+
+def limits_for(concurrency: int) -> Limits:
+    """The usual limits, widened if so many rows would otherwise wait for each other."""
+    return Limits(max(ROWS_AT_ONCE, concurrency))
 
 
 def other_model(name: str, base_url: str | None, **options: Any) -> LM:

@@ -225,8 +225,12 @@ def check_report_paths(paths: Sequence[Path]) -> None:
     for path in paths:
         check_suffix(path)
         refuse_to_overwrite(path)
-        if not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
-            raise ConfigurationError(f"Cannot write {path}: its folder is missing or read-only.")
+        check_writable(path)
+
+
+def check_writable(path: Path) -> None:
+    if not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
+        raise ConfigurationError(f"Cannot write {path}: its folder is missing or read-only.")
 
 
 def check_outputs(source: Path, kept: Sequence[Path | None], written: Sequence[Path]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .._errors import ConfigurationError
 from .loading import split_target
+from .options import check_writable
 
 _OPENING = "# Written by `manyways tune`, which replaces this file when it runs again.\n"
 _WIDTH = 96
@@ -26,8 +27,7 @@ class ProgramFile:
     def __init__(self, path: Path, targets: Sequence[str]) -> None:
         self.path = path
         self._targets = [split_target(target) for target in targets]
-        if not os.access(path.absolute().parent, os.W_OK):
-            raise ConfigurationError(f"Cannot write {path}: its folder is missing or read-only.")
+        check_writable(path)
         if path.exists() and not path.read_bytes().startswith(_OPENING.strip().encode()):
             raise ConfigurationError(
                 f"{path} was not written by tune, which would replace it. Name another file."

@@ -22,7 +22,7 @@ from typing import Any, Self, TypeVar
 from .._datasets.journal import Journal
 from .._datasets.readers import FileRows, read_rows, with_errors
 from .._datasets.rows import Source, required_inputs
-from .._datasets.runner import BATCH_API_ROWS, RowsJob, supervisor
+from .._datasets.runner import BATCH_API_ROWS, ROWS_AT_ONCE, RowsJob, supervisor
 from .._errors import ConfigurationError, InputError
 from .._modules.description import describe
 from .._modules.module import Module
@@ -59,7 +59,9 @@ class InputFile:
             if all(each and name not in each for each in fields):
                 raise ConfigurationError(f"--map: the program has no input {name!r}.")
         unmapped = [name for name in required_inputs(*self.modules) if name not in self._columns]
-        self._wanted = [*unmapped, *self._columns.values(), *([self.match] if self.match else [])]
+        self._wanted = [*unmapped, *self._columns.values()]
+        if self.match:
+            self._wanted.append(self.match)
 
     def __iter__(self) -> Iterator[Row | InputError]:
         return self.rows()
@@ -144,6 +146,11 @@ class RunOptions:
                 "A budget is counted in one process, so it cannot go with --ray. Bound the job "
                 "with --limit and --param max_tokens=N, and see its highest cost with --dry-run."
             )
+
+    @property
+    def width(self) -> int:
+        """How many rows may ask a live model at once."""
+        return self.concurrency or ROWS_AT_ONCE
 
     def arguments(self) -> dict[str, Any]:
         """For `batch`, and the other functions that take its options."""

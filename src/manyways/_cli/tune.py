@@ -10,10 +10,9 @@ import click
 from .._datasets import export
 from .._datasets.forecast import SavedSpend
 from .._datasets.journal import Journal
-from .._datasets.runner import ROWS_AT_ONCE
 from .._engine.reward import RewardFn, Score, score
 from .._errors import ConfigurationError, Error
-from .._experiments.pool import Pool
+from .._experiments.pool import Pool, check_lines_path
 from .._experiments.pool_file import FORMAT
 from .._experiments.sample import Sampling, Spelled, sample
 from .._modules.description import describe
@@ -49,7 +48,7 @@ from .options import (
     several_model_options,
 )
 from .program_file import ProgramFile
-from .programs import CHAT, ProgramOptions, output_for, reward_for
+from .programs import CHAT, ProgramOptions, is_built, output_for, reward_for
 from .rows import InputFile, RunOptions, start_over
 from .variants import NamedModel, OnModel, in_python, several_models, split_model
 
@@ -136,8 +135,8 @@ class _TuneCommand:
         self._rows = self._read_rows(module)
         self._metric = self._load_metric(module)
         self._reward = self._load_reward()
-        width = self._run.concurrency or ROWS_AT_ONCE
-        self._models = several_models(options, [module], width, [self._reward, self._metric])
+        judges = [self._reward, self._metric]
+        self._models = several_models(options, [module], self._run.width, judges)
         self._reward_code = split_target(options["reward"] or ":reward_fn")[1]
         if options["judge"]:
             self._use_judge(options["judge"])
@@ -157,17 +156,18 @@ class _TuneCommand:
             raise ConfigurationError("-o names two .jsonl files, and there is only one pool.")
         self._pool_path = pools[0] if pools else Path(f"{source.stem}.pool.jsonl")
         programs = [path for path in outputs if path.suffix == ".py"]
-        is_built = options["program"] == CHAT or "->" in options["program"]
-        targets = [None if is_built else options["program"], options["reward"]]
-        self._program_files = [ProgramFile(path, list(filter(None, targets))) for path in programs]
+        targets = [] if is_built(options["program"]) else [options["program"]]
+        if options["reward"]:
+            targets.append(options["reward"])
+        self._program_files = [ProgramFile(path, targets) for path in programs]
         self._reports = [path for path in outputs if path not in pools + programs]
         check_report_paths(self._reports)
         self._exports = {kind: options[kind] for kind in _EXPORTS if options[kind]}
         for kind, path in self._exports.items():
             if kind == "samples":
                 export.check_export(path)
-            elif path.suffix.lower() != ".jsonl":
-                raise ConfigurationError(f"Cannot export to {path}: name a .jsonl file.")
+            else:
+                check_lines_path(path)
         written = [*self._reports, *programs, *self._exports.values()]
         check_outputs(source, [self._pool_path], written)
         if options["export_only"] and (options["restart"] or not self._pool_path.exists()):
@@ -296,7 +296,7 @@ class _TuneCommand:
                     saved.add(Row(drawn.rows[each.row]), add_up([each.usage, each.judge_usage]))
             title = f"Samples to draw from {name}"
             with context(cache=False):  # `sample` never uses the cache.
-                await dry_run.report(once, rows, self._run.budget, 0, title, saved)
+                await dry_run.report(once, rows, self._run.budget, title=title, saved=saved)
 
     def _export(self, pool: Pool) -> None:
         # Imported here, so that the other commands start without numpy.

@@ -93,7 +93,7 @@ class Checkpoint:
         # Where the latest line starts, for each of today's rows so far.
         self._offsets = array("q")
         self.warns_of_edits = True
-        self._warned_of: set[str] = set()
+        self._has_warned = False
         self._has_described = False
 
     def __enter__(self) -> Self:
@@ -351,11 +351,11 @@ class Checkpoint:
 
     def _warn_of_cost(self, index: int, recorded: Json) -> None:
         """Say once why rows that seem to be saved will be paid for again."""
-        if self._read_only or self._warned_of:
+        if self._read_only or self._has_warned:
             return
         for name, digest in recorded.get("digests", {}).items():
             if digest is None:
-                self._warned_of.add(name)
+                self._has_warned = True
                 warnings.warn(
                     f"The column {name!r} holds something that a checkpoint cannot compare, such "
                     "as an iterator or a lambda. If the program reads it, a second run will pay "
@@ -363,12 +363,11 @@ class Checkpoint:
                     stacklevel=2,
                 )
                 return
-        if self.warns_of_edits:
-            self._warned_of.update(self._rows.edited_columns(index, recorded))
-        if self._warned_of:
+        if self.warns_of_edits and (edited := self._rows.edited_columns(index, recorded)):
+            self._has_warned = True
             warnings.warn(
                 f"Row {index} no longer matches its line in {self._journal.path}: it differs in "
-                f"{', '.join(map(repr, sorted(self._warned_of)))}. Every such row will be paid for "
+                f"{', '.join(map(repr, sorted(edited)))}. Every such row will be paid for "
                 "again.",
                 stacklevel=2,
             )

@@ -125,7 +125,8 @@ def _write_csv(rows: Iterator[_Cells], names: dict[_Column, str], path: Path) ->
 def _write_parquet(
     rows: Iterator[_Cells], names: dict[_Column, str], kinds: dict[_Column, set[type]], path: Path
 ) -> None:
-    arrow, parquet = (import_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
+    arrow = import_extra("pyarrow", "parquet")
+    parquet = import_extra("pyarrow.parquet", "parquet")
     plain = ({bool}, arrow.bool_()), ({int}, arrow.int64()), ({int, float}, arrow.float64())
     types = {
         column: next((t for fits, t in plain if found and found <= fits), arrow.string())

@@ -13,6 +13,7 @@ from .._runtime.scope import context
 from .fingerprint_v1 import fingerprint_v1
 from .fingerprint_v2 import fingerprint_v2
 from .program import Inventory, models_of, program_name
+from .summary import first_few
 
 OnChange: TypeAlias = Literal["error", "redo", "keep"]
 
@@ -56,7 +57,8 @@ class Fingerprint:
     def changes_since(self, stored: str, entries: Mapping[str, str] | None) -> str:
         """In words, how it differs from the program with that name and those entries."""
         if not entries:
-            before, after = (name.rpartition(" [")[0] for name in (stored, self.name))
+            before = stored.rpartition(" [")[0]
+            after = self.name.rpartition(" [")[0]
             if before == after:
                 return "its prompts, settings or code are not the same"
             return f"it was {before}, and is now {after}"
@@ -68,9 +70,7 @@ class Fingerprint:
         ]
         changes += [f"added: {label}" for label in self.entries if label not in entries]
         changes += [f"removed: {label}" for label in entries if label not in self.entries]
-        if len(changes) > _CHANGES_SHOWN:
-            changes[_CHANGES_SHOWN:] = [f"and {len(changes) - _CHANGES_SHOWN} more"]
-        return "; ".join(changes)
+        return "; ".join(first_few(changes, _CHANGES_SHOWN))
 
     def _module(self) -> Module:
         return as_module(self._code)

@@ -82,9 +82,9 @@ class Forecast:
 
 
 async def forecast(
-    module: Module, rows: Iterable[Row], repeats: int = 1, judges: int = 0
+    module: Module, rows: Iterable[Row], repeats: int = 1, judged: bool = False
 ) -> Forecast:
-    """For `repeats` calls on each row, with so many judges reading each attempt."""
+    """For `repeats` calls on each row. If `judged`, a hidden judge reads each attempt."""
     found = Forecast(module=module)
     fields = describe(module).inputs
     has_cache = uses_cache(module)
@@ -111,7 +111,7 @@ async def forecast(
         if found.request:
             # It reads the program's source, and may load the price list.
             found.most = await anyio.to_thread.run_sync(
-                _most_spent, found, found.request.body, each, judges
+                _most_spent, found, found.request.body, each, judged
             )
             break
     return found
@@ -208,7 +208,7 @@ def _size_of(value: Any) -> int:
     return len(show(value).encode())
 
 
-def _most_spent(found: Forecast, body: Json, inputs: Mapping[str, Any], judges: int) -> Usage:
+def _most_spent(found: Forecast, body: Json, inputs: Mapping[str, Any], judged: bool) -> Usage:
     """For all of a forecast's rows, given one's inputs and first request."""
     module = found.module
     count = found.rows
@@ -216,20 +216,19 @@ def _most_spent(found: Forecast, body: Json, inputs: Mapping[str, Any], judges: 
     about = describe(module)
     each, replies, characters, _ = workload(about)
     each = each or 2 * (about.attempts or 1)  # A function's modules cannot be seen.
-    # Each judge reads each attempt, and may be asked twice.
-    verdicts = judges * (about.attempts or 0)
-    each += 2 * verdicts
-    replies += 3 * verdicts
+    if judged and about.attempts:  # The judge reads each attempt, and may be asked twice.
+        each += 2 * about.attempts
+        replies += 3 * about.attempts
     frame = max(0, _size_of(body) - _size_of(inputs))
     requests = count * each
     prompt = math.ceil((each * (count * frame + found.size) + count * characters) / _BYTES_A_TOKEN)
     prompt += count * replies * cap
     # List prices rise for a long prompt, and not for many short ones.
     length = math.ceil(prompt / requests)
-    marked = has_marks(body)
+    written = length if has_marks(body) else 0
     tiers = [str(body.get(name) or "") for name in ("speed", "service_tier")]
-    tier = next((each for each in tiers if each not in _STANDARD_TIERS), "")
-    mean = Tokens(prompt=length, completion=cap, cache_writes=length * marked, tier=tier)
+    tier = next((name for name in tiers if name not in _STANDARD_TIERS), "")
+    mean = Tokens(prompt=length, completion=cap, cache_writes=written, tier=tier)
     models = [lm.description for lm in (*reachable_models(module), *found.asked)]
     costs = [model.cost(mean) for model in models]
     if body["model"] not in (model.name for model in models):  # one that its own code names

@@ -125,7 +125,7 @@ class Progress:
     def _spend(self) -> str:
         usage = add_up([self._usage, *(call.usage for call in self.probes)])
         parts = [
-            f"{usage.requests:,} request{'s' * (usage.requests != 1)}",
+            "1 request" if usage.requests == 1 else f"{usage.requests:,} requests",
             f"{usage.prompt_tokens + usage.completion_tokens:,} tokens",
         ]
         if usage.requests or usage.cost is not None:

@@ -52,6 +52,7 @@ from .row_call import (
     was_cut_short,
 )
 from .rows import Source, required_inputs
+from .summary import first_few
 
 # A fault that may be one row's own is taken to be every row's once this many show it.
 _ENOUGH_ROWS = 20
@@ -211,9 +212,7 @@ class _Runner:
             await anyio.to_thread.run_sync(tidy)
 
     def _waiting(self) -> list[str]:
-        notes = list(self._backlog.notes.values())
-        if len(notes) > _NOTES_SHOWN:
-            notes[_NOTES_SHOWN:] = [f"and {len(notes) - _NOTES_SHOWN:,} more"]
+        notes = first_few(list(self._backlog.notes.values()), _NOTES_SHOWN)
         if not notes and self._rank.parked:
             notes.append(f"{self._rank.parked:,} waiting for quota")
         return notes

@@ -1,4 +1,4 @@
-"""What reports say of a sample: 95% intervals for its mean, and its percentiles."""
+"""What reports say of a sample: 95% intervals for its mean, its percentiles, its first items."""
 
 import math
 import statistics
@@ -31,6 +31,13 @@ def t_interval(values: Sequence[float]) -> tuple[float, float]:
     t = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}.get(n, _Z + series)
     half = t * statistics.stdev(values) / math.sqrt(n)
     return mean - half, mean + half
+
+
+def first_few(items: Sequence[str], most: int) -> list[str]:
+    """The first items, and then how many were left out."""
+    if len(items) <= most:
+        return list(items)
+    return [*items[:most], f"and {len(items) - most:,} more"]
 
 
 def percentile(values: Sequence[float], rank: int) -> float:

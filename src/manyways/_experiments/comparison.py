@@ -284,8 +284,8 @@ def _column(variant: Variant, score_name: str) -> list[tuple[str, str]]:
     is_hidden = _is_uncounted(variant) and not usage.requests
 
     def seconds(value: float | None, percentile: int = 1) -> str:
-        weak = calls - variant.failures < calls_needed(percentile)
-        return "" if value is None else f"{'*' * weak}{figure(value)} s"
+        mark = "*" if calls - variant.failures < calls_needed(percentile) else ""
+        return "" if value is None else f"{mark}{figure(value)} s"
 
     return [
         (score_name, "" if variant.reward is None else f"{variant.reward:,.3f}"),

@@ -269,8 +269,8 @@ def _columns(
         return {"dollars": usage.estimated_cost, "tokens": tokens_in(usage)}.get(unit) or 0.0
 
     billed = each(lambda sample: 1 if unit == "samples" else spent(sample.usage))
-    saving = each(lambda sample: sample.cache_saving) * (unit == "dollars")
-    fee = each(lambda sample: sample.cache_fee) * (unit == "dollars")
+    saving = each(lambda sample: sample.cache_saving if unit == "dollars" else 0)
+    fee = each(lambda sample: sample.cache_fee if unit == "dollars" else 0)
     # In the pool, as in a real call, one sample of a row filled the provider's prompt cache and
     # the others read it. In another order, another sample would have been the one to fill it.
     discount = saving - fee

@@ -76,7 +76,10 @@ def plot(
     right = size[0] - _RIGHT_MARGIN
     bottom = size[1] - _BOTTOM_MARGIN
     is_log = x_scale == "log" and min(xs) > 0
-    x_ticks = _log_ticks(xs, size[0] // 70) if is_log else _ticks([0, *xs], x_scale == "whole")
+    if is_log:
+        x_ticks = _log_ticks(xs, size[0] // 70)
+    else:
+        x_ticks = _ticks([0, *xs], least_step=1 if x_scale == "whole" else 0)
     y_ticks = _ticks([0, *ys] if y_from_zero else ys)
     across = _scale(x_ticks, _LEFT, right, math.log if is_log else float)
     up = _scale(y_ticks, bottom, _TOP, float)

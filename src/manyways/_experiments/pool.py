@@ -203,9 +203,13 @@ def _reward(sample: Sample) -> float:
     return sample.reward or 0.0
 
 
-def _write_lines(records: Iterable[Json], path: Path) -> int:
+def check_lines_path(path: Path) -> None:
     if path.suffix.lower() != ".jsonl":
         raise ConfigurationError(f"Cannot export to {path}: name a .jsonl file.")
+
+
+def _write_lines(records: Iterable[Json], path: Path) -> int:
+    check_lines_path(path)
     lines = [encode_line(each) for each in records]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

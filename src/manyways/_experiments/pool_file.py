@@ -168,7 +168,8 @@ class Store:
                         self._take(line, prompts, rebuilder)
                     except (ValueError, LookupError, TypeError, AttributeError):
                         # A last line with no end was being written when its run was killed.
-                        damaged += bool(text.strip()) and text.endswith(b"\n")
+                        if text.strip() and text.endswith(b"\n"):
+                            damaged += 1
         except OSError as error:
             raise ConfigurationError(f"Cannot read {path}: {error.strerror}.") from None
         if damaged and not self._lines:

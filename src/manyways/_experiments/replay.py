@@ -173,7 +173,9 @@ class _Counts:
             agrees = (answer == answer[:, [index]]) & (answer >= 0)
             counts += agrees
             weights += agrees * reward[:, [index]]
-            seen, count, weight = (each[:, : index + 1] for each in (answer, counts, weights))
+            seen = answer[:, : index + 1]
+            count = counts[:, : index + 1]
+            weight = weights[:, : index + 1]
             # `argmax` takes the first of equals, as the strategy does.
             winner = count.argmax(1)
             others = seen != seen[runs.every, winner][:, None]

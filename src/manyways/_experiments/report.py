@@ -220,7 +220,8 @@ class Reportable:
         Args:
             path: A `.html` or `.json` file.
         """
-        if check_suffix(Path(path)) == ".json":
+        path = Path(path).expanduser()
+        if check_suffix(path) == ".json":
             write_report(path, json.dumps(self.as_dict()) + "\n")
         else:
             write_report(path, self._document().html())

@@ -429,7 +429,9 @@ def _with_cache_prices(sample: Sample, model: Model, reply: Reply) -> Sample:
     listed = replace(billed, billed_cost=None)
     unwritten = replace(listed, cache_writes=0, hour_writes=0)
     unread = replace(unwritten, cached=0)
-    price, no_write, plain = [model.description.cost(t) or 0.0 for t in (listed, unwritten, unread)]
+    price = model.description.cost(listed) or 0.0
+    no_write = model.description.cost(unwritten) or 0.0
+    plain = model.description.cost(unread) or 0.0
     return replace(sample, cache_saving=plain - no_write, cache_fee=price - no_write)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import pydantic
 
 from .._datasets.rows import converted
+from .._datasets.summary import first_few
 from .._prompting.messages import show
 from .._signature.fields import Field
 from .._text import one_line, read_number
@@ -74,9 +75,7 @@ def from_cell(cell: str, field: Field, proposed: Any) -> Any:
         elif isinstance(proposed, datetime.date):
             problem = f"Write it like {written}."
     if allowed:
-        names = list(allowed)
-        if len(names) > _CHOICES_SHOWN:
-            names[_CHOICES_SHOWN:] = [f"and {len(names) - _CHOICES_SHOWN} more"]
+        names = first_few(list(allowed), _CHOICES_SHOWN)
         problem = f"It must be one of: {', '.join(names)}."
     found = repr(one_line(text, 60)) if text else "empty"
     raise ValueError(f"is {found}. {problem}")

@@ -79,9 +79,10 @@ class Labels(Reportable, list[Label]):
         Args:
             path: A `.csv` or `.parquet` file.
         """
-        check_export(Path(path))
-        refuse_to_overwrite(Path(path), self._outcome.input_file)
-        export(partial(lines_of, self), Path(path), self._outcome.headers)
+        path = Path(path).expanduser()
+        check_export(path)
+        refuse_to_overwrite(path, self._outcome.input_file)
+        export(partial(lines_of, self), path, self._outcome.headers)
 
     def _document(self) -> Document:
         return document(self._outcome)

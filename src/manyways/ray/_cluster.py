@@ -67,8 +67,11 @@ def size_pool(actors: int | None, concurrency: int) -> tuple[int, float]:
     if actors is None:
         actors = max(1, min(int(cpus), concurrency // _LEAST_ROWS))
     actors = min(whole_number("actors", actors), concurrency)
+    if not cpus:
+        return actors, 0.5
     # At most half of the cluster, or the tasks that read the rows would never be scheduled.
-    return actors, min(500, 500 * cpus // actors) / 1000 if cpus else 0.5
+    thousandths = min(500, 500 * cpus // actors)
+    return actors, thousandths / 1000
 
 
 class JobCounts:

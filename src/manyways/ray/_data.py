@@ -159,9 +159,10 @@ class Columns:
         outputs = [record["outputs"] or {} for record in records]
         self._seen = self._seen | {name: None for found in outputs for name in found}
         new = {("outputs", n): self._array(n, [o.get(n) for o in outputs]) for n in self._seen}
-        for name, kind in (_RESULT | _USAGE).items():
-            cells = [(r["usage"] if name in _USAGE else r)[name] for r in records]
-            new["result", name] = pyarrow.array(cells, kind)
+        for name, kind in _RESULT.items():
+            new["result", name] = pyarrow.array([each[name] for each in records], kind)
+        for name, kind in _USAGE.items():
+            new["result", name] = pyarrow.array([each["usage"][name] for each in records], kind)
         names = column_names([*(("inputs", name) for name in table.column_names), *new])
         for column, array in new.items():
             table = table.append_column(names[column], array)

@@ -10,7 +10,7 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from fractions import Fraction
 from functools import cache, partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._checks import import_extra
 from ..._errors import InputError
@@ -29,27 +29,32 @@ _DIGITS = ("0", "#", "?")
 _SHEET_ROUNDING = Context(prec=400, rounding=ROUND_HALF_UP)
 
 
+class _Table(NamedTuple):
+    header: Record
+    records: Iterator[Record]
+    has_several_lines: bool
+
+
 def read_workbook(options: Options) -> Iterator[Row | InputError]:
     with contextlib.ExitStack() as stack:
         book = _open(options, stack, values=True)
         formulas = cache(partial(_open, options, stack, values=False))
         tables = []
         for sheet in book.worksheets:
-            if sheet.title == options.sheet or (
-                not options.sheet and sheet.sheet_state == "visible"
-            ):
+            is_visible = sheet.sheet_state == "visible"
+            if sheet.title == options.sheet or (is_visible and not options.sheet):
                 records = _records(sheet, formulas)
                 sample = list(islice(records, SAMPLE))
                 header = find_header(sample, options)
                 if header:
-                    tables.append((sheet.title, header, chain(sample, records), len(sample)))
+                    tables.append(_Table(header, chain(sample, records), len(sample) > 1))
         # A cover sheet, or one of notes, does not count beside one with the columns or a table.
-        tables = [t for t in tables if t[1].has(options.wanted)] or tables
-        tables = [t for t in tables if t[1].width > 1 and t[3] > 1] or tables
+        tables = [t for t in tables if t.header.has(options.wanted)] or tables
+        tables = [t for t in tables if t.header.width > 1 and t.has_several_lines] or tables
         if len(tables) > 1 or (options.sheet and options.sheet not in book.sheetnames):
             raise InputError(f"{options.path} has the sheets {book.sheetnames}. Name the sheet.")
-        for _, header, table, _ in tables:
-            yield from to_rows(table, header, options, ragged=True)
+        for table in tables:
+            yield from to_rows(table.records, table.header, options, ragged=True)
 
 
 def _open(options: Options, stack: contextlib.ExitStack, *, values: bool) -> Any:
