@@ -100,8 +100,8 @@ def test_a_judge_picks_and_the_truth_scores(shell):
 
 
 @pytest.mark.parametrize("arguments", [[], ["job.py:careful", "in.csv"]])
-@pytest.mark.slow
-def test_with_no_model_it_simulates(shell, arguments):
+def test_with_no_model_it_simulates(shell, arguments, monkeypatch):
+    monkeypatch.setattr("manyways._experiments.compare._LATENCY", 0.001)
     code, output = shell.run(*arguments, "--limit", "1", model=False)
     assert (code, output.count("simulator stands in")) == (0, 2)
     assert shell.figure("calls") == {"sequential": 1, "concurrent": 1, "hedged": 1}

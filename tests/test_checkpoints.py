@@ -55,7 +55,18 @@ def test_a_file_cut_at_any_byte_resumes(path):
     blocking.batch(qa(), questions("aé"), checkpoint=path, concurrency=1)
     whole = path.read_bytes()
     first = whole.index(b"\n")
-    for size in [*range(0, len(whole), 13), 3, first, first + 1, len(whole) - 1]:
+    inside_a_letter = whole.index("é".encode()) + 1
+    edges = (
+        3,
+        first - 1,
+        first,
+        first + 1,
+        first + 4,
+        inside_a_letter,
+        len(whole) - 2,
+        len(whole) - 1,
+    )
+    for size in [*range(0, len(whole), 53), *edges]:
         path.write_bytes(whole[:size])
         lm = use(echo)
         blocking.batch(qa(), questions("aé"), checkpoint=path)

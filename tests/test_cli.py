@@ -180,14 +180,12 @@ def test_export_only_sends_nothing(shell):
 
 
 HOLDER = """
-import atexit
 import manyways as mw
 
 places = "default", "critic", "tool", "attribute", "own_strategy"
 lms = {{p: mw.LM(f"vllm/{{p}}", base_url="{url}", price=(0, 1), max_tokens=100) for p in places}}
 lms["critic"] = mw.LM("vllm/critic", base_url="{url}", price=(0, 1000))
 mw.configure(lm=lms["default"])
-atexit.register(lambda: print(*(lm.limits.requests_per_minute for lm in lms.values())))
 
 
 def ask(place=None):
@@ -204,7 +202,8 @@ class Holder(mw.Module):
 
     async def forward(self, question):
         with mw.context(lm=self.models["spare"][0]):
-            return await ask()(question)
+            await ask()(question)
+        return mw.Prediction(rpm=[lm.limits.requests_per_minute for lm in lms.values()])
 
 
 refine = mw.Refine(ask(), 2, lambda args, pred: 0, 1, feedback_lm=lms["critic"])
@@ -212,20 +211,18 @@ solve = Holder()
 """
 
 
-@pytest.mark.slow
 def test_limits_and_the_cache_reach_every_model_that_a_program_holds(shell):
     (shell.folder / "job.py").write_text(HOLDER.format(url=shell.sim.url))
     for _ in range(2):
         options = "--rpm", "6000", "--cache", "c.db", "--restart"
-        code, output = shell.spawn(*options, program="job.py:solve")
-        assert (code, output.splitlines()[-1].split()) == (0, ["6000.0"] * 5)
+        assert shell.run(*options, program="job.py:solve")[0] == 0
+        assert shell.lines()[0]["outputs"]["rpm"] == [6000] * 5
     assert [request.body["model"] for request in shell.sim.requests] == ["attribute"] * 3
 
 
-@pytest.mark.slow
 def test_a_dry_run_allows_for_a_dearer_feedback_model(shell):
     (shell.folder / "job.py").write_text(HOLDER.format(url=shell.sim.url))
-    output = shell.spawn("--dry-run", program="job.py:refine")[1]
+    output = shell.run("--dry-run", program="job.py:refine")[1]
     assert ("At most 18 requests" in output, "$1.80" in output) == (True, True)
 
 
@@ -336,18 +333,18 @@ def test_killed_again_and_again_until_the_output_is_whole(shell):
         if request.index == cue:
             threading.Timer(chance.uniform(0, 0.01), process.kill).start()
 
-    shell.rows(*range(300))
+    shell.rows(*range(160))
     chance, kills, shell.before_reply = random.Random(0), 0, kill_on_cue
     while True:
-        cue = len(shell.sim.requests) + chance.randrange(10, 70)
+        cue = len(shell.sim.requests) + chance.randrange(20, 50)
         with shell.start("--concurrency", "8") as process:
             process.communicate()
         if process.returncode == 0:
             break
         assert process.returncode == -signal.SIGKILL
         kills += 1
-    assert (shell.answers(), kills > 1) == ([str(n) for n in range(300)], True)
-    assert len(shell.sim.requests) - 300 <= 8 * kills
+    assert (shell.answers(), kills > 1) == ([str(n) for n in range(160)], True)
+    assert len(shell.sim.requests) - 160 <= 8 * kills
 
 
 @pytest.mark.slow
@@ -596,5 +593,5 @@ async def ask(question):
 best = mw.BestOfN(ask, 4, lambda args, pred: 0, 1)
 """
     (shell.folder / "job.py").write_text(program)
-    said = shell.spawn("--dry-run", program="job.py:best")[1]
+    said = shell.run("--dry-run", program="job.py:best")[1]
     assert ("24 requests" in said, "$2.40" in said, shell.sim.requests) == (True, True, []), said

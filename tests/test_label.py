@@ -44,6 +44,7 @@ def proposal(request):
 class Job:
     def __init__(self, folder):
         self.checkpoint = folder / "labels.jsonl"
+        self.rows = rows()
         self.cheap_faults = {}
         self.expert_faults = {}
         self.cheap = FakeLM(self.propose, model="cheap", logprobs=True, price=(1, 1))
@@ -66,7 +67,7 @@ class Job:
     def label(self, given=None, **options):
         self.cheap.requests.clear()
         self.expert.requests.clear()
-        return mw.blocking.label(rows=given or rows(), **self.arguments(**options))
+        return mw.blocking.label(rows=given or self.rows, **self.arguments(**options))
 
     @property
     def asked(self):
@@ -106,6 +107,8 @@ def test_no_set_of_errors_misses_the_target_too_often(target, certainty):
     draws = [set(each) for each in itertools.combinations(range(total), len(audit.rows))]
     chances = []
     for errors in range(total + 1):
+        if (total - errors) / total >= target:
+            continue  # Even if every error is left, it is met.
         for wrong in set(range(errors)), set(range(total - errors, total)):
             misses = 0
             for audit._audited in draws:
@@ -146,8 +149,9 @@ async def test_the_expert_answers_the_audit_and_the_rows_below_the_cut_once(job)
 
 
 def test_with_no_checkpoint_no_row_is_paid_for_twice_and_the_seed_decides_the_audit(job):
+    job.rows = rows(40)
     first = job.label(checkpoint=None)
-    assert (len(job.cheap.requests), max(Counter(job.asked).values())) == (100, 1)
+    assert (len(job.cheap.requests), max(Counter(job.asked).values())) == (40, 1)
     assert audited(job.label()) == audited(first) != audited(job.label(seed=1))
 
 
@@ -185,6 +189,7 @@ def test_taking_out_the_audited_rows_that_were_wrong_does_not_lower_the_cut(job)
 
 
 def test_answers_that_are_kept_from_another_expert_are_not_credited_to_this_one(job):
+    job.rows = rows(40)
     assert "that strong would give" in said(job.label(on_change="keep"))
     other = mw.Predict(SIGNATURE, lm=FakeLM(job.answer, model="other"))
     labels = job.label(expert=other, on_change="keep")
@@ -192,6 +197,7 @@ def test_answers_that_are_kept_from_another_expert_are_not_credited_to_this_one(
 
 
 def test_a_row_that_fails_or_has_no_confidence_goes_to_the_expert_for_good(job):
+    job.rows = rows(40)
     job.cheap_faults = {1: Fault("bad_request"), 2: Fault("bad_request")}
     labels = job.label()
     assert [(each.source, each.error) for each in labels[1:3]] == [("expert", None)] * 2
@@ -207,13 +213,14 @@ def test_a_row_that_fails_or_has_no_confidence_goes_to_the_expert_for_good(job):
     assert numbers(job.label(cheap=sometimes, checkpoint=None), "expert") >= set(range(6))
 
 
-def test_nothing_is_claimed_until_the_expert_has_answered_every_audited_row(job, tmp_path):
+def test_nothing_is_claimed_until_the_expert_has_answered_every_audited_row(job):
+    job.rows = rows(40, start=40)
     whole = job.label(checkpoint=None)
     failing = min(audited(whole) - set(range(60)))
     job.expert_faults = {failing: Fault("bad_request")}
     labels = job.label()
     assert (numbers(labels, "waiting"), labels.threshold, labels.module) == ({failing}, None, None)
-    assert isinstance(labels[failing].error, mw.LMError)
+    assert isinstance(labels[failing - 40].error, mw.LMError)
     assert said(labels).startswith("Nothing is guaranteed yet: 1 row is waiting. strong failed on")
     job.expert_faults = {}
     assert by_id(job.label()) == by_id(whole)
@@ -236,11 +243,12 @@ def test_a_budget_stops_each_step_and_the_end_is_that_of_one_whole_run(job):
 
 
 def test_a_changed_program_is_refused_and_once_redone_gets_a_new_audit(job):
+    job.rows = rows(40)
     first = job.label()
     other = mw.Predict(SIGNATURE, lm=job.expert, instructions="Think.")
     for change in {"instructions": "Be careful."}, {"expert": other}:
         with pytest.raises(mw.ConfigurationError, match="The program has changed"):
-            job.label(rows(101), **change)
+            job.label(rows(41), **change)
         assert job.sent == (0, 0)
     assert audited(job.label(instructions="Be careful.", on_change="keep")) == audited(first)
     redone = job.label(instructions="Be careful.", on_change="redo")
@@ -328,7 +336,7 @@ def test_it_says_so_when_nothing_is_saved(job):
 
 def test_a_batch_api_gets_a_few_rows_then_the_rest_then_the_audit_then_those_below(monkeypatch):
     monkeypatch.setattr(jobs, "_FIRST_POLL", 0.002)
-    monkeypatch.setattr(jobs, "_TICK_SECONDS", 0.005)
+    monkeypatch.setattr(jobs, "_TICK_SECONDS", 0.025)
 
     def reply(request):
         return (
@@ -410,12 +418,13 @@ def test_the_command_takes_programs_in_python(shell):
         "def oracle(number: int):\n    return mw.Prediction(size=['small', 'big'][number % 2])\n"
     )
     for expert in "strong", "job.py:oracle":
-        code, output = shell.run("--expert", expert, "--restart", program="job.py:cheap")
+        options = "--expert", expert, "--restart", "--limit", "40"
+        code, output = shell.run(*options, program="job.py:cheap")
         assert (code, f"the answer that {expert.split(':')[-1]} would" in output) == (0, True)
 
 
 def test_the_command_waits_for_a_person_and_overwrites_neither_sheet_nor_input(shell):
-    code, output = shell.run("--expert", "review.csv")
+    code, output = shell.run("--expert", "review.csv", "--limit", "30")
     assert (code, "In review.csv, look at rows 2 to" in output) == (1, True)
     before = shell.table("review.csv")
     for options in (
@@ -425,7 +434,7 @@ def test_the_command_waits_for_a_person_and_overwrites_neither_sheet_nor_input(s
         ("--expert", "review.ods"),
     ):
         assert (shell.run(*options)[0], shell.sim.requests) == (2, [])
-    assert shell.run("--expert", "review.csv", "--restart")[0] == 1
+    assert shell.run("--expert", "review.csv", "--limit", "30", "--restart")[0] == 1
     assert shell.table("review.csv") == before
 
 

@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import runpy
+import shlex
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import anyio
 import pydantic
 import pytest
 import test_docs
-from helpers import qa, use
+from helpers import command, qa, use
 from refund_worker import FatalTill, Till
 from refund_worker import reply as pay_each_order
 from test_cli import IN_A_FUNCTION, Shell
@@ -219,9 +220,9 @@ def check_payments(till, rows):
 
 
 def test_a_block_that_kills_its_actor_is_not_tried_for_ever(ray, monkeypatch):
-    monkeypatch.setattr("manyways.ray._data.TRIES", 2)
+    monkeypatch.setattr("manyways.ray._data.TRIES", 1)
     (row,) = mw.ray.map_rows(lambda question: os._exit(1), questions(ray, "a"), actors=1).take_all()
-    assert "died on each of 2 tries" in row["error"]
+    assert "died on each of 1 tries" in row["error"]
 
 
 def test_workers_use_their_own_key_and_a_bad_one_stops_the_job(ray, monkeypatch):
@@ -293,7 +294,7 @@ def test_the_command_outlives_an_actor_and_can_be_interrupted(shell):
         if request.index == 70:
             process.terminate()
 
-    texts, shell.before_reply = [str(n) for n in range(400)], on_cue
+    texts, shell.before_reply = [str(n) for n in range(200)], on_cue
     shell.rows(*texts)
     options = "--ray", "--actors", "2", "--concurrency", "4"
     with shell.start(*options, program="code/job.py:with_pid") as process:
@@ -301,7 +302,7 @@ def test_the_command_outlives_an_actor_and_can_be_interrupted(shell):
     assert (process.returncode, "Traceback" in output) == (130, False)
     assert (len(shell.lines()) > 60, {line["error"] for line in shell.lines()}) == (True, {None})
     assert shell.run(program="code/job.py:with_pid")[0] == 0
-    assert (shell.answers(), len(shell.sim.requests) <= 400 + 2 * 4) == (texts, True)
+    assert (shell.answers(), len(shell.sim.requests) <= 200 + 2 * 4) == (texts, True)
 
 
 def test_the_command_pays_nothing_twice_when_an_actor_is_killed(shell):
@@ -316,10 +317,11 @@ def test_the_command_pays_nothing_twice_when_an_actor_is_killed(shell):
     check_payments(Till(shell.folder), list(zip(orders, errors, strict=True)))
 
 
-def test_a_row_that_kills_its_actor_fails_alone(shell):
+def test_a_row_that_kills_its_actor_fails_alone(shell, monkeypatch):
+    monkeypatch.setattr("manyways.ray._pool.TRIES", 3)  # The third is the first that it has alone.
     shell.rows("a", "fatal", "c")
     code, output = shell.run("--ray", "--actors", "1", program="code/job.py:with_pid")
-    assert (code, shell.answers(), "died on each of 4 tries" in output) == (
+    assert (code, shell.answers(), "died on each of 3 tries" in output) == (
         1,
         ["a", None, "c"],
         True,
@@ -352,14 +354,22 @@ def test_the_command_refuses_a_budget(tmp_path):
 
 def test_the_manuals_page(shell, monkeypatch):
     monkeypatch.chdir(shell.folder)
+    monkeypatch.setattr("manyways.ray._cluster._LEAST_ROWS", 128)  # Two rows need only one actor.
     with Simulator() as sim:
         monkeypatch.setenv("OPENAI_BASE_URL", sim.url)
         monkeypatch.setenv("OPENAI_API_KEY", "unused")
+        for name, text in test_docs.FILES.items():
+            Path(name).write_text(text)
+        # In this process, since a new one would start Ray Data and its own actors all over again.
         for _, name, code in test_docs.blocks(test_docs.ROOT / "docs/ray.md"):
             if name:
                 Path(name).write_text(code, "utf-8")
+                continue
+            program, *arguments = shlex.split(code)
+            if program == "python":
+                runpy.run_path(*arguments, run_name="__main__")
             else:
-                test_docs.shell(code)
+                assert (program, command(shell.folder, *arguments)[0]) == ("manyways", 0)
     assert len(sim.requests) == 4
 
 

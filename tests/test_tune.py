@@ -124,6 +124,12 @@ def report():
     return report_on(varied(60, 8))
 
 
+@pytest.fixture
+def few_orders(monkeypatch):
+    """For pools whose scores are the same in any shuffle, since each is used in every rotation."""
+    monkeypatch.setattr(replay, "_MOST_ORDERS", 12)
+
+
 # The replay
 
 
@@ -238,7 +244,7 @@ async def all_fields(row, pred):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
-async def test_a_vote_by_field_is_found_where_no_single_answer_is_right(anyio_backend):
+async def test_a_vote_by_field_is_found_where_no_single_answer_is_right(anyio_backend, few_orders):
     module = mw.Predict(Ticket, lm=each_wrong_once())
     report = await mw.tune(await mw.sample(module, rows(3), 3), all_fields)
     best = report.best()
@@ -260,7 +266,9 @@ async def test_a_metric_that_makes_requests_is_not_asked_about_merged_answers():
 
 
 @pytest.mark.parametrize("temperature", [None, 0])
-async def test_one_cheap_call_is_recommended_where_its_confidence_tells(temperature, tmp_path):
+async def test_one_cheap_call_is_recommended_where_its_confidence_tells(
+    temperature, tmp_path, few_orders
+):
     def cheap(request):
         row = int(re.search(r"q(\d+)", request.prompt)[1])
         if row % 5:
@@ -330,7 +338,7 @@ async def test_the_judge_is_measured_check_by_check(tmp_path):
     assert (await mw.tune(await mw.sample(module, rows(1), 2), is_right)).error_rates == []
 
 
-def test_copies_of_a_rows_sample_do_not_narrow_the_judges_intervals():
+def test_copies_of_a_rows_sample_do_not_narrow_the_judges_intervals(few_orders):
     lines = [[("a", int(n % 4 == 0), 5)] for n in range(20)]
     once, often = (report_on([line * n for line in lines]).error_rates[0] for n in (1, 8))
     assert (once.false_pass, often.false_pass, often.wrong) == (0.25, 0.25, 160)
@@ -467,7 +475,7 @@ def test_settings_of_a_blocking_module_block_and_endless_rewards_give_code_that_
         assert eval(setting.code, {"mw": blocking, "module": module, "endless": endless})
 
 
-def test_an_interval_is_not_narrow_merely_because_nearly_all_rows_are_right():
+def test_an_interval_is_not_narrow_merely_because_nearly_all_rows_are_right(few_orders):
     sure, nearly = [("right", 1, 5)] * 4, [("right", 1, 5)] * 3 + [("a", 0, 5)]
     assert find(report_on([nearly, *[sure] * 39]), "vote", 3).interval[0] < 0.95
 
@@ -890,7 +898,7 @@ def test_one_model_is_tried_with_different_parameters_and_another_judges(folder)
 
 
 @pytest.mark.parametrize("program", ["question -> x, y, z", "code/job.py:extract"])
-def test_the_recommended_setting_is_a_file_that_batch_runs(folder, program):
+def test_the_recommended_setting_is_a_file_that_batch_runs(folder, program, few_orders):
     def reply(request):
         return dict.fromkeys("xyz", "right") | {"xyz"[next(turns) % 3]: "no", "reasoning": ""}
 
