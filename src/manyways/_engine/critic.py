@@ -81,7 +81,7 @@ class Critic:
             hint: Hint = f"{attempt.feedback}\n\nThat attempt's answer was:\n{answer}"
         else:
             hint = await self._write(inputs, attempt)
-        if attempt.feedback:
+        if attempt.feedback:  # `_write` may have set it.
             emit(Feedback, index=attempt.index, text=attempt.feedback)
         return hint
 

@@ -175,5 +175,12 @@ def _report(attempt: Attempt, at: Span) -> None:
         emit(events.AttemptCancelled, at, index=attempt.index)
         return
     error = attempt.error and error_text(attempt.error)
-    outcome = {"status": attempt.status, "reward": attempt.reward, "prediction": attempt.prediction}
-    emit(events.AttemptFinished, at, index=attempt.index, error=error, **outcome)
+    emit(
+        events.AttemptFinished,
+        at,
+        index=attempt.index,
+        status=attempt.status,
+        reward=attempt.reward,
+        prediction=attempt.prediction,
+        error=error,
+    )

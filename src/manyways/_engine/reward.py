@@ -184,11 +184,9 @@ def limited(
                 else:
                     permit.release()
 
+        work = functools.partial(reward_fn, args, pred) if is_async(reward_fn) else in_thread
         try:
             with anyio.move_on_after(seconds):
-                work = (
-                    functools.partial(reward_fn, args, pred) if is_async(reward_fn) else in_thread
-                )
                 result: float | Score = await invoke(work)
                 return result
         finally:

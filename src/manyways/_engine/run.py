@@ -25,9 +25,9 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self
 
@@ -88,7 +88,8 @@ class _Task:
     job: Job
     attempt: Attempt
     rank: Rank
-    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    # Only an ordered run cancels single attempts, and only speculative ones.
+    scope: anyio.CancelScope | None = None
 
 
 class Run:
@@ -120,7 +121,6 @@ class Run:
         self._open: dict[int, _Task] = {}
         # Those of `_open` that have ended, in the order in which they did.
         self._ended: list[int] = []
-        self._semaphore = anyio.Semaphore(rules.concurrency)
         # Anything that could change what `__anext__` would do must set this.
         self._changed = Signal()
         self._backlog = current().backlog
@@ -189,7 +189,10 @@ class Run:
             repeats=self._rules.repeats,
         )
         job.attempt = self._record(job, parent)
-        (self._speculative if speculative else self._sure).append(job)
+        if speculative:
+            self._speculative.append(job)
+        else:
+            self._sure.append(job)
         self._outcomes.faults.setdefault(id(lm))
         self._total += 1
         self._changed.set()
@@ -272,8 +275,9 @@ class Run:
         places = anyio.Semaphore(self._rules.concurrency)
 
         async def judge(attempt: Attempt, pred: Prediction) -> None:
-            changes = {"judged": self._module, "threads": threads_for(self._rules.concurrency > 1)}
-            with enter(ledgers=(*current().ledgers, attempt.calls), **changes):
+            ledgers = (*current().ledgers, attempt.calls)
+            threads = threads_for(self._rules.concurrency > 1)
+            with enter(ledgers=ledgers, judged=self._module, threads=threads):
                 try:
                     async with places:
                         scored = await score(reward_fn, inputs, pred)
@@ -379,7 +383,8 @@ class Run:
 
     def _next_job(self) -> Job | None:
         """Take the job that may start now, if there is one."""
-        if self.out_of_budget or not self._semaphore.value:
+        running = len(self._open) - len(self._ended)
+        if self.out_of_budget or running >= self._rules.concurrency:
             return None
         if self._sure:
             return self._sure.popleft()
@@ -425,7 +430,6 @@ class Run:
         return attempt
 
     def _launch(self, job: Job) -> None:
-        self._semaphore.acquire_nowait()
         attempt = job.attempt or self._record(job)
         attempt.started = now()
         self._module = job.module
@@ -435,12 +439,15 @@ class Run:
             completed = (each for each in reversed(self.attempts) if each.status == "completed")
             job.revises = job.revises or next(completed, None)
         rank = Rank(current().rank, on_unpark=self._changed.set, has_standby=job.has_standby)
-        task = self._open[attempt.index] = _Task(job, attempt, rank)
+        task = _Task(job, attempt, rank)
+        if self._rules.ordered and job.speculative:
+            task.scope = anyio.CancelScope()
+        self._open[attempt.index] = task
         if self._span:  # The call's details list the attempts of all its runs.
             self._span.notes.setdefault("attempts", []).append(attempt)
         if not job.speculative or len(self._open) <= max(1, self.needed):
             rank.promote()
-        self._hedge_at = now() + self._rules.delay
+        self._hedge_at = attempt.started + self._rules.delay
         self._group.start_soon(self._serve, task)
 
     async def _serve(self, task: _Task) -> None:
@@ -449,7 +456,7 @@ class Run:
         task.rank.racing |= self._may_be_cancelled(job)
         self._order.watch(index)
         try:
-            with task.scope:
+            with task.scope or nullcontext():
                 await make(
                     job,
                     task.attempt,
@@ -461,14 +468,13 @@ class Run:
                 )
         finally:
             self._ended.append(index)
-            self._semaphore.release()
             self._changed.set()
         # An ordered run returns this attempt or an earlier one, so no later bet can win now.
         if task.attempt.passed and self._rules.ordered:
             self._speculative.clear()
             self._planned = iter(())
             for other in self._open.values():
-                if other.job.speculative and other.attempt.index > index:
+                if other.scope and other.attempt.index > index:
                     other.scope.cancel()
 
     def _may_overlap(self) -> bool:

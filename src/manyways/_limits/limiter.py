@@ -124,7 +124,9 @@ class Limiter:
         self.lock = threading.RLock()
         self.quota = quota
         self._max_queue = math.inf if max_queue is None else max_queue
-        self._live, self._rows, self._speculative = (Turns[_Waiter]() for _ in range(3))
+        self._live = Turns[_Waiter]()
+        self._rows = Turns[_Waiter]()
+        self._speculative = Turns[_Waiter]()
         # How many live requests in a row have gone ahead of a waiting row.
         self._overtaken = 0
         # Waiters about which a shared store has not answered yet, and whether each arrived at a
@@ -138,7 +140,7 @@ class Limiter:
         time = now()
         scope = current()
         is_row = scope.backlog is not None
-        queue = self._speculative if not needed else self._rows if is_row else self._live
+        queue = self._needed_queue(is_row) if needed else self._speculative
         with self.lock:
             is_first = not queue.size and self._next_queue(arriving=queue) is queue
             if is_first and not self.quota.delay(load, needed, time):
@@ -212,6 +214,9 @@ class Limiter:
                     first.admission = None
             queue.remove(first, served=True)
 
+    def _needed_queue(self, is_row: bool) -> Turns[_Waiter]:
+        return self._rows if is_row else self._live
+
     def _next_queue(self, arriving: Turns[_Waiter] | None = None) -> Turns[_Waiter] | None:
         """The queue whose turn it is, counting a request that is `arriving` as already queued."""
         if self._overtaken >= _LIVE_FOR_EACH_ROW and self._rows.size:
@@ -222,7 +227,10 @@ class Limiter:
         return None
 
     def _take(self, queue: Turns[_Waiter], load: Load, time: float) -> Admission:
-        self._overtaken = self._overtaken + 1 if queue is self._live and self._rows.size else 0
+        if queue is self._live and self._rows.size:
+            self._overtaken += 1
+        else:
+            self._overtaken = 0
         return self.quota.take(load, queue is not self._speculative, time)
 
     def _shed(self, newcomer: _Waiter) -> None:
@@ -235,7 +243,7 @@ class Limiter:
     def _promote(self, waiter: _Waiter) -> None:
         with self.lock:
             if self._speculative.remove(waiter):
-                (self._rows if waiter.is_row else self._live).add(waiter)
+                self._needed_queue(waiter.is_row).add(waiter)
                 self.serve(now())
 
     async def _wait(self, waiter: _Waiter) -> None:
@@ -299,9 +307,9 @@ class Permit:
 
     def release(self, *, answered: bool = False) -> None:
         limiter = self._limiter
-        time = now()
         with limiter.lock:
             if not self._released:
                 self._released = True
+                time = now()
                 limiter.quota.release(self._admission, self.used, time, answered=answered)
                 limiter.serve(time)

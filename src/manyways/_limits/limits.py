@@ -1,15 +1,16 @@
 """The public face of the limiter."""
 
-import contextlib
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from .._checks import instance_of, one_of, positive, whole_number
+from .._runtime.scope import using
 from .limiter import Limiter
 from .quota import Quota
 from .shared.store import Store, Terms
@@ -71,7 +72,8 @@ class Limits:
         from .shared.redis import RedisStore
 
         instance_of("shared", self.shared, str, "a URL, such as 'redis://localhost:6379'")
-        url = vars(self)["shared"] = Url(self.shared)
+        url = Url(self.shared)
+        vars(self)["shared"] = url
         return RedisStore(url)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,14 +96,9 @@ def limiter_of(limits: Limits) -> Limiter:
     return limiter
 
 
-@contextlib.contextmanager
-def pickled_into(store_for: Callable[[Limits], Store]) -> Iterator[None]:
+def pickled_into(store_for: Callable[[Limits], Store]) -> AbstractContextManager[None]:
     """In this block, a Limits with no store is pickled so that its copies share the given one."""
-    token = _store_for.set(store_for)
-    try:
-        yield
-    finally:
-        _store_for.reset(token)
+    return using(_store_for, store_for)
 
 
 def _after_fork() -> None:

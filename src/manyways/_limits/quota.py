@@ -92,7 +92,8 @@ class Quota:
     ) -> None:
         """Only a `local` quota, whose requests leave from this process, is told when they do."""
         self._local = local
-        self.in_flight = self.needed_in_flight = 0
+        self.in_flight = 0
+        self.needed_in_flight = 0
         self.paused_until = -math.inf
         # The part of the quota that is ours. It is below 1 only while a shared store cannot be
         # reached, and each request then counts for that much more.
@@ -108,7 +109,8 @@ class Quota:
         # What has been let through and is not on the wire yet. It will reach the provider together
         # with whatever is let through next, so until then it takes up part of the burst.
         self._unsent = NOTHING
-        self._paused_at = self._paced_until = -math.inf
+        self._paused_at = -math.inf
+        self._paced_until = -math.inf
         self.set_limits(concurrency, per_minute, adaptive, -math.inf)
 
     def set_limits(
@@ -120,7 +122,8 @@ class Quota:
         before = self._given
         self._given = {}
         for meter, limit in per_minute.items():
-            burst = level = max(1, limit / 60 * BURST_SECONDS)
+            burst = max(1, limit / 60 * BURST_SECONDS)
+            level = burst
             old = before.get(meter)
             if old:
                 old.refill(now)
@@ -170,9 +173,10 @@ class Quota:
     def take(self, load: Load, needed: bool, now: float) -> Admission:
         """Charge a request for which `delay` has just returned 0. `release` must follow."""
         self.in_flight += 1
-        self.needed_in_flight += needed
-        if needed and self._cooling:
-            self._cooling.popleft()
+        if needed:
+            self.needed_in_flight += 1
+            if self._cooling:
+                self._cooling.popleft()
         self.charge(load, now)
         if self._local and self._buckets:
             self._unsent = self._unsent.plus(load)
@@ -184,10 +188,10 @@ class Quota:
         if admission.unsent:
             for meter, bucket in self._buckets:
                 bucket.refill(now)
-                bucket.level = min(
-                    bucket.level, bucket.capacity - self._unsent.on(meter) / self.share
-                )
-            admission.unsent, self._unsent = False, self._unsent.plus(admission.load, -1)
+                room = bucket.capacity - self._unsent.on(meter) / self.share
+                bucket.level = min(bucket.level, room)
+            admission.unsent = False
+            self._unsent = self._unsent.plus(admission.load, -1)
 
     def release(
         self, admission: Admission, used: Load, now: float, *, answered: bool = False
@@ -195,7 +199,8 @@ class Quota:
         """Free the slot, and settle the reservation against what was really used."""
         self.sent(admission, now)  # one that never left must stop counting as unsent
         self.in_flight -= 1
-        self.needed_in_flight -= admission.needed
+        if admission.needed:
+            self.needed_in_flight -= 1
         if answered:
             self.cool(now)
         if used is not admission.load:
@@ -219,7 +224,8 @@ class Quota:
             level = remaining + (now - admission.time - TRANSIT_SECONDS) * rate - since.on(meter)
             bucket = self._learned.get(meter)
             if not bucket:
-                bucket = self._learned[meter] = Bucket(rate, 1, level, now)
+                bucket = Bucket(rate, 1, level, now)
+                self._learned[meter] = bucket
                 self._buckets.append((meter, bucket))
             bucket.refill(now)
             bucket.rate = rate

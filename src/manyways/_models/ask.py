@@ -208,14 +208,17 @@ async def _try_once(model: Model, request: Request, room: Room) -> tuple[Reply, 
 
         try:
             with using(outer_entry, withdraw):
-                reply = opened.notes["reply"] = _as_reply(model, await model.complete(request))
+                reply = _as_reply(model, await model.complete(request))
+            opened.notes["reply"] = reply
             call.status = "completed"
             call.reply = reply.text
             written = tokens_in(reply)
             if reply.tokens:
                 meter.learn(sized, len(content), reply.tokens)
                 call.usage = usage_of(about, reply.tokens)
-            return reply, charge.limit if charge and opened.subject is call else None
+            if charge and opened.subject is call:
+                return reply, charge.limit
+            return reply, None
         except Exception as error:
             call.status = "failed"
             call.error = error

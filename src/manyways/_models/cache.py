@@ -96,10 +96,8 @@ class Cached:
             reply = await self._model.complete(request)
         except LMError as error:
             if self._lasting:
-                failure = {
-                    "error": [type(error).__name__, str(error), error.status, error.permanent]
-                }
-                await self._store.put(other_key, json.dumps(failure).encode())
+                failure = [type(error).__name__, str(error), error.status, error.permanent]
+                await self._store.put(other_key, json.dumps({"error": failure}).encode())
             raise
         if not (reply.cut_off or reply.refusal) and request.check(reply):
             await self._store.put(key, dump_reply(reply))

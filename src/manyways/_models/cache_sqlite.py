@@ -68,10 +68,11 @@ class SQLiteStore:
         rows = db.execute("SELECT reply, used FROM replies WHERE key = ?", (key,)).fetchall()
         if not rows:
             return None
-        if time.time() - rows[0][1] > _RENEW_SECONDS:
+        reply, used = rows[0]
+        if time.time() - used > _RENEW_SECONDS:
             with contextlib.suppress(sqlite3.OperationalError):
                 db.execute("UPDATE replies SET used = ? WHERE key = ?", (time.time(), key))
-        return bytes(rows[0][0])
+        return bytes(reply)
 
     def _put(self, db: sqlite3.Connection, key: str, value: bytes) -> None:
         oldest = "DELETE FROM replies WHERE key = (SELECT key FROM replies ORDER BY used LIMIT 1)"

@@ -59,7 +59,8 @@ class Composer:
         marks = NO_MARKS
         if prompt.size >= SHORTEST_MARKED and not {*params, *extra} & {*_OWN_CACHING}:
             marks = self._marks(api, sent, prompt)
-            ours += ["marks"] if marks.style else []
+            if marks.style:
+                ours.append("marks")
         if stream is not None and self.stream is not None:
             stream = self.stream
         elif stream and not self.quirks.takes("streaming"):

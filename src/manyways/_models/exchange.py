@@ -101,12 +101,15 @@ class _Body:
 
     def __init__(self, wire: Wire, secrets: Secrets, listeners: Listeners) -> None:
         self.size = 0
+        self.sent = False
         self.whole = False
+        self.deadline = math.inf
+        self.silence_ends = math.inf
         self._wire = wire
         self._secrets = secrets
         self._listeners = listeners
-        self._begun = self._writing = self.sent = False
-        self.deadline = self.silence_ends = math.inf
+        self._begun = False
+        self._writing = False
         self._reader: EventReader | None = None
         self._parts: list[Any] = []
 

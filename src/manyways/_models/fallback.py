@@ -49,7 +49,8 @@ class Health:
     def failed(self, started: float, asked: float | None) -> None:
         if started >= self._failed_at:  # those that were in flight together count once
             self._rest = min(2 * self._rest, _LONGEST_REST) or _FIRST_REST
-            self._failed_at, self._resting_until = now(), now() + max(self._rest, asked or 0)
+            self._failed_at = now()
+            self._resting_until = self._failed_at + max(self._rest, asked or 0)
 
     def __reduce__(self) -> tuple[type["Health"], tuple[()]]:
         return Health, ()

@@ -6,7 +6,7 @@ import random
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 import tenacity
@@ -135,9 +135,10 @@ def sort_fault(endpoint: Endpoint, status: int, headers: Mapping[str, str], text
     if hint:
         amounts = re.findall(r"(\d+(?:\.\d+)?) ?(ms|milli|[hms])", hint[1].lower())
         wait = sum(float(amount) * _UNITS[unit] for amount, unit in amounts)
-    kind, permanent, retry, advice = _diagnose(endpoint, status, text)
+    diagnosis = _diagnose(endpoint, status, text)
     if status == 429 and '"insufficient_quota"' in text and "retry-after" in headers:
-        kind, permanent, retry, advice = _diagnose(endpoint, status, "")  # credit has no such wait
+        diagnosis = _diagnose(endpoint, status, "")  # An empty account names no time to wait.
+    kind, advice, permanent, retry = diagnosis
     if not permanent and headers.get("x-should-retry") in ("true", "false"):
         retry = headers["x-should-retry"] == "true" and kind is not ContextWindowError
     if retry and wait and wait > LONGEST_WAIT:
@@ -164,32 +165,42 @@ def stated_length(fault: Fault) -> int | None:
     return int(found[1]) if found else None
 
 
-def _diagnose(endpoint: Endpoint, status: int, text: str) -> tuple[type[LMError], bool, bool, str]:
-    """The error's class, whether it is permanent, whether to retry, and advice."""
+class _Diagnosis(NamedTuple):
+    kind: type[LMError]
+    advice: str
+    permanent: bool = False
+    retry: bool = False
+
+
+def _diagnose(endpoint: Endpoint, status: int, text: str) -> _Diagnosis:
     size = _TOO_LARGE.search(text)
     if status == 402 or _ACCOUNT_EMPTY.search(text):
-        return RateLimitError, True, False, "The account is out of credit or quota; add to it."
+        advice = "The account is out of credit or quota; add to it."
+        return _Diagnosis(RateLimitError, advice, permanent=True)
     if size and int(size[2]) > int(size[1]):
         advice = "One request is larger than the whole quota: shorten it or lower max_tokens."
-        return ContextWindowError, False, False, advice
+        return _Diagnosis(ContextWindowError, advice)
     if status == 429 or (size and status == 413):
-        return RateLimitError, False, True, "Lower the rate with mw.Limits, or raise max_retries."
+        advice = "Lower the rate with mw.Limits, or raise max_retries."
+        return _Diagnosis(RateLimitError, advice, retry=True)
     if status in (401, 403) or _BAD_KEY.search(text):
         flagged = status == 403 and "flagged" in text  # OpenRouter's moderation of one prompt
         if not flagged:
-            return AuthenticationError, True, False, key_advice(endpoint)
+            return _Diagnosis(AuthenticationError, key_advice(endpoint), permanent=True)
     too_much = status in (400, 422, 500) and _PROMPTS_SIZE.search(text) and _TOO_MUCH.search(text)
     if status == 413 or too_much or _OVERFLOW.search(text):
-        return ContextWindowError, False, False, "Shorten the inputs, or use a larger model."
+        return _Diagnosis(ContextWindowError, "Shorten the inputs, or use a larger model.")
     if status == 407:
-        return LMError, True, False, PROXY_ADVICE
+        return _Diagnosis(LMError, PROXY_ADVICE, permanent=True)
     if status in (404, 405):
-        return LMError, True, False, "Check the model's name and base_url (most end in /v1)."
+        advice = "Check the model's name and base_url (most end in /v1)."
+        return _Diagnosis(LMError, advice, permanent=True)
     if 300 <= status < 400:
-        return LMError, True, False, "Redirects are not followed; set base_url to the new address."
+        advice = "Redirects are not followed; set base_url to the new address."
+        return _Diagnosis(LMError, advice, permanent=True)
     if status in (408, 409, 498) or status >= 500:
-        return LMError, False, True, "The provider is at fault; try again later."
-    return LMError, False, False, ""
+        return _Diagnosis(LMError, "The provider is at fault; try again later.", retry=True)
+    return _Diagnosis(LMError, "")
 
 
 def _status_of(detail: Json) -> int:
@@ -228,7 +239,8 @@ def _retrying(max_retries: int, patient: bool) -> tenacity.AsyncRetrying:
         nonlocal timeouts
         if not (isinstance(error, Fault) and error.retry):
             return False
-        timeouts += isinstance(error.error, LMTimeoutError)  # each of these may be billed
+        if isinstance(error.error, LMTimeoutError):  # Each of these may be billed.
+            timeouts += 1
         return timeouts < 2 and (patient or error.stale)
 
     return tenacity.AsyncRetrying(

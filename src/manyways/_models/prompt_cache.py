@@ -64,7 +64,7 @@ def measure(request: Request) -> Prompt:
             prefixes.append(Prefix(index, size, key))
         if len(head) < len(text):
             key = hash((key, text))
-            size = size + _size(text[len(head) :])
+            size += _size(text[len(head) :])
     return Prompt(size, prefixes)
 
 

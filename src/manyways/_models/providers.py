@@ -206,7 +206,8 @@ class Endpoint:
     needs_key: bool
 
     def url(self, path: str) -> str:
-        return f"{self.base_url}{path}{self.query and '?'}{self.query}"
+        address = self.base_url + path
+        return f"{address}?{self.query}" if self.query else address
 
     def __str__(self) -> str:
         return f"{self.model} at {self.base_url}"
@@ -219,7 +220,9 @@ def find_endpoint(name: str, base_url: str | None) -> Endpoint:
     named = PROVIDERS.get(ALIASES.get(prefix, prefix)) if rest else None
     gateway = base_url or os.environ.get(PROVIDERS["openai"].url_variable, "").strip()
     if named and named.is_also_a_name and gateway:
-        named = named if _split(gateway).netloc == _split(named.base_url).netloc else None
+        at_home = _split(gateway).netloc == _split(named.base_url).netloc
+        if not at_home:
+            named = None
     default = named or PROVIDERS["openai"]
     from_environment = os.environ.get(default.url_variable, "").strip()
     address = (from_environment or default.base_url) if base_url is None else base_url
@@ -275,8 +278,7 @@ def _split(address: object) -> SplitResult:
             "base_url holds a secret, which would show in logs. Pass it as api_key= or in "
             "extra_headers=."
         )
-    if url.path.rstrip("/").endswith(
-        ("/chat/completions", "/responses", "/messages", "/decisions")
-    ):
+    routes = ("/chat/completions", "/responses", "/messages", "/decisions")
+    if url.path.rstrip("/").endswith(routes):
         raise ConfigurationError("base_url must stop before the route, as in 'https://host/v1'.")
     return url

@@ -180,7 +180,7 @@ class Sender:
         content = to_json_bytes(composed.body)
         held = self._cache.held(prompt)
         this = Try(request, prompt, held, composed, room, composed.body, content)
-        if self._list_priced:
+        if self._list_priced and not prices.is_loaded():
             prices.start_loading()  # it is slow, so it loads while the first request is out
             if caps_cost():
                 await prices.loaded()
@@ -194,7 +194,6 @@ class Sender:
     @contextlib.contextmanager
     def entered(self, this: Try) -> Iterator[Call]:
         """Record a try that is leaving, settle its cost, and learn from it if it is refused."""
-        _, sent, body, ours = this.composed
         if this.limit:
             this.body = self.composer.with_limit(this.composed, this.limit)
             this.content = to_json_bytes(this.body)
@@ -206,20 +205,7 @@ class Sender:
             call.error = fault.error
             if isinstance(fault, Unsent) or fault.unbilled:
                 call.usage = Usage(requests=1)
-            if self._learned_from_limit(this, fault):
-                raise _Repaired(this.request) from None
-            if "failed_generation" not in (fault.detail or {}):
-                repaired = self.composer.quirks.repair(this.request, sent, body, ours, fault)
-                stream = True if "streaming" in ours else False if body.get("stream") else None
-                if repaired and self.composer.compose(repaired, this.prompt, stream).body != body:
-                    raise _Repaired(repaired) from None
-                error = fault.error
-                if (
-                    "streaming" in ours
-                    and error.status in _REFUSALS
-                    and not isinstance(error, ContextWindowError)
-                ):
-                    raise _StreamRefused from None
+            self._raise_if_repairable(this, fault)
             raise
         except _CutShort:
             raise
@@ -237,6 +223,23 @@ class Sender:
                 call.usage = replace(call.usage, estimated_cost=cost)
             if this.charge:
                 this.charge.settle(call.usage, this.written)
+
+    def _raise_if_repairable(self, this: Try, fault: Fault) -> None:
+        """Learn from a refusal, and start again if a changed request may work."""
+        if self._learned_from_limit(this, fault):
+            raise _Repaired(this.request) from None
+        if "failed_generation" in (fault.detail or {}):
+            return
+        _, sent, body, ours = this.composed
+        we_streamed = "streaming" in ours
+        repaired = self.composer.quirks.repair(this.request, sent, body, ours, fault)
+        # It is composed with the same choice of a stream, so that only a repair can change it.
+        stream = we_streamed if we_streamed or body.get("stream") else None
+        if repaired and self.composer.compose(repaired, this.prompt, stream).body != body:
+            raise _Repaired(repaired) from None
+        too_long = isinstance(fault.error, ContextWindowError)
+        if we_streamed and fault.error.status in _REFUSALS and not too_long:
+            raise _StreamRefused from None
 
     def _learned_from_limit(self, this: Try, fault: Fault) -> bool:
         """Whether the model refused a budget's limit on the reply, and another try may work."""
@@ -260,7 +263,7 @@ class Sender:
         call.status = "completed"
         call.response = packed
         call.reply = reply.text
-        if self._list_priced:
+        if self._list_priced and not prices.is_loaded():
             with anyio.CancelScope(shield=True):  # The reply is paid for, and must be counted.
                 await prices.loaded()
         if reply.tokens:
@@ -378,8 +381,10 @@ class Sender:
             permit.used = Load()
             raise
         except Fault as fault:
-            if isinstance(fault, Unsent) or fault.unbilled:
-                permit.used = NOTHING if isinstance(fault, Unsent) else Load()
+            if isinstance(fault, Unsent):
+                permit.used = NOTHING
+            elif fault.unbilled:
+                permit.used = Load()
             if fault.error.status == 429 and fault.retry:
                 asked = fault.error.retry_after
                 permit.refused(DEFAULT_PAUSE if asked is None else asked)
@@ -400,7 +405,7 @@ class Sender:
 
     def _estimate(self, this: Try) -> Tokens:
         sent = this.composed.sent
-        (size, prefixes) = this.prompt
+        size, prefixes = this.prompt
         prompt = self.meter.prompt(sent, len(this.content))
         marked = prefixes[-1].size if prefixes and "marks" in this.composed.ours else this.held
         usual = self.meter.completion(sent, longest=False)

@@ -156,7 +156,8 @@ class _Bridge:
             job.scope.cancel()
 
     async def _serve(self, job: _Job) -> None:
-        result, error = None, Cancelled()  # type: Any, BaseException | None
+        result = None
+        error: BaseException | None = Cancelled()
         with anyio.CancelScope() as job.scope:
             try:
                 if not job.abandoned:
@@ -164,10 +165,8 @@ class _Bridge:
                     error = None
             except BaseException as raised:
                 # The waiting thread owns whatever is not a cancellation, even a SystemExit.
-                if (
-                    isinstance(raised, anyio.get_cancelled_exc_class())
-                    and not cancellation_is_stray()
-                ):
+                cancelled = isinstance(raised, anyio.get_cancelled_exc_class())
+                if cancelled and not cancellation_is_stray():
                     raise
                 error = raised
             finally:

@@ -158,7 +158,6 @@ def _forgot_await(function: Any, made: list[Coroutine[Any, Any, Any]]) -> Config
     for coroutine in filter(_unstarted, made):
         coroutine.close()
     return ConfigurationError(
-        f"{_name(function)} called a module and did "
-        "not await it. Write `await module(...)` in an async function, or `module.sync(...)` in "
-        "a plain one."
+        f"{_name(function)} called a module and did not await it. Write `await module(...)` in an "
+        "async function, or `module.sync(...)` in a plain one."
     )

@@ -104,7 +104,8 @@ class Signal:
 
     async def wait(self, until: float = math.inf) -> bool:
         """False if the time came first."""
-        waiter = self._waiter = _Waiter()
+        waiter = _Waiter()
+        self._waiter = waiter
         try:
             if self._is_set:
                 await anyio.lowlevel.checkpoint()

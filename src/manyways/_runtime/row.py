@@ -1,12 +1,13 @@
 """A dataset's row, as rewards and metrics see it."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
 
 from .._text import fold_name
+from .scope import using
 
 # Among the names of the columns that were read, it stands for all of them.
 EVERY_COLUMN = "*"
@@ -90,15 +91,9 @@ for _name in (
     setattr(WatchedRow, _name, _reading_every_column(getattr(dict, _name)))
 
 
-@contextmanager
-def using_row(row: Mapping[str, Any], read: set[str] | None = None) -> Iterator[None]:
+def using_row(row: Mapping[str, Any], read: set[str] | None = None) -> AbstractContextManager[None]:
     """A block in which rewards see this row, and the columns that they ask for go into `read`."""
-    outer = _running.get()
-    _running.set((row, read))
-    try:
-        yield
-    finally:
-        _running.set(outer)
+    return using(_running, (row, read))
 
 
 def current_row() -> Mapping[str, Any]:

@@ -107,6 +107,12 @@ def is_patched(method: object) -> bool:
     return not method.__globals__.get("__name__", "").startswith(("httpx.", "httpcore."))
 
 
+def _report_sent(request: httpx.Request) -> None:
+    on_sent = request.extensions.get(ON_SENT)
+    if on_sent:
+        on_sent()
+
+
 class Direct(httpx.AsyncBaseTransport):
     """A socket and a parser. It is fit for another request only if its reply was read whole."""
 
@@ -127,7 +133,7 @@ class Direct(httpx.AsyncBaseTransport):
         if not (incoming and incoming.is_idle) or _is_given_up(self._socket.fileno(), self._used):
             incoming = await self.connect(request.url)
         self._used = True
-        request.extensions.get(ON_SENT, bool)()
+        _report_sent(request)
         # Safe to join: httpx has quoted the path, and Credentials has checked the headers.
         first = b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)
         lines = first, *map(b": ".join, request.headers.raw), b"", request.content
@@ -272,10 +278,9 @@ class Stock(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         request.extensions["trace"] = self._trace
-        request.extensions["timeout"] = request.extensions["timeout"] or {
-            "connect": CONNECT_SECONDS
-        }
-        request.extensions.get(ON_SENT, bool)()  # as near to the moment as can be told
+        if not request.extensions["timeout"]:
+            request.extensions["timeout"] = {"connect": CONNECT_SECONDS}
+        _report_sent(request)  # as near to the moment as can be told
         if isinstance(request.stream, httpx.ByteStream):
             request.stream = _Outgoing(request.content)
         return await self._transport.handle_async_request(request)

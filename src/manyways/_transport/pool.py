@@ -41,7 +41,8 @@ class ClosingStream(httpx.AsyncByteStream):
     def __init__(self, response: httpx.Response, on_close: Callable[[bool, bool], Awaitable[None]]):
         self._stream = cast(httpx.AsyncByteStream, response.stream)
         self._on_close = on_close
-        self._whole = self._failed = False
+        self._whole = False
+        self._failed = False
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
@@ -91,7 +92,8 @@ class ConnectionPool(httpx.AsyncBaseTransport):
         try:
             response = await connection.handle_async_request(request)
         except BaseException as error:
-            await self._take_back(connection, request.url, False, not isinstance(error, Exception))
+            cancelled = not isinstance(error, Exception)
+            await self._take_back(connection, request.url, clean=False, cancelled=cancelled)
             if was_idle and isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError):
                 # Whatever dropped this connection has probably dropped the other idle ones.
                 request.extensions[WAS_STALE] = True

@@ -101,13 +101,15 @@ class Ledger:
             if wait > (BOOKING_SECONDS if needed else 0):
                 if needed:
                     if me.place == math.inf:
-                        me.place = self._places = self._places + 1
+                        self._places += 1
+                        me.place = self._places
                     me.waiting = sum(needed for _, needed in wants[len(grants) :])
                     me.claim = load if wait < math.inf else NOTHING
                 return grants, wait
             grants.append((wait, self._quota.take(load, needed, now).totals))
             me.in_flight += 1
-            me.needed_in_flight += needed
+            if needed:
+                me.needed_in_flight += 1
             me.place = math.inf
             if wait:
                 break  # one booking for each worker, so that they take turns
@@ -119,8 +121,9 @@ def _ahead(me: _Worker, line: list[_Worker]) -> tuple[int, Load]:
     slots = 0
     load = NOTHING
     for other in line:
-        earlier = other.place < me.place
-        slots += min(other.waiting, max(0, me.in_flight - other.in_flight + earlier))
-        if earlier:
+        owed = me.in_flight - other.in_flight
+        if other.place < me.place:
+            owed += 1
             load = load.plus(other.claim)
+        slots += min(other.waiting, max(0, owed))
     return slots, load

@@ -64,12 +64,17 @@ class SharedQuota:
         self._scarce = False
         self._ask_for = terms.concurrency
         self._poll = SHORTEST_POLL
-        self._ask_at = self._report_at = -math.inf
+        self._ask_at = -math.inf
+        self._report_at = -math.inf
         self._answer_by = math.inf
         self._workers = 0
         self._counted_at = -math.inf
         self._reason = ""
-        self._away = self._warned = self._disagreed = self._retired = self._exiting = False
+        self._away = False
+        self._warned = False
+        self._disagreed = False
+        self._retired = False
+        self._exiting = False
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
@@ -88,7 +93,8 @@ class SharedQuota:
         if now < self._own.paused_until:
             return self._own.paused_until - now
         if self._grants:
-            if self._grants[0].time <= now and needed >= self._grants[0].needed:
+            grant = self._grants[0]
+            if grant.time <= now and (needed or not grant.needed):
                 return 0.0
         elif self._wanted != needed:
             self._wanted = needed
@@ -115,7 +121,8 @@ class SharedQuota:
         self, admission: Admission, used: Load, now: float, *, answered: bool = False
     ) -> None:
         self._own.release(admission, used, now, answered=answered)
-        self._news.answered += answered
+        if answered:
+            self._news.answered += 1
         self._settle(used, admission.load if admission.fleet_totals else used, now)
 
     def learn(self, admission: Admission, readings: Mapping[str, Reading], now: float) -> None:
@@ -164,7 +171,8 @@ class SharedQuota:
         self._reason = reason
         self._own.share = 1 / (self._workers + 1) if self._workers else BLIND_SHARE
         self._grants.clear()
-        self._wanted = self._turned_down = None
+        self._wanted = None
+        self._turned_down = None
 
     def _warn(self) -> None:
         """Only when a request meets the outage: an idle worker has nothing to complain of."""
@@ -173,7 +181,9 @@ class SharedQuota:
             _log.warning(
                 "The shared quota at %s is out of reach (%s). Until it is back, this worker "
                 "keeps to 1/%d of the limits.",
-                *(self._store, self._reason, round(1 / self._own.share)),
+                self._store,
+                self._reason,
+                round(1 / self._own.share),
             )
 
     def _start(self) -> None:
@@ -225,11 +235,12 @@ class SharedQuota:
                 due = self._report_at
                 if self._wanted is not None:
                     # A needed request does not wait out the refusal of a speculative one.
-                    fresh = self._turned_down is None or self._wanted > self._turned_down
+                    fresh = self._turned_down is None or (self._wanted and not self._turned_down)
                     due = min(due, now if fresh else self._ask_at)
                 if due <= now:
                     return self._report(now)
-                due = min(due, self._grants[0].time) if self._grants else due
+                if self._grants:
+                    due = min(due, self._grants[0].time)
             with contextlib.suppress(queue.Empty):
                 self._wake.get(timeout=due - now)
 
@@ -265,7 +276,8 @@ class SharedQuota:
     def _hear(self, report: Report, answer: Answer, now: float) -> None:
         if self._away:
             _log.info("The shared quota at %s is back.", self._store)
-            self._away = self._warned = False
+            self._away = False
+            self._warned = False
             self._own.share = 1
             self._counted_at = now
             # An answer that came too late knows nothing of what was sent meanwhile: ask anew.

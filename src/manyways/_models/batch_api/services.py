@@ -170,10 +170,10 @@ class OpenAI(Service):
         status = job["status"]
         counts = job.get("request_counts") or {}
         if status not in ("completed", "expired", "cancelled", "failed"):
-            done = (
-                f" ({counts['completed']:,} of {counts['total']:,})" if counts.get("total") else ""
-            )
-            return State(status.replace("_", " ") + done)
+            text = status.replace("_", " ")
+            if counts.get("total"):
+                text += f" ({counts['completed']:,} of {counts['total']:,})"
+            return State(text)
         files = filter(None, (job.get("output_file_id"), job.get("error_file_id")))
         otherwise = Outcome("cancelled" if status == "cancelled" else "expired")
         if status == "failed":

@@ -92,7 +92,8 @@ class Batched:
             async with loading:
                 if wire.PATH not in by_path:
                     stored = await anyio.to_thread.run_sync(self._files.load)
-                    service = (Anthropic if wire is anthropic else OpenAI)(self._sender, wire)
+                    kind = Anthropic if wire is anthropic else OpenAI
+                    service = kind(self._sender, wire)
                     by_path[wire.PATH] = Jobs(service, self._files, wire.PATH, stored)
         return by_path[wire.PATH]
 

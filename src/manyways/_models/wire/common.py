@@ -33,8 +33,9 @@ def echo(content: Any, endpoint: Endpoint, path: str) -> Echo:
 
 def echoed(message: Message, endpoint: Endpoint, path: str) -> Any:
     """The turn in the provider's own form, if this very endpoint wrote it."""
-    own = message.echo is not None and message.echo.origin == f"{endpoint}{path}"
-    return message.echo.content if message.echo and own else None
+    if message.echo and message.echo.origin == f"{endpoint}{path}":
+        return message.echo.content
+    return None
 
 
 def response_format(request: Request) -> Json | None:
@@ -131,7 +132,9 @@ class Marks(NamedTuple):
 
     def place(self, messages: Sequence[Message]) -> Iterator[tuple[Message, Json]]:
         """Each message, with the keys to add to its last block."""
-        kept = [*self.indexes[:1], *self.indexes[1:][1 - _MOST[self.style] :]] if self.style else []
+        kept = list(self.indexes)
+        if self.style:  # Of too many marks, the first and the latest are kept.
+            del kept[1 : 1 - _MOST[self.style]]
         for index, message in enumerate(messages):
             mark = _FORMS[self.style] if index in kept else {}
             rest = message.text[message.cache_at :].strip() if index in self.indexes else ""
