@@ -102,7 +102,9 @@ class Account:
         self.budget = budget
         self.rank = rank
         self.deadline = now() + (math.inf if budget.seconds is None else budget.seconds)
-        self.caps = {k: v for k, v in vars(budget).items() if v is not None and k != "seconds"}
+        self.caps: dict[str, float] = {
+            name: cap for name, cap in vars(budget).items() if cap is not None and name != "seconds"
+        }
         # The caps for which the length of a reply matters.
         self.sized = [name for name in self.caps if name != "requests"]
         # Requests are spent as they leave, and tokens and cost when they settle. Until then, those
