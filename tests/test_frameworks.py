@@ -7,7 +7,8 @@ import pytest
 import manyways as mw
 from manyways.testing import Simulator, ToolCall
 
-pytestmark = pytest.mark.slow
+# The frameworks take seconds to import, so one worker takes all the tests that use them.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 
 
 async def stock(item: str) -> str:

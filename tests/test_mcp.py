@@ -9,7 +9,8 @@ import manyways as mw
 import manyways.blocking as blocking
 from manyways.testing import ToolCall
 
-pytestmark = pytest.mark.slow
+# One worker takes them all, so that the server starts once.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("mcp")]
 
 COMMAND = [sys.executable, Path(__file__).with_name("mcp_server.py")]
 

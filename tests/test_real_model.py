@@ -37,12 +37,13 @@ COLOURS = {"red", "green", "blue"}
 
 @pytest.fixture(autouse=True)
 def configured(real_lm):
-    mw.configure(lm=real_lm)
+    """One request at a time, so that the server reads a repeated prompt only once."""
+    options = {"base_url": real_lm.base_url, "max_tokens": 200, "tool_calling": "text"}
+    mw.configure(lm=mw.LM(f"llamacpp/{real_lm.model}", limits=mw.Limits(concurrency=1), **options))
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
-async def test_best_of_n_streams_and_cancels(anyio_backend):
-    pred = await mw.BestOfN(mw.Predict(Colour), 8, lambda args, pred: 1, 1)("grass")
+async def test_best_of_n_streams_and_cancels(real_lm):
+    pred = await mw.BestOfN(mw.Predict(Colour), 8, lambda args, pred: 1, 1, lm=real_lm)("grass")
     details = mw.details(pred)
     assert (pred.colour in COLOURS, details.stop_reason) == (True, "threshold")
     assert "cancelled" in [attempt.status for attempt in details.attempts]
@@ -65,12 +66,12 @@ async def test_multi_chain_comparison():
     assert "=== Attempt 2 ===" in mw.details(pred).calls[-1].messages[1]["content"]
 
 
-async def test_react_with_text_steps():
+async def test_react_with_text_steps(real_lm):
     def look(thing: str) -> str:
         """See what colour a thing is."""
         return "green"
 
-    pred = await mw.ReAct(Colour, max_iters=2, tools=[look])("grass")
+    pred = await mw.ReAct(Colour, max_iters=2, tools=[look], lm=real_lm)("grass")
     details = mw.details(pred)
     assert (pred.colour in COLOURS, "tools" in details.calls[0].request) == (True, False)
     assert 1 <= len(details.trajectory) <= 2
@@ -136,12 +137,14 @@ def connect(url):
 
 
 def test_the_server_stops_with_its_block_and_with_a_killed_parent():
-    with pytest.raises(KeyError), local_model() as lm:
+    with pytest.raises(KeyError), local_model(slots=1) as lm:
         raise KeyError
     with pytest.raises(ConnectionRefusedError):
         connect(lm.base_url)
 
-    code = "from manyways.testing import *\nwith local_model() as m: input(m.base_url + '\\n')"
+    code = (
+        "from manyways.testing import *\nwith local_model(slots=1) as m: input(m.base_url + '\\n')"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], text=True, **pipes) as parent:
         url = parent.stdout.readline().strip()

@@ -246,6 +246,7 @@ VALUES = {
     Tree: TREES,
 }
 TYPED = st.one_of([st.tuples(st.just(kind), values) for kind, values in VALUES.items()])
+WRAPPINGS = st.sampled_from(["{}", "```json\n{}\n```", "<think>hm</think>{}"])
 
 
 adapter = functools.cache(pydantic.TypeAdapter)
@@ -257,19 +258,14 @@ def written(kind, value, ascii_only=True):
 
 
 @settings(max_examples=500)
-@given(TYPED, st.booleans(), st.sampled_from(["{}", "```json\n{}\n```", "<think>hm</think>{}"]))
-def test_any_value_survives_the_round_trip(typed, ascii_only, wrapping):
+@given(TYPED, st.booleans(), WRAPPINGS, st.data())
+def test_any_value_survives_the_round_trip_unless_it_is_cut_off(typed, ascii_only, wrapping, data):
     kind, value = typed
     result = read(kind, wrapping.format(written(kind, value, ascii_only)))
     assert (result, type(result)) == (value, type(value))
-
-
-@settings(max_examples=500)
-@given(TYPED, st.data())
-def test_no_truncated_reply_gives_a_value(typed, data):
-    text = written(*typed)
+    text = written(kind, value)
     with pytest.raises(mw.ParseError):
-        read(typed[0], text[: data.draw(st.integers(0, len(text) - 1))])
+        read(kind, text[: data.draw(st.integers(0, len(text) - 1))])
 
 
 NOISE = st.lists(

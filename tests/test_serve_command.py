@@ -18,7 +18,7 @@ from helpers import gather
 
 from manyways.testing import Fault, Simulator, ToolCall
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 
 # The frameworks choose their settings by the model's name, and this is the Agents SDK's default.
 MODEL = "gpt-5.6-luna"

@@ -45,3 +45,14 @@ def test_a_strategy_runs_on_the_command_line(tmp_path, options):
         assert command(tmp_path, *arguments, "--dry-run")[0] == 0
         assert command(tmp_path, *arguments)[0] == 0
     assert server.requests[-1].body["model"] == ("large" if "large" in options else "m")
+
+
+def test_match_tells_the_values_of_a_literal_apart(tmp_path):
+    (tmp_path / "rows.csv").write_text("question,prefix\nA million?,M\n")
+    options = "-o out.jsonl --strategy best-of-n -n 2 --match prefix --model m --base-url"
+    signature = "question -> prefix: Literal['m', 'M']"
+    with Simulator(replies={"reasoning": "", "prefix": "m"}) as server:
+        code, output = command(
+            tmp_path, "batch", signature, "rows.csv", *options.split(), server.url
+        )
+    assert (code, " 0% passed" in output) == (0, True), output

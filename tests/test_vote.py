@@ -24,7 +24,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import manyways as mw
-from manyways.testing import Fault, ToolCall
+from manyways.testing import FakeLM, Fault, ToolCall
 
 
 @pytest.fixture(name="anyio_backend")
@@ -686,3 +686,12 @@ async def test_such_values_meet_in_a_tournament():
 
     pred = await mw.Tournament(asking_for(Literal["m", "M"]), 2, is_larger, concurrency=1)("q")
     assert pred.answer == "M"
+
+
+async def test_an_audit_tells_such_values_apart():
+    signature = "number: int -> prefix: Literal['m', 'M']"
+    cheap = mw.Predict(signature, lm=FakeLM({"prefix": "m"}, logprobs=True))
+    expert = mw.Predict(signature, lm=FakeLM({"prefix": "M"}))
+    rows = [{"number": number} for number in range(60)]
+    labels = await mw.label(cheap, rows, expert=expert, target=0.8, progress=False)
+    assert sum(label.prediction.prefix == "M" for label in labels) >= 48

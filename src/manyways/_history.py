@@ -71,7 +71,7 @@ class History(tuple[Mapping[str, Any], ...]):
 def _check(message: Mapping[str, Any], unanswered: set[str]) -> _Frozen:
     role = message["role"]
     calls = message.get("tool_calls") or ()
-    content = message.get("content") or "" if calls else message["content"]
+    content = (message.get("content") or "") if calls else message["content"]
     if role not in ("user", "assistant", "tool"):
         # A history often comes from a client, who must not get to write the instructions.
         raise ValueError(

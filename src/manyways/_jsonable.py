@@ -23,6 +23,8 @@ def jsonable(value: Any, images: list[str] | None = None) -> Any:
 
 def json_or_repr(value: Any) -> Any:
     """Any value as strict JSON types, for a record that must be written whatever it holds."""
+    if value is None or type(value) in (bool, int):
+        return value
 
     def unusual(item: Any) -> Any:
         try:

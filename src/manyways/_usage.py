@@ -42,7 +42,9 @@ def add_up(usages: Iterable[Usage]) -> Usage:
     costs = [part.cost for part in parts if part.cost is not None]
     estimates = [part.estimated_cost for part in parts if part.estimated_cost is not None]
     if not any(estimates) and any(part.unpriced for part in parts):
-        costs = estimates = []  # Replies from a cache must not make an unknown bill look like none.
+        # Replies from a cache must not make an unknown bill look like none.
+        costs = []
+        estimates = []
     return Usage(
         requests=sum(part.requests for part in parts),
         prompt_tokens=sum(part.prompt_tokens for part in parts),

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import sys
 import warnings
 from collections import Counter, OrderedDict, deque
@@ -49,7 +50,7 @@ def name_of(kind: type) -> str:
 def type_of(value: Any) -> Any:
     """None for plain JSON. It is taken from the value, as a user's own module declares no types."""
     kind = type(value)
-    if kind in (str, int, bool, type(None)) or (kind is float and value - value == 0):
+    if kind in (str, int, bool, type(None)) or (kind is float and math.isfinite(value)):
         return None
     if kind is Prediction or kind in _MAPPINGS.values():
         items = value if kind is Prediction else value.items()

@@ -96,11 +96,9 @@ async def mcp_tools(
         raise ConfigurationError("Give a URL, or a command as a list such as ['python', 'x.py'].")
     connected = False
     try:
-        client = (
-            target
-            if isinstance(target, mcp.Client)
-            else mcp.Client(target, read_timeout_seconds=timeout)
-        )
+        client = target
+        if not isinstance(client, mcp.Client):
+            client = mcp.Client(target, read_timeout_seconds=timeout)
         async with client:
             tools: list[Tool] = []
             unknown = set(named)

@@ -382,7 +382,8 @@ async def _begin(action: Action) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
     before = replace(action)
     action.status = "begun"
-    action.acted = action.running = True
+    action.acted = True
+    action.running = True
     try:
         await save_records()
     except BaseException:

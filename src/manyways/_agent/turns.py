@@ -17,8 +17,9 @@ from .toolbox import FINISH, Toolbox, read_arguments
 _ARGUMENTS = ("args", "arguments", "parameters", "input")
 _CALL_KEYS = {"tool", "name", "thought", "id", "type", *_ARGUMENTS}
 # A special token, or a tag that speaks of a call.
-_CALL_MARKUP = r"<[|\uff5c]\w|(?i:<[^<>\s]{0,20}(?:tool.?(?:call|use)|invoke))|```tool_"
-_CALL_MARKUP += r"|<function|\[TOOL_"
+_CALL_MARKUP = (
+    r"<[|\uff5c]\w|(?i:<[^<>\s]{0,20}(?:tool.?(?:call|use)|invoke))|```tool_|<function|\[TOOL_"
+)
 # How many characters on each side of a tool's name can show that it is being called.
 _NEARBY = 120
 # A label such as "Action:" or "<tool>", the start of a tag or a command, or a namespace.

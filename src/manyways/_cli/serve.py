@@ -160,6 +160,7 @@ def _run(uvicorn: Any, app: Any, options: dict[str, Any]) -> None:
         timeout_graceful_shutdown=options["grace"],
         # Loading a WebSocket library, if one is installed, would only take memory.
         ws="none",
+        server_header=False,
     )
     server = uvicorn.Server(config)
     begin_to_stop = server.handle_exit

@@ -12,6 +12,9 @@ def from_dspy(program: Callable[..., Any], *, models: Mapping[str, Model] | None
 
     Its prompts, demos and adapter stay DSPy's, and it is never changed. It needs the `dspy` extra.
 
+    `dspy.Parallel` empties tqdm's shared set of progress bars, which can crash another thread. So
+    this replaces that set, for the whole process, with one that is safe to empty.
+
     Args:
         program: A DSPy module, or a function that calls some.
         models: The model to use for each `dspy.LM` that the program names itself, as in

@@ -98,11 +98,10 @@ class Program(Module):
                     runner.get_loop().set_default_executor(ThreadPoolExecutor(THREADS_PER_DEPTH))
                     return runner.run(call())
         except Stop as stop:
-            run.stop(
-                ConfigurationError(_NO_TOOLS)
-                if isinstance(stop.error, ToolsRefused)
-                else stop.error
-            )
+            if isinstance(stop.error, ToolsRefused):
+                run.stop(ConfigurationError(_NO_TOOLS))
+            else:
+                run.stop(stop.error)
         except BaseExceptionGroup:  # from a task group of the program's own
             if not run.fatal:
                 raise

@@ -103,12 +103,10 @@ class _Engine:
     def complete(self, request: Any) -> Any:
         send = partial(self.send, request)
         with self.errors():
+            if _run.get() is self._run:
+                return block(send)
             # DSPy's threads start with none of our context.
-            return (
-                block(send)
-                if _run.get() is self._run
-                else self._run.context.copy().run(block, send)
-            )
+            return self._run.context.copy().run(block, send)
 
     async def acomplete(self, request: Any) -> Any:
         if threading.get_ident() != self._run.loop_thread:
@@ -153,7 +151,8 @@ class _AsyncEngine:
 class _LM(dspy.BaseLM):  # type: ignore[misc]
     """DSPy's cache and retries are off, since our client has its own."""
 
-    supports_function_calling = supports_response_schema = True
+    supports_function_calling = True
+    supports_response_schema = True
     supported_params = frozenset({"response_format"})
 
     def __init__(self, ours: Model | None = None, name: str = "manyways", **settings: Any) -> None:

@@ -50,11 +50,12 @@ def their_response(reply: Reply, model: str) -> Any:
         "output_tokens": reply.tokens.completion,
         "total_tokens": reply.tokens.prompt + reply.tokens.completion,
     }
+    ending = "tool_call" if calls else "stop"
     return lm15.Response(
         id=None,
         model=model,
         message=lm15.Message.assistant([lm15.TextPart(reply.text), *calls]),
-        finish_reason="length" if reply.cut_off else "tool_call" if calls else "stop",
+        finish_reason="length" if reply.cut_off else ending,
         usage=lm15.Usage(**counts or {}),
     )
 

@@ -152,6 +152,8 @@ def contests(ballots: Sequence[Ballot], by_field: bool = False) -> set[tuple[int
     ballots = counted(ballots)
     if not ballots:
         return {(0, 0)}
+    if len(ballots) == 1:
+        return {(1, 0)}
     *earlier, answers = stages(ballots)
     found = {top_two(map(len, sides)) for sides in earlier}
     if by_field or answers[0][0].tools:
@@ -174,6 +176,8 @@ def winner(ballots: Sequence[Ballot], by_field: bool = False) -> Ballot:
     By field, and among calls of the same tools, it is the one that agrees most with the others.
     """
     ballots = counted(ballots)
+    if len(ballots) == 1:
+        return ballots[0]
     *_, answers = stages(ballots)
     finalists = [ballot for side in answers for ballot in side]
     if by_field or finalists[0].tools:

@@ -129,13 +129,19 @@ class Chat(Predictor):
         messages = [Message("system", system)] if system else []
         messages += [read_message(number, each) for number, each in enumerate(given, 1)]
         # The instructions and the conversation so far will be sent again; the question may be.
-        for index in {0, len(messages) - 2} & {*range(len(messages) - 1)}:
-            messages[index] = reused(messages[index])
-        last = reused(messages[-1]) if self._is_shared(inputs.values) else messages[-1]
+        if len(messages) > 1:
+            messages[0] = reused(messages[0])
+            messages[-2] = reused(messages[-2])
+        if self._is_shared(inputs.values):
+            messages[-1] = reused(messages[-1])
+        last = messages[-1]
         if last.role == "user" and not last.raw:
-            return [*messages[:-1], replace(last, text=self._with_hints(last.text))]
-        hint = self._with_hints("").strip()
-        return [*messages[:-1], last, *([Message("user", hint)] if hint else [])]
+            text = self._with_hints(last.text)
+            if text != last.text:
+                messages[-1] = replace(last, text=text)
+        elif hint := self._with_hints("").strip():
+            messages.append(Message("user", hint))
+        return messages
 
 
 def read_message(number: int, given: Any) -> Message:

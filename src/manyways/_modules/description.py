@@ -164,7 +164,8 @@ def workload(about: ModuleDescription, above: tuple[int, ...] = ()) -> Workload:
             continue
         inner = workload(describe(child), (*above, id(child)))
         # One child's replies may be shown to another, in a request and in its second try.
-        passed_on = inner.requests * (len(runs) > 1 or about.runs is None)
+        has_siblings = len(runs) > 1 or about.runs is None
+        passed_on = inner.requests if has_siblings else 0
         requests += times * inner.requests
         replies += times * (inner.replies + passed_on)
         characters += times * inner.characters

@@ -161,7 +161,9 @@ def _as_read(value: Any) -> Any:
     """An output with the keys of its schema, which for a pydantic model are those it reads."""
     if isinstance(value, pydantic.BaseModel) and not isinstance(value, pydantic.RootModel):
         written = jsonable(value)
-        for name, info in type(value).model_fields.items() if isinstance(written, dict) else ():
+        if not isinstance(written, dict):  # The model has its own serializer.
+            return written
+        for name, info in type(value).model_fields.items():
             alias = getattr(info.validation_alias, "choices", [info.validation_alias])[0]
             key = next((key for key in (info.serialization_alias, name) if key in written), None)
             if key:

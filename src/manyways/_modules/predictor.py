@@ -78,7 +78,8 @@ class Predictor(Module[Out]):
         prompt = self._show(inputs)
         cache_at = None
         if self._is_shared(inputs.values):
-            prompt, cache_at = current().steering.made.setdefault(prompt, prompt), len(prompt)
+            prompt = current().steering.made.setdefault(prompt, prompt)
+            cache_at = len(prompt)
         return Message("user", self._with_hints(prompt), images=inputs.images, cache_at=cache_at)
 
     def _is_shared(self, values: Mapping[str, Any]) -> bool:

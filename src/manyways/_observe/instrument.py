@@ -7,8 +7,7 @@ from typing import Any
 
 from .._checks import import_extra, one_of
 from .._errors import ConfigurationError
-from .._runtime.scope import using
-from .._runtime.tracing import given_call_id, settings
+from .._runtime.tracing import settings
 
 _SIGNALS = ("TRACES", "METRICS")
 
@@ -78,12 +77,12 @@ def instrumented_from_environment(by_tenant: bool = False) -> Iterator[None]:
         otel.metrics.get_meter_provider().force_flush()
 
 
-@contextlib.contextmanager
-def incoming_call(headers: Mapping[str, str], call_id: str) -> Iterator[None]:
-    """For a server: give the block's call the id that its client sees, and the client's trace."""
-    trace = _otel().continuing(headers) if settings.tracer else contextlib.nullcontext()
-    with using(given_call_id, call_id), trace:
-        yield
+def clients_trace(headers: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:
+    """For a server: continue the trace that a client's headers name."""
+    if not settings.tracer:
+        return contextlib.nullcontext()
+    trace: contextlib.AbstractContextManager[None] = _otel().continuing(headers)
+    return trace
 
 
 def _exporter_for(signal: str) -> str:

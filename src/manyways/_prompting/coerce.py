@@ -103,9 +103,9 @@ def _is_just_text(schema: Any) -> bool:
 
 
 def _kind(value: Any) -> str:
-    return (
-        "boolean" if isinstance(value, bool) else "string" if isinstance(value, str) else "number"
-    )
+    if isinstance(value, bool):
+        return "boolean"
+    return "string" if isinstance(value, str) else "number"
 
 
 def _members(option: Json) -> list[Any]:

@@ -117,9 +117,14 @@ _DEFINITION = re.compile(
 
 def boxed(text: str) -> str | None:
     starts = [box.end() for box in _BOX.finditer(text)]
+    if not starts:
+        return None
     depth = 1
-    for brace in _BRACE.finditer(text, starts[-1]) if starts else ():
-        depth += (brace[0] == "{") - (brace[0] == "}")
+    for brace in _BRACE.finditer(text, starts[-1]):
+        if brace[0] == "{":
+            depth += 1
+        elif brace[0] == "}":
+            depth -= 1
         if not depth:
             return text[starts[-1] : brace.start()].strip() or None
     return None
@@ -154,7 +159,7 @@ def _written_number(text: str) -> str:
 
 
 def _value(written: str) -> Decimal | None:
-    written = re.sub(r"\\?\$", "", written)
+    written = written.replace("\\$", "").replace("$", "")
     if len(written) > _LONGEST_NUMBER or not re.match(r"-?\.?\d", written):
         return None
     if _DECIMAL_POINT.fullmatch(written):

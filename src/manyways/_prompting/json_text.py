@@ -52,7 +52,8 @@ _ANSWER_AFTER_THOUGHT = re.compile(rf'(?:{_END_THINK.pattern})\s*+(?:```\w*+\s*+
 _ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{4}|.)", re.DOTALL)
 _WORD = re.compile(r"[a-z]+")
 _MATH = re.compile(r"\$(?!\s|\\n)[^$]{1,200}(?<!\s)\$(?!\d)|\$\\n[^$]{1,200}\$(?!\$)")
-_RIGHT = re.compile(r"\\\\|\\[nt](?![a-z])")
+# An escape which shows that its writer knows how to write them.
+_WELL_ESCAPED = re.compile(r"\\\\|\\[nt](?![a-z])")
 
 # LaTeX commands that begin like a JSON escape. The first kind spells nothing likely after a tab
 # or a line break; the second might ("\tan" is also a tab and "an"), so it needs other evidence.
@@ -102,7 +103,7 @@ def find_json(text: str) -> list[str]:
             position = closing.end()
         elif end := _end_of_value(text, mark.start()):
             start = mark.start()
-            value = text[mark.start() : end]
+            value = text[start:end]
             in_code = any(a <= start < b and end - start < size for a, b, size in blocks)
             if not in_code and not _is_quoted(text, start, end):
                 found.append(value)
@@ -167,7 +168,10 @@ def _end_of_value(text: str, start: int) -> int | None:
         first = text[token.start()]
         if token.end() - token.start() == 1 and first == '"':
             return None
-        depth += (first in "[{") - (first in "]}")
+        if first in "[{":
+            depth += 1
+        elif first in "]}":
+            depth -= 1
         if depth == 0:
             return token.end()
         if depth > MAX_DEPTH:
@@ -177,16 +181,12 @@ def _end_of_value(text: str, start: int) -> int | None:
 
 def repaired(text: str, enforced: bool) -> str:
     """JSON with no trailing commas, and with the backslashes doubled that were meant as text."""
-    return _REPAIRABLE.sub(partial(_repair, enforced or _escapes_well(text)), text)
+    trusted = enforced or bool(_WELL_ESCAPED.search(text))
+    return _REPAIRABLE.sub(partial(_repair, trusted), text)
 
 
 def _repair(trusted: bool, token: re.Match[str]) -> str:
     return "" if token[0] == "," else _repair_escapes(token[0], trusted)
-
-
-def _escapes_well(text: str) -> bool:
-    """Whether some escape in it shows that its writer knows how to write them."""
-    return bool(_RIGHT.search(text))
 
 
 def _repair_escapes(literal: str, trusted: bool) -> str:

@@ -39,7 +39,12 @@ def describe_fields(schema: Json) -> str:
         kind = {key: value for key, value in item.items() if key not in ("description", "default")}
         if kind.get("type") == "object" and "anyOf" in kind:  # a ReAct step's, listed by tool
             kind = {"type": "object"}
-        text = str(kind["type"]) if kind.keys() == {"type"} else to_json(kind) if kind else "any"
+        if not kind:
+            text = "any"
+        elif kind.keys() == {"type"}:
+            text = str(kind["type"])
+        else:
+            text = to_json(kind)
         optional = "" if name in schema.get("required", ()) else ", optional"
         description = f": {item['description']}" if "description" in item else ""
         lines.append(f"- {name} ({text}{optional}){description}")

@@ -3,14 +3,13 @@
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import aclosing
 from typing import Annotated, Any, Literal, Self
 
 import anyio
 import pydantic
 import pydantic_core
 from pydantic import Field
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from .. import _openai_api
 from .._protocols import Json
@@ -231,12 +230,15 @@ async def _bytes_of(request: Request) -> bytearray:
         raise _too_large()
     received = bytearray()
     with anyio.move_on_after(READ_SECONDS):
-        async with aclosing(request.stream()) as chunks:
-            async for chunk in chunks:
-                received += chunk
-                if len(received) > MOST_BYTES:
-                    raise _too_large()
-        return received
+        while True:
+            message = await request.receive()
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            received += message.get("body", b"")
+            if len(received) > MOST_BYTES:
+                raise _too_large()
+            if not message.get("more_body"):
+                return received
     raise APIError(408, "request_timeout", f"The body did not arrive within {READ_SECONDS} s.")
 
 

@@ -13,10 +13,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from .._observe.instrument import incoming_call
+from .._observe.instrument import clients_trace
 from .._protocols import Json
 from .._runtime.budget import Budget
-from .._runtime.scope import context
+from .._runtime.scope import context, using
+from .._runtime.tracing import given_call_id
 from .._text import shorten, to_json_bytes
 from .apis import ChatCall, ResponsesCall, read_json
 from .errors import APIError, as_api_error, error_response, overloaded
@@ -86,7 +87,11 @@ class Server:
 
     async def _answer(self, call: ChatCall, request: Request, tenant: str) -> Answer:
         program = self._program(call.body.model)
-        with context(tenant=tenant, budget=self.budget), incoming_call(request.headers, call.id):
+        with (
+            context(tenant=tenant, budget=self.budget),
+            using(given_call_id, call.id),
+            clients_trace(request.headers),
+        ):
             try:
                 return await program.answer(call.body.messages, call.options)
             except Exception as error:

@@ -48,8 +48,7 @@ class Guard:
         if "*" not in self._hosts and _host_name(host) not in self._hosts:
             message = "The Host header is not one of the server's allowed hosts."
             raise APIError(403, "host_not_allowed", message)
-        allowed = (None, f"http://{host}", f"https://{host}", *self.origins)
-        if "*" not in self.origins and origin not in allowed:
+        if origin is not None and not self._allows_origin(origin, host):
             message = "The Origin header is not one of the server's allowed origins."
             raise APIError(403, "origin_not_allowed", message)
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -65,6 +64,9 @@ class Guard:
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise APIError(401, "invalid_api_key", message)
         return tenant
+
+    def _allows_origin(self, origin: str, host: str) -> bool:
+        return "*" in self.origins or origin in (f"http://{host}", f"https://{host}", *self.origins)
 
 
 def _checked(name: str, given: Collection[str]) -> Collection[str]:

@@ -80,9 +80,11 @@ class ServedModule:
 
     async def _chat(self, messages: list[Json], options: Json) -> Prediction:
         _read(messages)
-        *earlier, last = map(_unpacked, messages)
-        wrapper = partial(WithOptions, last_message=last, options=options)
-        return await self._call([*earlier, last], History(), wrapper)
+        messages = [_unpacked(message) for message in messages]
+        if not options:
+            return await self._call(messages, History())
+        with _wrapping(partial(WithOptions, last_message=messages[-1], options=options)):
+            return await self._call(messages, History())
 
     async def _predict(self, messages: list[Json], options: Json) -> Prediction:
         turns = _read(messages)
@@ -103,19 +105,22 @@ class ServedModule:
             instructions=instructions.strip(),
             effort=options.get("reasoning_effort"),
         )
-        wrapper = partial(WithConversation, conversation=conversation)
-        pred = await self._call(last.text, past, wrapper)
+        with _wrapping(partial(WithConversation, conversation=conversation)):
+            pred = await self._call(last.text, past)
         if conversation.instructions and not conversation.reached_a_model:
             raise InputError("This model cannot follow a system message. Leave it out.")
         return pred
 
-    async def _call(self, value: Any, past: History, wrapper: Wrapper) -> Prediction:
+    async def _call(self, value: Any, past: History) -> Prediction:
         inputs = {self._input: value}
         if self._history:
             inputs[self._history] = past
-        steering = current().steering
-        with enter(steering=replace(steering, wrappers=(*steering.wrappers, wrapper))):
-            return await self._module.acall(**inputs)
+        return await self._module.acall(**inputs)
+
+
+def _wrapping(wrapper: Wrapper) -> enter:
+    steering = current().steering
+    return enter(steering=replace(steering, wrappers=(*steering.wrappers, wrapper)))
 
 
 def _is_history(annotation: Any) -> bool:

@@ -32,7 +32,7 @@ class WithOptions(ModelWrapper):
 
     async def complete(self, request: Request) -> Reply:
         # A request without the client's message is a step of the program's own.
-        if not self._options or self._last_message not in request.conversation:
+        if self._last_message not in request.conversation:
             return await complete(self.inner, request)
         owners = _owners_params(request, self.inner)
         less_effort = _lower_effort(self._options.get("reasoning_effort"), owners)

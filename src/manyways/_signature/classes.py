@@ -180,7 +180,8 @@ def parse_signature(text: str, names: Mapping[str, Any]) -> Spec:
         sides = _split(text, "->")
         if len(sides) != 2:
             raise ValueError("it needs exactly one '->'")
-        inputs, outputs = _fields(sides[0], names, True), _fields(sides[1], names, False)
+        inputs = _fields(sides[0], names, is_input=True)
+        outputs = _fields(sides[1], names, is_input=False)
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError) as error:
         reason = error.msg if isinstance(error, SyntaxError) else error
         raise ConfigurationError(
@@ -196,8 +197,11 @@ def _split(text: str, separator: str) -> list[str]:
     start = 0
     depth = 0
     for token in _TOKEN.finditer(text):
-        depth += (token[0] in "[({") - (token[0] in "])}")
-        if token[0] == separator and depth == 0:
+        if token[0] in "[({":
+            depth += 1
+        elif token[0] in "])}":
+            depth -= 1
+        elif token[0] == separator and depth == 0:
             parts.append(text[start : token.start()].strip())
             start = token.end()
     if depth:

@@ -149,11 +149,9 @@ class Spec:
         added = {name: new if kind in (..., None) else replace(new, annotation=kind)}
         old = self.input_fields if new.is_input else self.output_fields
         fields = {**added, **old, **added} if first else {**old, **added}
-        return (
-            replace(self, input_fields=fields)
-            if new.is_input
-            else replace(self, output_fields=fields)
-        )
+        if new.is_input:
+            return replace(self, input_fields=fields)
+        return replace(self, output_fields=fields)
 
 
 def explain(name: str, error: pydantic.ValidationError) -> str:

@@ -14,11 +14,11 @@ from .._errors import BudgetExceeded, ConfigurationError
 from .._modules.comparer import Comparer
 from .._modules.description import ModuleDescription
 from .._modules.module import Module, ModuleLike, as_module
-from .._modules.predict import ChainOfThought, Predict
+from .._modules.predict import ChainOfThought
 from .._prediction import Out, Prediction
 from .._protocols import Default
 from .._runtime.scope import context
-from .._signature.classes import SignatureLike
+from .._signature.classes import SignatureLike, resolve
 
 DEFAULT_TEMPERATURE = Default(0.7)
 
@@ -68,7 +68,8 @@ class MultiChainComparison(Module[Out]):
             )
         if (reward_fn is None) != (threshold is None):
             raise ConfigurationError("Give reward_fn and threshold together, or neither.")
-        self.signature = spec = Predict(signature).signature
+        spec = resolve(signature)
+        self.signature = spec
         inner = ChainOfThought(spec) if inner_module is None else inner_module
         self._attempts = Attempts(
             as_module(inner, "inner_module"),

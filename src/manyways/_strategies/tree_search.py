@@ -1,7 +1,7 @@
 """TreeSearch: a fresh answer or a better version of one, chosen by Thompson sampling."""
 
 import random
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._checks import whole_number
@@ -22,6 +22,15 @@ from .._prompting.messages import as_text
 _DISCOUNT = 0.9
 
 
+@dataclass
+class _Arm:
+    wins: float = 0.5
+    losses: float = 0.5
+
+    def sample(self, draw: random.Random) -> float:
+        return draw.betavariate(self.wins, self.losses)
+
+
 class _Tree:
     """As in AB-MCTS, going wider and going deeper are arms with Beta posteriors.
 
@@ -31,16 +40,14 @@ class _Tree:
 
     def __init__(self) -> None:
         self._draw = random.Random(0)
-        # Each arm's wins and losses.
-        self._wider = [0.5, 0.5]
-        self._deeper = [0.5, 0.5]
+        self._wider = _Arm()
+        self._deeper = _Arm()
         self._nodes: dict[int, Attempt] = {}
         self._promise: dict[int, float] = {}
 
     def choose(self) -> Attempt | None:
         """The attempt to refine, or None for a fresh one."""
-        sample = self._draw.betavariate
-        if not self._nodes or sample(*self._wider) > sample(*self._deeper):
+        if not self._nodes or self._wider.sample(self._draw) > self._deeper.sample(self._draw):
             return None
         return self._nodes[max(self._nodes, key=lambda i: (self._promise[i], self._draw.random()))]
 
@@ -52,8 +59,10 @@ class _Tree:
         rivals = [parent] if parent else list(self._nodes.values())
         lost = any(reward <= (rival.reward or 0) for rival in rivals)
         arm = self._deeper if parent else self._wider
-        if rivals:
-            arm[lost] += 1
+        if lost:
+            arm.losses += 1
+        elif rivals:
+            arm.wins += 1
         if parent and lost:
             self._promise[parent.index] *= _DISCOUNT
         self._nodes[attempt.index] = attempt

@@ -94,7 +94,8 @@ class Vote(Repeating[Out]):
 
     async def forward(self, /, **inputs: Any) -> Prediction:
         voters: dict[Ballot, Attempt] = {}
-        completed = ended = 0
+        completed = 0
+        ended = 0
         async with self._attempts.start(inputs) as run:
             run.needed = self._votes_to_go([], self.N)
             async for attempt in run:
@@ -162,12 +163,16 @@ class Vote(Repeating[Out]):
         return f"{whole[:-1]}, by='field')" if self._by_field else whole
 
     def _votes_to_go(self, ballots: Sequence[Ballot], left: int) -> int:
+        if left <= 0:
+            return 0
         weighted = self._reward_fn is not None
         needed = max(
             votes_to_go(leader, second, left, self._confidence, weighted)
             for leader, second in answers.contests(ballots, self._by_field)
         )
-        return needed or int(left > 0 and answers.is_spelling_open(ballots))
+        if not needed and answers.is_spelling_open(ballots):
+            return 1
+        return needed
 
     def _refusals(self, run: Run, ended: int) -> dict[Ballot, Attempt]:
         """A refusal through the API fails its attempt, but still votes against acting."""

@@ -13,9 +13,11 @@ from ._render import count_tokens
 from ._script import Request, parts_of
 
 SHORTEST_TOKENS = 1024
-# Dollars for a million tokens: input, output, a cache read and a marked cache's write.
-PRICE = (1.0, 5.0, 0.1)
-_WRITE = 1.25
+# Dollars for a million tokens.
+_INPUT = 1.0
+_OUTPUT = 5.0
+_CACHE_READ = 0.1
+_CACHE_WRITE = 1.25
 _MARKS = ("cache_control", "prompt_cache_breakpoint")
 _STEP_CHARACTERS = 128
 
@@ -73,10 +75,10 @@ class Bill:
         usual = statistics.fmean(known) if known else 0
         dollars = 0.0
         for line in self.lines:
-            fresh = line.prompt - line.cached + (_WRITE - 1) * line.written
+            fresh = line.prompt - line.cached + (_CACHE_WRITE - 1) * line.written
             completion = min(usual, line.limit) if line.completion is None else line.completion
             dollars += line.share * (
-                fresh * PRICE[0] + completion * PRICE[1] + line.cached * PRICE[2]
+                fresh * _INPUT + completion * _OUTPUT + line.cached * _CACHE_READ
             )
         return dollars / 1e6
 

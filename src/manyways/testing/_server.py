@@ -105,7 +105,8 @@ class _Connection(asyncio.Protocol):
                 if event is h11.PAUSED:
                     break
                 if isinstance(event, h11.Request):
-                    self._head, self._body = event, bytearray()
+                    self._head = event
+                    self._body = bytearray()
                 elif isinstance(event, h11.Data):
                     self._body += event.data
                 elif isinstance(event, h11.EndOfMessage):

@@ -23,6 +23,8 @@ from ._script import Confident, Fault, Replies, Request, Script, ToolCall
 from ._server import Received, Send, Server
 
 _PASSING_FAULTS = ("server_error", "overloaded", "html_gateway", "error_in_200", "disconnect")
+# Below this depth, a made-up value stops growing, or a recursive schema would never end.
+_DEEPEST = 4
 
 
 class Draw(NamedTuple):
@@ -100,9 +102,9 @@ class Simulator:
         self._refuses = refuses
         self._tls = tls
         one_of("prompt_cache", prompt_cache, (None, "marked", "automatic"))
-        self._first_token = (
-            math.inf if first_token is None else number("first_token", first_token, least=0)
-        )
+        self._first_token = math.inf
+        if first_token is not None:
+            self._first_token = number("first_token", first_token, least=0)
         self._bill = Bill(prompt_cache)
         self._marked = prompt_cache == "marked"
         self._batches = Batches(self._answer_entry, number("batch_seconds", batch_seconds, least=0))
@@ -251,7 +253,10 @@ class Simulator:
         request = Request(body=body, index=len(self.requests), api=api)
         self.requests.append(request)
         refused = self._refused_key(request)
-        rendered = render(refused, request) if refused else (await self._answer(request, 0.5))[0]
+        if refused:
+            rendered = render(refused, request)
+        else:
+            rendered, _ = await self._answer(request, share=0.5)
         request.status = "answered" if request.tokens else "refused"
         return rendered
 
@@ -348,7 +353,7 @@ def _example(schema: Json, root: Json, passes: bool, depth: int = 0) -> Any:
         schema = root["$defs"][schema["$ref"].rpartition("/")[2]]
     branches = schema.get("anyOf") or schema.get("oneOf")
     if branches:
-        return _example(branches[0 if depth < 4 else -1], root, passes, depth + 1)
+        return _example(branches[0 if depth < _DEEPEST else -1], root, passes, depth + 1)
     members = [schema["const"]] if "const" in schema else schema.get("enum")
     if members:
         return members[0 if passes else -1]
@@ -357,7 +362,8 @@ def _example(schema: Json, root: Json, passes: bool, depth: int = 0) -> Any:
             properties = schema.get("properties", {}).items()
             return {name: _example(item, root, passes, depth + 1) for name, item in properties}
         case "array":
-            items = [schema.get("items", {})] * schema.get("minItems", depth < 4)
+            length = schema.get("minItems", 1 if depth < _DEEPEST else 0)
+            items = [schema.get("items", {})] * length
             return [_example(i, root, passes, depth + 1) for i in schema.get("prefixItems", items)]
         case "integer" | "number":
             return min(max(int(passes), schema.get("minimum", 0)), schema.get("maximum", 2**53))
