@@ -220,9 +220,9 @@ def check_payments(till, rows):
 
 
 def test_a_block_that_kills_its_actor_is_not_tried_for_ever(ray, monkeypatch):
-    monkeypatch.setattr("manyways.ray._data.TRIES", 1)
+    monkeypatch.setattr("manyways.ray._data.TRIES", 2)
     (row,) = mw.ray.map_rows(lambda question: os._exit(1), questions(ray, "a"), actors=1).take_all()
-    assert "died on each of 1 tries" in row["error"]
+    assert "died on each of 2 tries" in row["error"]
 
 
 def test_workers_use_their_own_key_and_a_bad_one_stops_the_job(ray, monkeypatch):
@@ -317,11 +317,10 @@ def test_the_command_pays_nothing_twice_when_an_actor_is_killed(shell):
     check_payments(Till(shell.folder), list(zip(orders, errors, strict=True)))
 
 
-def test_a_row_that_kills_its_actor_fails_alone(shell, monkeypatch):
-    monkeypatch.setattr("manyways.ray._pool.TRIES", 3)  # The third is the first that it has alone.
+def test_a_row_that_kills_its_actor_fails_alone(shell):
     shell.rows("a", "fatal", "c")
     code, output = shell.run("--ray", "--actors", "1", program="code/job.py:with_pid")
-    assert (code, shell.answers(), "died on each of 3 tries" in output) == (
+    assert (code, shell.answers(), "died on each of 4 tries" in output) == (
         1,
         ["a", None, "c"],
         True,

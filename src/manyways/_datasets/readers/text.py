@@ -72,9 +72,6 @@ def detect_encoding(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
         raise InputError(f"{path} is not text; it may be a workbook or an archive.")
-    # UTF-16 has zero bytes, and ISO 2022 escapes. Any other ASCII needs no detector, which is slow.
-    if head.isascii() and b"\0" not in head and b"\x1b" not in head:
-        return "utf-8"
     encoding = encoding_of(head)
     if not encoding.lower().startswith("utf"):  # a few words may fit several code pages
         _log.warning("%s is read as %s. If that is wrong, name its encoding.", path, encoding)
