@@ -119,7 +119,7 @@ async def test_temperatures():
 
 
 @pytest.mark.slow
-async def test_one_instance_serves_many_calls_with_nothing_mixed_up():
+async def test_one_instance_serves_1000_calls_with_nothing_mixed_up():
     async def reply(request):
         number = int(request.prompt.split()[-1])
         await anyio.sleep(1 + (number * 31 + request.body["seed"] * 17) % 13)
@@ -130,7 +130,7 @@ async def test_one_instance_serves_many_calls_with_nothing_mixed_up():
 
     use(reply, seed=0)
     best = mw.BestOfN(qa(), 3, reward, 1)
-    for i, pred in enumerate(await gather(*(best(str(i)) for i in range(150)))):
+    for i, pred in enumerate(await gather(*(best(str(i)) for i in range(1000)))):
         details = mw.details(pred)
         assert (pred.answer, details.attempts[i % 3].passed) == (str(i), True)
         assert {call.messages[-1]["content"] for call in details.calls} == {f"question: {i}"}

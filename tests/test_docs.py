@@ -44,6 +44,8 @@ def pages_with_code():
         marks = [pytest.mark.downloads, pytest.mark.timeout(900)] if "local_model" in code else []
         if re.search("rediss?://", code):
             marks += [pytest.mark.redis, pytest.mark.skipif(not PROGRAM, reason=MISSING)]
+        if "pydantic_ai" in code:  # One worker imports the frameworks, which is slow.
+            marks.append(pytest.mark.xdist_group("frameworks"))
         if code and page.name != "ray.md":  # test_ray.py runs that one, on its cluster.
             yield pytest.param(page, id=page.name, marks=marks)
 

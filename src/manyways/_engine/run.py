@@ -121,6 +121,7 @@ class Run:
         self._open: dict[int, _Task] = {}
         # Those of `_open` that have ended, in the order in which they did.
         self._ended: list[int] = []
+        self._semaphore = anyio.Semaphore(rules.concurrency)
         # Anything that could change what `__anext__` would do must set this.
         self._changed = Signal()
         self._backlog = current().backlog
@@ -383,8 +384,7 @@ class Run:
 
     def _next_job(self) -> Job | None:
         """Take the job that may start now, if there is one."""
-        running = len(self._open) - len(self._ended)
-        if self.out_of_budget or running >= self._rules.concurrency:
+        if self.out_of_budget or not self._semaphore.value:
             return None
         if self._sure:
             return self._sure.popleft()
@@ -430,6 +430,7 @@ class Run:
         return attempt
 
     def _launch(self, job: Job) -> None:
+        self._semaphore.acquire_nowait()
         attempt = job.attempt or self._record(job)
         attempt.started = now()
         self._module = job.module
@@ -468,6 +469,7 @@ class Run:
                 )
         finally:
             self._ended.append(index)
+            self._semaphore.release()
             self._changed.set()
         # An ordered run returns this attempt or an earlier one, so no later bet can win now.
         if task.attempt.passed and self._rules.ordered:
