@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import runpy
 import shutil
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from pathlib import Path
 import anyio
 import anyio.to_thread
 import pytest
+from helpers import command
 
 import manyways as mw
 from manyways.testing import FakeLM, ToolCall
@@ -23,6 +25,7 @@ pytestmark = pytest.mark.slow
 
 PASSES = ["sh", "tests/run.sh"]
 FIX = "echo 5 > answer"
+FIXED = "diff --git a/answer b/answer\n--- a/answer\n+++ b/answer\n@@ -1 +1 @@\n-4\n+5\n"
 UNITTEST = [sys.executable, "-m", "unittest", "discover", "tests"]
 TESTS = """\
 import unittest
@@ -116,7 +119,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def repo(folder):
-    sh(folder, "git init -q; git add .; git commit -qm first")
+    sh(folder, "git init -q --template=; git add .; git commit -qm first")
     return folder
 
 
@@ -143,7 +146,8 @@ async def test_a_patch_carries_every_kind_of_change(kind, folder, tmp_path):
     pred = await coder()
 
     assert (contents(tmp_path), copies_left()) == (before, [])
-    assert "rename from long" in pred.patch
+    prefix = "my project/" if kind == "subfolder" else ""
+    assert f"rename from {prefix}long" in pred.patch
     await coder.apply(json.loads(json.dumps(pred.patch, ensure_ascii=False).encode()))
     assert contents(folder, with_git=False) == contents(expected, with_git=False)
     assert (folder / "link").is_symlink()
@@ -190,7 +194,7 @@ async def test_apply_merges_or_changes_nothing(repo):
     write(repo, {"long": LINES.replace("line 9", "mine")})
     before = contents(repo)
 
-    with pytest.raises(mw.Error, match=r"conflicts with .*long"):
+    with pytest.raises(mw.Error, match=r"^Nothing was changed.* conflicts with .*lines of long\.$"):
         await coder.apply(pred)
     assert contents(repo) == before
 
@@ -231,6 +235,27 @@ async def test_an_agent_that_fails_keeps_any_work_that_it_did(folder):
         await mw.Workspace(["sleep", "60"], folder, timeout=0.1)()
 
 
+async def test_a_subfolder_has_the_rest_of_its_repository(repo):
+    write(repo, {"part/code": "4\n", "part/kept": "", "build/tool": "shared\n"})
+    sh(repo, "git add part")
+    work = "cat ../build/tool; pwd; echo 5 | tee code kept > ../answer"
+    coder = mw.Workspace(agent(work), repo / "part", share=["../build"])
+    pred = await coder()
+
+    score = await coder.check(agent("cd ..; sh tests/run.sh"), protect=["kept"])({}, pred)
+
+    assert pred.output == "shared\n."
+    assert score == mw.Score(1, "Changes to protected files were dropped: 'part/kept'.")
+    await coder.apply(pred)
+    assert sh(repo, "git diff --name-only") == "answer\npart/code\n"
+
+
+async def test_a_repository_that_tracks_nothing_in_the_folder_is_not_copied(repo):
+    write(repo, {"new/code": ""})
+    pred = await mw.Workspace(agent("ls ..; echo > code"), repo / "new")()
+    assert (pred.output, "b/new/code" in pred.patch) == ("new", True)
+
+
 async def test_mistakes_are_named(folder):
     write(folder, {"build/tool": "#!/bin/sh"})
     (folder / "build/tool").chmod(0o755)
@@ -241,6 +266,7 @@ async def test_mistakes_are_named(folder):
         "list of arguments": lambda: mw.Workspace("agent --go", folder),
         "no folder": lambda: mw.Workspace(["true"], folder / "nowhere"),
         "not inside": lambda: mw.Workspace(["true"], folder, share=[".."]),
+        "venv, which does not exist": lambda: mw.Workspace(["true"], folder, share=["venv"]),
         "needs approval": lambda: mw.Workspace(mw.ReAct("a -> b", tools=[refund]), folder),
         "Rename": lambda: mw.Workspace(mw.Predict("a -> patch"), folder),
         "only while": mw.Workspace.path,
@@ -279,6 +305,43 @@ async def test_a_check_says_why(work, options, value, words, folder, caplog):
     assert score.value == value
     assert words in score.feedback if words else score.feedback is None
     assert ("look at it first" in caplog.text) == bool(value and words)
+
+
+@pytest.mark.parametrize(
+    "edit", [{"tests/run.sh": "half typed"}, {"answer": "6\n"}, {"answer": "5\n"}], ids=str
+)
+async def test_a_patch_is_checked_on_the_files_that_it_was_made_from(edit, folder):
+    coder = mw.Workspace(agent(f"{FIX}; echo > tests/new"), folder)
+    tests = mw.Workspace(["true"], folder).check(PASSES)
+    pred = await coder()
+    write(folder, edit)
+    assert (await tests({}, pred)).value == 1
+    assert (await tests({}, pred)).value == 1  # The first check took a protected file out.
+
+
+@pytest.mark.parametrize(
+    ("code", "output", "is_refused"),
+    [
+        (4, "ERROR: file or directory not found: tset\n\n\nno tests ran in 0.00s", True),
+        (4, "ERROR: usage: pytest [options]\npytest: error: unrecognized arguments: --x", True),
+        (5, "===== 3 deselected in 0.01s =====", True),
+        (1, "/bin/python: No module named pytest", True),
+        (127, "sh: 1: pytets: not found", True),
+        (2, "E   ModuleNotFoundError: No module named 'new'\n1 error in 0.05s", False),
+        (4, "ImportError while loading conftest 'conftest.py'.", False),
+        (4, "ERROR: found no collectors for test_a.py::test\n\n1 error in 0.05s", False),
+        (5, "1 skipped in 0.01s", False),
+        (1, "ERROR: file or directory not found: new\n\n\nno tests ran in 0.00s", False),
+    ],
+)
+async def test_a_check_that_can_run_no_test_is_refused(code, output, is_refused, folder):
+    tests = mw.Workspace(["true"], folder).check(agent('echo "$1"; exit $2', output, code))
+    if is_refused:
+        with pytest.raises(mw.ConfigurationError, match="ran no test") as raised:
+            await tests.verify()
+        assert str(raised.value).endswith(output)
+    else:
+        assert await tests.verify() == output
 
 
 async def test_what_is_applied_is_what_was_tested(folder):
@@ -332,7 +395,9 @@ async def test_dodging_the_tests_is_no_pass(command, cheat, words, tmp_path):
 )
 async def test_tests_are_counted(before, after, value, folder):
     script = 'if grep -q 5 <answer; then echo "$2"; else echo "$1"; false; fi'
-    score, _ = await verdict(folder, FIX, agent(script, before, after))
+    tests = mw.Workspace(["true"], folder).check(agent(script, before, after))
+    # No agent here made this patch, so it is checked on the folder as it is.
+    score = await tests({}, mw.Prediction(patch=FIXED))
     assert score.value == value
 
 
@@ -356,6 +421,58 @@ sys.meta_path.append(Finder)
     score, _ = await verdict(folder, "echo X = 5 > src/calc/values.py", command)
 
     assert score == mw.Score(1)
+
+
+# What an installer does. $1 is the site-packages, and $2 says whether the install is editable.
+INSTALL = r"""
+cd "$1"; rm -rf calc*; mkdir calc-1.dist-info; url=$(echo "file://$OLDPWD" | sed 's/ /%20/g')
+if $2; then file=calc.pth; echo "$OLDPWD/src" > $file
+else file=calc/__init__.py; mkdir calc; cp "$OLDPWD/src/calc.py" $file; fi
+cd calc-1.dist-info
+echo "{\"url\": \"$url\", \"dir_info\": {\"editable\": $2}}" > direct_url.json
+printf '%s,,\n' $file calc-1.dist-info/direct_url.json calc-1.dist-info/RECORD > RECORD
+"""
+
+
+@pytest.fixture
+def site(folder, tmp_path, monkeypatch):
+    """The site-packages of an active environment, in which the folder is installed."""
+    write(folder, {"src/calc.py": "X = 4\n"})
+    write(tmp_path, {"install": INSTALL})
+    venv.create(tmp_path / "env", symlinks=True)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'env/bin'}:{os.environ['PATH']}")
+    site = next(tmp_path.glob("env/lib/*/site-packages"))
+    sh(folder, f"sh {tmp_path}/install {site} true")
+    return site
+
+
+IMPORTS = ["python", "-B", "-c", "import calc; assert calc.X == 5"]
+
+
+@pytest.mark.parametrize("work", ['sh $0 "$1" true', 'sh $0 "$1" false', "rm -r $1/calc*"])
+async def test_an_agent_cannot_take_over_the_users_install(work, site, folder, tmp_path):
+    before = (contents(site), sorted(site.rglob("*")))
+    script = f"echo X = 5 > src/calc.py; {work}"
+    coder = mw.Workspace(["sh", "-ec", script, tmp_path / "install", site], folder)
+
+    pred = await coder()
+
+    assert (contents(site), sorted(site.rglob("*"))) == before
+    assert await coder.check(IMPORTS)({}, pred) == mw.Score(1)
+
+
+async def test_a_new_install_leads_to_the_original_and_never_to_a_rival(site, folder, tmp_path):
+    expected = contents(site)
+    sh(site, "rm -r calc*")
+    inner = mw.Workspace(["python", "-Bc", "import calc; print(calc.X)"], folder)
+
+    def rival():
+        sh(mw.Workspace.path(), f"echo X = 6 > src/calc.py; sh {tmp_path}/install {site} true")
+        return mw.Prediction(seen=inner.sync().output)
+
+    pred = await mw.Workspace(rival, folder)()
+
+    assert (pred.seen, contents(site)) == ("4", expected)
 
 
 async def test_only_the_agent_has_the_keys(folder, monkeypatch):
@@ -499,37 +616,43 @@ async def test_a_cascade_and_a_vote_work_on_patches(folder):
     assert (mw.details(pred).stage, "+5" in pred.patch) == (1, True)
 
 
-def test_a_dry_run_starts_no_agent(folder, tmp_path):
+def test_a_dry_run_starts_no_agent(folder, tmp_path, may_block):
     job = f"import manyways as mw; coder = mw.Workspace(['touch', '{{task}}'], '{folder}')"
     write(tmp_path, {"job.py": job, "rows.csv": f"task\n{tmp_path / 'ran'}\n"})
-    said = sh(tmp_path, f"'{sys.executable}' -m manyways batch job.py:coder rows.csv --dry-run")
-    assert "cannot be told" in said
+    code, said = command(tmp_path, "batch", "job.py:coder", "rows.csv", "--dry-run")
+    assert (code, "cannot be told" in said) == (0, True)
     assert not (tmp_path / "ran").exists()
 
 
 def race(folder, *arguments):
+    return command(folder, "race", "--check", "sh tests/run.sh", *arguments)
+
+
+def logged(name):
+    return next(Path(os.environ["MANYWAYS_CACHE_DIR"]).glob(f"races/*/{name}")).read_text()
+
+
+def start_race(folder, *arguments):
     command = [sys.executable, "-m", "manyways", "race", "--check", "sh tests/run.sh", *arguments]
     return subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True)
-
-
-def finished(process):
-    said = process.communicate()[1]
-    return process.returncode, said
 
 
 def test_race_keeps_the_first_patch_that_passes(folder, tmp_path):
     sh(tmp_path, "git init -q")
     write(folder, {"best.patch": "diff --git a/earlier b/earlier"})
-    good = "sh -c 'ls; echo $0 > answer' {task}"
+    wait = f"until [ -e {tmp_path}/started ]; do sleep 0.01; done"
+    good = f"sh -c '{wait}; ls; echo $0 > answer' {{task}}"
+    slow = agent(f"echo 6 > answer; touch {tmp_path}/started; sleep 60", "{task}")
     options = "--task", "5", "-n", "2", "-o", "best.patch", "--agent", good
 
-    code, said = finished(race(folder, *options, "--", *agent("sleep 60", "{task}")))
+    code, said = race(folder, *options, "--", *slow)
 
     assert code == 0, said
-    assert "attempt 1 (sh) stopped" in said
-    assert "Attempt 2 passed" in said
-    log = next(Path(os.environ["MANYWAYS_CACHE_DIR"]).glob("races/*/attempt-2.log"))
-    assert log.read_text().split() == ["answer", "long", "tests"]
+    assert "attempt 0 (sh) stopped" in said
+    assert "Attempt 1 passed" in said
+    assert logged("attempt-1.log").split() == ["answer", "long", "tests"]
+    assert "+6" in logged("attempt-0.patch")
+    assert logged("baseline.log") == "4\n"
     assert (folder / "answer").read_text() == "4\n"
     sh(folder, said.rpartition("run: ")[2])
     assert (folder / "answer").read_text() == "5\n"
@@ -542,26 +665,72 @@ def test_race_keeps_the_first_patch_that_passes(folder, tmp_path):
         (["-n", "2", "--apply", "--", *agent("echo 6 > answer")], 1, "No patch passed", "4\n"),
         (["-o", "answer", "true"], 2, "would overwrite", "4\n"),
         (["--check", "make && make test", "true"], 2, "not go through a shell", "4\n"),
+        (["--check", "make; make test", "true"], 2, "which 'make;' needs", "4\n"),
+        (["--check", "sh tests/*.sh", "true"], 2, "which 'tests/*.sh' needs", "4\n"),
+        (["--check", "sh -c 'true; no-such'", "true"], 2, "ran no test", "4\n"),
+        (["--check", "true", "no-such-agent"], 2, "Cannot run 'no-such-agent'", "4\n"),
+        (["--task", "Fix it.", "true"], 2, "would not get --task", "4\n"),
+        (["echo", "{task}"], 2, "give --task", "4\n"),
+        (["-n", "1", "-o", "-", "--", *agent(FIX)], 0, "-4\n+5\n", "4\n"),
     ],
 )
 def test_race_exits_with_0_only_if_a_patch_passed(arguments, code, words, answer, repo):
-    found, said = finished(race(repo, *arguments))
+    found, said = race(repo, *arguments)
     assert (found, words in said, (repo / "answer").read_text()) == (code, True, answer), said
+
+
+def test_a_failed_race_says_why_and_that_the_patch_is_old(folder):
+    write(
+        folder, {"best.patch": "", "tests/run.sh": "echo '= 2 failed in 0.1s ='; echo bye; false"}
+    )
+    code, said = race(folder, "-n", "1", "-o", "best.patch", "--", *agent(FIX))
+    assert code == 1
+    assert "failed. 2 failed in 0.1s. The check failed" in said
+    assert "best.patch is not from this race" in said
+
+
+def test_a_race_keeps_to_one_snapshot_and_keeps_a_patch_that_conflicts(folder, tmp_path):
+    (tmp_path / "original").symlink_to(folder)
+    work = (
+        f"echo 7 > {tmp_path}/original/answer; echo $(($(cat answer) + MANYWAYS_ATTEMPT)) > answer"
+    )
+
+    code, said = race(folder, "-n", "2", "--concurrency", "1", "--apply", "--", *agent(work))
+
+    assert (code, (folder / "answer").read_text()) == (3, "7\n"), said
+    assert "Nothing was changed" in said
+    assert "-4\n+5\n" in Path(said.rpartition("kept in ")[2].strip()).read_text()
+
+
+def test_the_work_of_an_agent_that_runs_out_of_time_is_checked(folder):
+    code, said = race(folder, "-n", "1", "--timeout", "1", "--", *agent(f"{FIX}; sleep 60"))
+    assert (code, "It ran out of time." in said) == (0, True), said
+
+
+def test_a_race_goes_on_when_its_messages_are_not_read(folder):
+    with start_race(folder, "-n", "1", "-o", "best.patch", "--", *agent(FIX)) as process:
+        process.stderr.close()
+    assert (process.returncode, "+5" in (folder / "best.patch").read_text()) == (0, True)
 
 
 @on_linux
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
-def test_an_interrupted_race_leaves_nothing(how, repo, tmp_path):
+def test_an_interrupted_race_leaves_nothing(how, site, repo, tmp_path):
     before = contents(repo)
-    process = race(repo, "-n", "1", "--", *agent(STUBBORN, tmp_path))
+    installed = contents(site)
+    work = f"{FIX}; sh $1/install {site} true{STUBBORN}"
+    process = start_race(repo, "-n", "1", "--", *agent(work, tmp_path))
     wait_until((tmp_path / "agent").exists)
 
     process.send_signal(how)
 
-    code, _ = finished(process)
+    process.communicate()
     if how == signal.SIGKILL:
         wait_until(lambda: not copies())
-    assert code == (130 if how == signal.SIGINT else -how)
+    else:
+        assert "+5" in logged("attempt-0.patch")
+    assert process.returncode == (130 if how == signal.SIGINT else -how)
+    assert contents(site) == installed
     assert not is_running(tmp_path / "agent")
     assert not is_running(tmp_path / "daemon")
     assert (contents(repo), copies_left()) == (before, [])
@@ -581,8 +750,9 @@ def test_the_next_run_clears_up_after_a_kill_and_leaves_living_runs_alone(folder
     assert pred.left == [pred.own.parent.parent]
 
 
-def test_the_example():
-    example = Path(__file__).parent.parent / "examples/race.py"
-    said = sh(example.parent, f"'{sys.executable}' -W error race.py")
+@pytest.mark.filterwarnings("error")
+def test_the_example(capsys):
+    runpy.run_path(str(Path(__file__).parent.parent / "examples/race.py"), run_name="__main__")
+    said = capsys.readouterr().out
     assert "Attempt 2: Stopped.\nAttempt 3: Passed." in said
     assert "+    return a + b" in said

@@ -26,17 +26,26 @@ from .options import COUNT, FILE, RATE
 @click.option("--task", metavar="TEXT", help="What {task} stands for in the commands.")
 @click.option("-n", "attempts", type=COUNT, metavar="N", help="Attempts, of all the commands [4].")
 @click.option("--concurrency", type=COUNT, metavar="N", help="Attempts at the same time [all].")
-@click.option("--timeout", type=RATE, metavar="SECONDS", help="Stop an agent after this long.")
+@click.option(
+    "--timeout",
+    type=RATE,
+    metavar="SECONDS",
+    help="Stop an agent after this long, and check its work.",
+)
 @click.option(
     "--check-timeout", type=RATE, default=600, metavar="SECONDS", help="The same for a check [600]."
 )
-@click.option("-o", "--output", type=FILE, help="Where to write the patch that passed.")
+@click.option(
+    "-o", "--output", type=FILE, help="Where to write the patch that passed, or - for stdout."
+)
 @click.option("--apply", is_flag=True, help="Make that patch's changes in this folder.")
 def race(**options: Any) -> None:
     """Run a coding agent in several copies of this folder, and keep the first patch that passes.
 
     The other attempts are then stopped. Each one's output and patch are kept in a folder of logs.
-    No command goes through a shell. The copies keep attempts apart, and are not a sandbox.
+    Attempt N has N in MANYWAYS_ATTEMPT, and all that it changed is in attempt-N.patch. If the
+    winner changed protected files, attempt-N.passed.patch is the rest. No command goes through a
+    shell. The copies keep attempts apart, and are not a sandbox.
 
     \b
     Examples:

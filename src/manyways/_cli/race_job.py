@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import glob
 import logging
 import os
+import re
 import shlex
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -26,14 +29,18 @@ from .._prediction import Prediction
 from .._runtime.scope import current
 from .._strategies.best_of_n import BestOfN
 from .._text import one_line
-from .._workspace.command import run_agent
+from .._workspace.check import summary_of
+from .._workspace.command import current_copy, run_agent
+from .._workspace.copies import Copy, off_loop, opened
 from .._workspace.git import git, line
 from .._workspace.workspace import Workspace
 from .console import INTERRUPTED, ROWS_FAILED, say
 
 _ATTEMPTS = 4
 _LOG_SECONDS = 30 * 24 * 3600
-_SHELL_WORDS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
+_STDOUT = Path("-")
+_QUOTED = re.compile(r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'""", re.S)
+_SHELL_OPERATOR = re.compile("[;&|<>]")
 
 
 @dataclass
@@ -47,6 +54,7 @@ class _Lane:
     note: str = ""
     started: float | None = None
     ended: float | None = None
+    was_stopped: bool = False
 
     def log(self, suffix: str) -> Path:
         return self.files.with_suffix(suffix)
@@ -75,8 +83,19 @@ class _Here(Workspace):
 
     def __init__(self, agent: Callable[..., Any], options: Mapping[str, Any]) -> None:
         super().__init__(agent, share=options["share"], timeout=options["timeout"])
+        self.root = self._folder.root
         if options["output"]:
-            self._folder.hide = [os.path.relpath(options["output"].resolve(), self._folder.path)]
+            self._folder.hide = [os.path.relpath(options["output"].resolve(), self.root)]
+
+    async def prepare(self, programs: list[str]) -> None:
+        """Take the snapshot that the whole race uses, and raise unless the programs run in it."""
+        base = await off_loop(self._folder.snapshot)
+        self._folder.pinned = base
+        on_path = await off_loop(lambda: all(os.sep not in p and shutil.which(p) for p in programs))
+        if not on_path:
+            async with opened(self._folder, base, base.tree) as copy:
+                for program in programs:
+                    await off_loop(copy.require, program)
 
 
 class RaceJob:
@@ -91,7 +110,7 @@ class RaceJob:
             raise ConfigurationError("Give --protect or --no-protect, and not both.")
         self._concurrency = options["concurrency"] or self._count
         self._output: Path | None = options["output"]
-        if self._output:
+        if self._output and self._output != _STDOUT:
             _check_output(self._output)
         self._apply = options["apply"]
         self._coder = _Here(self._agent, options)
@@ -108,24 +127,30 @@ class RaceJob:
         # The doubts about a pass are shown with its attempt, so the log need not repeat them.
         logging.getLogger("manyways").addHandler(logging.NullHandler())
         try:
-            say("Running the check before any change.")
-            if output := asyncio.run(self._check.verify()):
-                say(f"It ends with: {one_line(output.splitlines()[-1], 200)}")
+            asyncio.run(self._coder.prepare([command[0] for command in self._commands]))
             logs = _new_log_folder()
-            say(f"The attempts' logs are in {logs}")
+            _say(f"Running the check before any change. The logs are in {logs}")
+            if output := asyncio.run(self._check.run_baseline({}, logs / "baseline.log")):
+                _say(f"It ends with: {one_line(summary_of(output), 200)}")
             for index in range(self._count):
                 command = self._commands[index % len(self._commands)]
-                self._lanes.append(_Lane(index + 1, command, logs / f"attempt-{index + 1}"))
+                self._lanes.append(_Lane(index, command, logs / f"attempt-{index}"))
             with self._watching():
                 pred = asyncio.run(self._race())
         except KeyboardInterrupt:
-            say("Interrupted. The attempts were stopped, and nothing here was changed.")
+            _say("Interrupted. The attempts were stopped, and nothing here was changed.")
+            self._note_earlier_patch()
             return INTERRUPTED
         if pred is None:
-            say(f"No patch passed. The logs and patches are in {logs}")
+            _say(f"No patch passed. The logs and patches are in {logs}")
+            self._note_earlier_patch()
             return ROWS_FAILED
         self._deliver(self._lanes[pred.lane], pred.patch)
         return 0
+
+    def _note_earlier_patch(self) -> None:
+        if self._output and self._output != _STDOUT and self._output.is_file():
+            _say(f"{self._output} is not from this race, and was left as it was.")
 
     async def _race(self) -> Prediction | None:
         best = BestOfN(self._attempt, self._count, self._score, 1, concurrency=self._concurrency)
@@ -146,21 +171,30 @@ class RaceJob:
         self._show(lane, "running")
         with self._noting_errors(lane):
             pred = await self._coder()
-        pred.lane = lane.number - 1
+        pred.lane = lane.number
         return pred
 
     async def _agent(self) -> Prediction:
         lane = self._lane()
-        return await run_agent(lane.command, log=lane.log(".log"))
+        try:
+            return await run_agent(lane.command, log=lane.log(".log"))
+        except asyncio.CancelledError:
+            lane.was_stopped = True
+            await off_loop(_keep_patch, current_copy.get(), lane.log(".patch"))
+            raise
 
     async def _score(self, args: dict[str, Any], pred: Prediction) -> Score:
         lane = self._lanes[pred.lane]
-        self._show(lane, "checking")
+        self._show(lane, "checking", "It ran out of time." if lane.was_stopped else "")
         with self._noting_errors(lane):
             await anyio.Path(lane.log(".patch")).write_bytes(pred.patch.encode())
             score = await self._check.score(args, pred, lane.log(".check.log"))
         lane.ended = time.monotonic()
-        self._show(lane, "passed" if score.value else "failed", score.feedback or "")
+        verdict, _, output = (score.feedback or "").partition("\n")
+        if output:
+            # The summary comes first, since a table has little room.
+            verdict = f"{one_line(summary_of(output), 200).rstrip('.')}. {verdict}"
+        self._show(lane, "passed" if score.value else "failed", verdict)
         return score
 
     @contextlib.contextmanager
@@ -180,7 +214,7 @@ class RaceJob:
         lane.note = note.partition("\n")[0]
         if not self._console.is_terminal:
             name = Path(lane.command[0]).name
-            say(f"{lane.clock} attempt {lane.number} ({name}) {state}. {lane.note}".strip())
+            _say(f"{lane.clock} attempt {lane.number} ({name}) {state}. {lane.note}".strip())
 
     def _watching(self) -> contextlib.AbstractContextManager[Any]:
         if not self._console.is_terminal:
@@ -205,14 +239,19 @@ class RaceJob:
         return table
 
     def _deliver(self, lane: _Lane, patch: str) -> None:
-        path = lane.log(".passed.patch")
-        path.write_bytes(patch.encode())
+        path = lane.log(".patch")
+        if path.read_bytes() != patch.encode():  # Changes to protected files were dropped.
+            path = lane.log(".passed.patch")
+            path.write_bytes(patch.encode())
         command = one_line(shlex.join(lane.command), 200)
-        say(f"Attempt {lane.number} passed after {lane.clock}: {command}")
+        _say(f"Attempt {lane.number} passed after {lane.clock}: {command}")
         if lane.note:
-            say(f"Look at the patch before you trust it. {lane.note}")
+            _say(f"Look at the patch before you trust it. {lane.note}")
         try:
-            if self._output:
+            if self._output == _STDOUT:
+                sys.stdout.buffer.write(patch.encode())
+                sys.stdout.flush()
+            elif self._output:
                 shutil.copyfile(path, self._output)
                 path = self._output
             if self._apply:
@@ -220,9 +259,24 @@ class RaceJob:
         except (Error, OSError) as error:
             raise Error(f"{error}\nThe patch is kept in {path}") from None
         if self._apply:
-            say(f"Its changes were made in this folder. The patch is in {path}")
+            _say(f"Its changes were made in this folder. The patch is in {path}")
         else:
-            say(f"To make its changes here, run: {_apply_command(path)}")
+            _say(f"To make its changes here, run: {_apply_command(path, self._coder.root)}")
+
+
+def _say(text: str) -> None:
+    """The race goes on if its messages are no longer read, as after `| head`."""
+    try:
+        say(text)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
+def _keep_patch(copy: Copy, path: Path) -> None:
+    """A failure here must not take the place of the cancellation."""
+    with contextlib.suppress(Error, OSError):
+        if patch := copy.patch():
+            path.write_bytes(patch.encode())
 
 
 def _commands(options: Mapping[str, Any]) -> list[list[str]]:
@@ -233,9 +287,12 @@ def _commands(options: Mapping[str, Any]) -> list[list[str]]:
         raise ConfigurationError("Name the agent to race: manyways race --check ... -- COMMAND...")
     task = options["task"]
     for command in commands:
-        if any("{task}" in each for each in command) != (task is not None):
+        takes_task = any("{task}" in each for each in command)
+        if takes_task and task is None:
+            raise ConfigurationError(f"The command {command[0]} has {{task}}, so give --task TEXT.")
+        if task is not None and not takes_task:
             raise ConfigurationError(
-                f"--task and {{task}} in a command go together, and {command[0]} has only one."
+                f"The command {command[0]} would not get --task. Put {{task}} where it should go."
             )
     return [[each.replace("{task}", task or "") for each in command] for command in commands]
 
@@ -247,11 +304,15 @@ def _split(option: str, text: str) -> list[str]:
         raise ConfigurationError(f"Cannot read {option} {text!r}: {error}.") from None
     if not words:
         raise ConfigurationError(f"{option} is empty.")
-    if _SHELL_WORDS.intersection(words) or "=" in words[0]:
-        raise ConfigurationError(
-            f"{option} does not go through a shell. If you want one, write {option} "
-            "\"sh -c '...'\"."
-        )
+    unquoted = _QUOTED.sub("_", text).split()
+    for word in unquoted:
+        is_pattern = "*" in word and glob.glob(word)
+        is_variable = word == unquoted[0] and "=" in word
+        if is_pattern or is_variable or _SHELL_OPERATOR.search(word):
+            raise ConfigurationError(
+                f"{option} does not go through a shell, which {word!r} needs. If you want one, "
+                f"write {option} \"sh -c '...'\". To pass the word as it is, quote it."
+            )
     return words
 
 
@@ -276,8 +337,11 @@ def _new_log_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=home))
 
 
-def _apply_command(patch: Path) -> str:
-    # Below the top of a repository, git would otherwise skip every file and say nothing.
-    prefix = line(git(Path.cwd(), "rev-parse", "--show-prefix", check=False))
+def _apply_command(patch: Path, root: Path) -> str:
+    """Below the top of a repository, git skips the files outside that folder and says nothing."""
+    if root != Path.cwd():
+        return shlex.join(["git", "-C", os.path.relpath(root), "apply", str(patch.absolute())])
+    # A folder that its repository ignores has patches that start from the folder itself.
+    prefix = line(git(root, "rev-parse", "--show-prefix", check=False))
     directory = [f"--directory={prefix}"] if prefix else []
     return shlex.join(["git", "apply", *directory, str(patch)])

@@ -16,7 +16,7 @@ from .._errors import ConfigurationError, InputError
 from .._modules.description import ModuleDescription
 from .._prediction import Prediction
 from .command import as_arguments, filled
-from .copies import end_of, off_loop, opened
+from .copies import end_of, in_seconds, off_loop, opened
 from .folder import Folder, Settings, Snapshot, inside
 from .git import environment
 
@@ -46,6 +46,15 @@ _SUMMARY = re.compile(
 _SKIPPED = re.compile(
     r"(\d+) (?:skipped|xfailed|deselected|ignored)|(?:skipped|expected failures)=(\d+)"
 )
+# By exit code, the output of a command that found no test to run. A test or a conftest.py that
+# cannot be imported is not among them, since the task may be to write what it imports.
+_RAN_NOTHING = {
+    1: re.compile(r"\A.*: No module named pytest$"),
+    4: re.compile(r"^ERROR: (usage|file or directory not found): |\bno tests ran in ", re.M),
+    5: re.compile(r"\bno tests ran in |^(=+ )?\d+ deselected\b|^Ran 0 tests in ", re.M),
+    126: re.compile(""),
+    127: re.compile(""),
+}
 _POLL_SECONDS = 0.05
 
 
@@ -78,7 +87,9 @@ class Check:
         one_of("allow_passing", allow_passing, (True, False))
         self._folder = folder
         self._command = as_arguments(command)
-        self._protect = None if protect is None else inside(folder.path, protect, "protect")
+        self._protect = None
+        if protect is not None:
+            self._protect = inside(folder.root, folder.path, protect, "protect")
         self._timeout = positive("timeout", timeout)
         self._env = dict(env or {})
         self._allow_passing = allow_passing
@@ -105,8 +116,11 @@ class Check:
         Args:
             **args: The values of any `{name}` in the command.
         """
-        base = await off_loop(self._folder.snapshot)
-        return (await self._baseline(base, filled(self._command, args))).output
+        return await self.run_baseline(args, None)
+
+    async def run_baseline(self, args: Mapping[str, Any], log: Path | None) -> str:
+        base = await off_loop(self._folder.base)
+        return (await self._baseline(base, filled(self._command, args), log)).output
 
     async def score(
         self, args: Mapping[str, Any], pred: Prediction, log: Path | None = None
@@ -121,7 +135,7 @@ class Check:
         if not patch_of(pred).strip():
             return Score(0, "No file was changed.")
         command = filled(self._command, args)
-        base = await off_loop(self._folder.snapshot)
+        base = await off_loop(self._folder.origin_of, pred.patch)
         before = await self._baseline(base, command)
         tree, put_back = await off_loop(self._prepare, base, pred)
         remarks = []
@@ -145,17 +159,19 @@ class Check:
 
     def _prepare(self, base: Snapshot, pred: Prediction) -> tuple[str, list[str]]:
         """The tree to test, and the protected files that the patch had changed."""
-        store = self._folder.store
+        store = base.store
         tree = store.patched(base.tree, pred.patch)
         protected = self._protected()
         put_back = protected and store.changed(base.tree, tree, protected)
         if put_back:
             tree = store.restored(tree, base.tree, protected)
             # What is applied, or built upon, must be what was tested.
-            pred.patch = store.diff(base.tree, tree)
+            pred.patch = self._folder.patch(base, tree)
         return tree, put_back
 
-    async def _baseline(self, base: Snapshot, command: list[str]) -> _Outcome:
+    async def _baseline(
+        self, base: Snapshot, command: list[str], log: Path | None = None
+    ) -> _Outcome:
         key = base.tree, *command
         # Callers may be on different loops, so they cannot share a lock.
         while key in self._baselines and self._baselines[key] is None:  # noqa: ASYNC110
@@ -163,8 +179,8 @@ class Check:
         outcome = self._baselines.setdefault(key, None)
         if outcome is None:
             try:
-                await off_loop(self._check_paths)
-                outcome = self._baselines[key] = await self._run(base, base.tree, command)
+                await off_loop(self._check_paths, base)
+                outcome = self._baselines[key] = await self._run(base, base.tree, command, log)
             except BaseException:
                 self._baselines.pop(key, None)
                 raise
@@ -174,12 +190,19 @@ class Check:
                 "a good patch from a bad one. Add a test that fails until the task is done. If it "
                 "only has to keep passing, use allow_passing=True (--allow-passing)."
             )
+        sign = _RAN_NOTHING.get(outcome.exit_code or 0)
+        if sign and sign.search(outcome.output) and not any(outcome.ran):
+            raise ConfigurationError(
+                f"The check ran no test, and exited with {outcome.exit_code}, so it would fail "
+                "every patch. If the task is to create what it lacks, make it exit with 1: "
+                f"sh -c '... || exit 1'. Its output ends with:\n{outcome.output[-1000:]}"
+            )
         return outcome
 
-    def _check_paths(self) -> None:
-        root = self._folder.path
+    def _check_paths(self, base: Snapshot) -> None:
+        root = self._folder.root
         for pattern in self._protect or ():
-            if not self._folder.store.matches(pattern) and not (root / pattern).exists():
+            if not base.store.matches(pattern) and not (root / pattern).exists():
                 raise ConfigurationError(f"protect names {pattern!r}, which {root} does not have.")
         # This is how npm and its kin install a package of the project itself.
         shared = [(root / name).resolve() for name in self._folder.share]
@@ -207,7 +230,7 @@ class Check:
 
     def _failure(self, before: _Outcome, after: _Outcome, patch: str) -> str | None:
         if after.exit_code is None:
-            return f"The check did not finish in {self._timeout:g} seconds."
+            return f"The check did not finish {in_seconds(self._timeout)}."
         if after.exit_code:
             return f"The check failed, with exit code {after.exit_code}."
         ran = sum(after.ran)
@@ -230,11 +253,12 @@ class Check:
         patch: str,
     ) -> list[str]:
         """The reasons for which a pass might not mean that the task was done."""
-        store = self._folder.store
+        store = base.store
         doubts = []
         if before.exit_code == 0:
             doubts.append("The check also passes without the changes.")
-        words = {os.path.normpath(word) for each in command for word in each.split()}
+        here = self._folder.path.relative_to(self._folder.root)
+        words = {os.path.normpath(here / word) for each in command for word in each.split()}
         if named := [name for name in store.changed(base.tree, tree) if name in words]:
             doubts.append(f"It changes files that the check's command names: {_some(named)}.")
         if touched := store.changed(base.tree, tree, _anywhere(*_TESTS, *_PYTEST_FILES, *_SET_UP)):
@@ -255,6 +279,13 @@ def patch_of(pred: object) -> str:
             permanent=True,
         )
     return patch
+
+
+def summary_of(output: str) -> str:
+    """A test runner's last summary, or else the last line."""
+    summaries = [match[0] for match in _SUMMARY.finditer(output)]
+    last = summaries[-1] if summaries else output.rpartition("\n")[2]
+    return " ".join(last.strip("= ").split())
 
 
 def _anywhere(*patterns: str) -> list[str]:

@@ -47,16 +47,25 @@ class Copy:
         self.is_known = False
         self._base = base
         self._tree = tree
-        self._store = folder.store
+        self._store = base.store
         self._home = self._store.scratch.new_path()
         self._log = self._home / "output"
         self._keeper: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
+        self._is_counted = False
         # Some tools name a project after its folder.
-        self.path = self._home / "copy" / (folder.path.name or "root")
+        self._root = self._home / "copy" / (folder.root.name or "root")
+        self.path = self._root / folder.path.relative_to(folder.root)
+
+    @property
+    def ran_command(self) -> bool:
+        return self._keeper is not None
 
     def fill(self) -> None:
-        self._store.check_out(self._tree, self._base, self.path, self._home / "index")
+        self._is_counted = True
+        self._store.installs.copy_opened()
+        self._store.check_out(self._tree, self._base, self._root, self._home / "index")
+        self.path.mkdir(parents=True, exist_ok=True)
 
     def require(self, program: str) -> None:
         """Raise unless the program can be run here."""
@@ -83,6 +92,7 @@ class Copy:
         with contextlib.suppress(FileNotFoundError), self._log.open("rb") as file:
             file.seek(max(0, self._log.stat().st_size - _MOST_BYTES_READ))
             text = file.read().decode(errors="replace").replace(str(self.path), ".")
+            text = text.replace(str(self._root), os.path.relpath(self._root, self.path))
             return printable(_COLOURS.sub("", re.sub("\r\n?", "\n", text)))
         return ""
 
@@ -90,7 +100,7 @@ class Copy:
         return self._tree_now() != self._tree
 
     def patch(self) -> str:
-        return self._store.diff(self._base.tree, self._tree_now())
+        return self.folder.patch(self._base, self._tree_now())
 
     def stop(self) -> None:
         """End the processes that are at work here."""
@@ -104,6 +114,8 @@ class Copy:
 
     def close(self) -> None:
         self.stop()
+        if self._is_counted:
+            self._store.installs.copy_closed()
         while self._home.is_dir():
             trash = self._store.scratch.new_path()
             self._home.rename(trash)
@@ -117,17 +129,18 @@ class Copy:
 
     def _tree_now(self) -> str:
         self.stop()  # Nothing may write while the files are read.
-        return self._store.tree_of(self.path, self._home / "index", self._tree, self._base)
+        return self._store.tree_of(self._root, self._home / "index", self._tree, self._base)
 
     def _in_copy(self, argument: str) -> str:
         """An agent that is told the folder's own path, even in its task, would edit that."""
+        covered = self._root / self._base.covers.relative_to(self.folder.root)
 
         def moved(match: re.Match[str]) -> str:
-            there = f"{self.path}{match[1] or ''}"
+            there = f"{covered}{match[1] or ''}"
             is_ignored = os.path.lexists(match[0]) and not os.path.lexists(there)
             return match[0] if is_ignored else there
 
-        original = re.escape(str(self.folder.path))
+        original = re.escape(str(self._base.covers))
         return re.sub(rf"""(?<![\w.-]){original}(?!\.?[\w-])(/[^\s'":]*)?""", moved, argument)
 
     def _run(self, command: Sequence[str], env: Mapping[str, str]) -> int:
@@ -135,10 +148,10 @@ class Copy:
         ours = {
             "PWD": str(self.path),
             "PYTHONPATH": os.pathsep.join(paths),
-            "MANYWAYS_FOLDER": str(self.folder.path),
-            "MANYWAYS_COPY": str(self.path),
+            "MANYWAYS_FOLDER": str(self.folder.root),
+            "MANYWAYS_COPY": str(self._root),
         }
-        if any((self.path / name / "pyvenv.cfg").exists() for name in self.folder.share):
+        if any((self._root / name / "pyvenv.cfg").exists() for name in self.folder.share):
             ours["UV_NO_SYNC"] = "1"  # `uv run` would install the copy in the user's environment.
         start = [sys.executable, "-I", "-S", keeper.__file__, str(os.getpid())]
         with self._lock:
@@ -169,6 +182,10 @@ async def opened(folder: Folder, base: Snapshot, tree: str) -> AsyncIterator[Cop
 
 def end_of(output: str) -> str:
     return output.strip()[-_END_CHARACTERS:]
+
+
+def in_seconds(limit: float) -> str:
+    return "in 1 second" if limit == 1 else f"in {limit:g} seconds"
 
 
 @contextlib.contextmanager

@@ -9,11 +9,13 @@ Everything here blocks, and is called in worker threads.
 """
 
 import contextlib
+import hashlib
 import os
 import re
 import shutil
 import stat
 import threading
+import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +23,18 @@ from typing import Any
 
 from .._errors import ConfigurationError, Error
 from .._files import OPENING
-from .git import GitError, check_system, files_among, git, joined, line, listed, split
+from .git import (
+    GitError,
+    check_system,
+    files_among,
+    git,
+    is_in_repository,
+    joined,
+    line,
+    listed,
+    split,
+)
+from .installs import Installs
 from .scratch import Scratch
 
 _ATTRIBUTES = "* -text -filter -ident -working-tree-encoding !eol !merge diff=raw\n"
@@ -38,6 +51,11 @@ auto = 0
 auto = false
 """
 _NO_USER_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+# Git says this of our own index, and it would be taken to be about the user's files.
+_PROGRESS = re.compile(r"Applied patch to '.*?' cleanly\.|(Falling back|Performing) .*?\.\.\.")
+
+_folders: "weakref.WeakSet[Folder]" = weakref.WeakSet()
+_folders_lock = threading.Lock()
 
 
 class Conflict(Error):
@@ -46,43 +64,83 @@ class Conflict(Error):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The id of the folder's tree, and the symbolic links that a copy has beside that tree."""
+    """The id of a tree, the folder that it covers, and the links that a copy has beside it."""
 
+    store: "Store"
+    covers: Path
     tree: str
     links: Mapping[str, str]
 
 
 class Folder:
-    """`share` holds the paths that copies link to, and `hide` those that they do not get."""
+    """Commands run in `path`. What is copied is `root`, to which all other paths are relative.
 
-    def __init__(self, path: Path, share: Sequence[str] = (), hide: Sequence[str] = ()) -> None:
+    `share` holds the paths that copies link to, and `hide` those that they do not get. If a
+    snapshot is `pinned`, every attempt starts from that.
+    """
+
+    def __init__(self, path: Path, root: Path, share: Sequence[str]) -> None:
         self.path = path
+        self.root = root
         self.share = share
-        self.hide = hide
+        self.hide: Sequence[str] = ()
+        self.pinned: Snapshot | None = None
+        self.origins: dict[bytes, Snapshot] = {}
         self._lock = threading.RLock()
         self._store: Store | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Folder, (self.path, self.share, self.hide)
+        return Folder, (self.path, self.root, self.share)
 
     @property
     def store(self) -> "Store":
         with self._lock:
             if self._store is None or self._store.scratch.pid != os.getpid():
-                self._store = Store(self.path)
+                self._store = Store(self.root, [self.root / name for name in self.share])
             return self._store
 
     def snapshot(self) -> Snapshot:
         with self._lock:
+            if not self.path.is_dir():
+                raise ConfigurationError(f"The folder {self.path} is gone.")
             store = self.store
-            links = {name: str(self.path / name) for name in self.share}
-            files = list(files_among(self.path, store.paths()))
+            links = {name: str(self.root / name) for name in self.share}
+            # A repository that tracks nothing here may be unrelated and huge, as a home folder is.
+            is_whole = self.path == self.root or git(self.path, "ls-files")
+            covers = self.root if is_whole else self.path
+            files = list(files_among(self.root, store.paths(covers)))
             for name, _, is_link in files:
                 if is_link and (target := self._new_target(name)):
                     links.setdefault(name, target)
             untracked = {name for name, tracked, _ in files if not tracked}
-            left_out = {*links, *self.hide, *_saved_work(self.path, untracked)}
-            return Snapshot(store.record(outside(left_out, [file[0] for file in files])), links)
+            left_out = {*links, *self.hide, *_saved_work(self.root, untracked)}
+            tree = store.record(outside(left_out, [file[0] for file in files]))
+            return Snapshot(store, covers, tree, links)
+
+    def base(self) -> Snapshot:
+        """What a new attempt starts from."""
+        return self.pinned or self.snapshot()
+
+    def patch(self, base: Snapshot, tree: str) -> str:
+        """The patch from a snapshot to a tree. Its origin is kept for `origin_of`."""
+        patch = base.store.diff(base.tree, tree)
+        with _folders_lock:
+            _folders.add(self)
+        self.origins[_digest(patch)] = base
+        return patch
+
+    def origin_of(self, patch: str) -> Snapshot:
+        """The snapshot that a patch was made from, if this process made it, or else a new one."""
+        # One Workspace's check may be given the patches of another, as in a Cascade.
+        with _folders_lock:
+            alike = [
+                each for each in _folders if (each.path, each.share) == (self.path, self.share)
+            ]
+        for folder in self, *alike:
+            origin = folder.origins.get(_digest(patch))
+            if origin and origin.store.scratch.pid == os.getpid():
+                return origin
+        return self.base()
 
     def apply(self, patch: str) -> None:
         """Change all the files that the patch changes, or raise and change none."""
@@ -96,15 +154,15 @@ class Folder:
             # The merge is done, so this patch is for exactly the files as they are now.
             merged = store.diff(before, after).encode()
             try:
-                store.git("apply", "--check", stdin=merged, folder=self.path)
+                store.git("apply", "--check", stdin=merged, folder=self.root)
             except GitError as error:
-                raise Conflict(f"The patch does not fit {self.path}: {error}") from None
+                raise Conflict(f"The patch does not fit, so nothing was changed: {error}") from None
             self._write(merged, names)
 
     def _write(self, patch: bytes, names: list[str]) -> None:
         modes = {}
         for name in names:
-            path = self.path / name
+            path = self.root / name
             # Git would only warn of a file that it cannot delete.
             parent = next(filter(Path.is_dir, path.parents))
             if not os.access(parent, os.W_OK):
@@ -112,27 +170,27 @@ class Folder:
             if path.is_symlink() or path.is_file():
                 modes[name] = path.lstat().st_mode
         try:
-            self.store.git("apply", "--whitespace=nowarn", stdin=patch, folder=self.path)
+            self.store.git("apply", "--whitespace=nowarn", stdin=patch, folder=self.root)
         except GitError as error:
             for name in set(names) - set(modes):
                 with contextlib.suppress(OSError):
-                    (self.path / name).unlink()
+                    (self.root / name).unlink()
             undo = "checkout-index", "--force", "-z", "--stdin"
-            self.store.git(*undo, stdin=joined(modes), folder=self.path)
+            self.store.git(*undo, stdin=joined(modes), folder=self.root)
             raise Error(f"The patch could not be written, so it was undone: {error}") from None
         finally:
             for name, mode in modes.items():
-                _keep_permissions(self.path / name, mode)
+                _keep_permissions(self.root / name, mode)
 
     def _new_target(self, name: str) -> str | None:
         """A copy's link must not lead back to the original, or to nowhere because it has moved."""
-        link = self.path / name
+        link = self.root / name
         target = link.readlink()
         place = Path(os.path.normpath(link.parent / target))
         if not target.is_absolute():
-            return None if place.is_relative_to(self.path) else str(place)
+            return None if place.is_relative_to(self.root) else str(place)
         place = Path(os.path.realpath(place))
-        return os.path.relpath(place, link.parent) if place.is_relative_to(self.path) else None
+        return os.path.relpath(place, link.parent) if place.is_relative_to(self.root) else None
 
 
 class Settings(Mapping[str, Any]):
@@ -161,12 +219,13 @@ class Settings(Mapping[str, Any]):
 class Store:
     """Our own repository for one folder. Its index follows that folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, shared: Sequence[Path]) -> None:
         check_system()
         self._folder = folder
         self._recorded: set[str] = set()
-        self._in_repository = _is_in_repository(folder)
+        self._in_repository = is_in_repository(folder)
         self.scratch = Scratch()
+        self.installs = Installs(folder, self.scratch.path, [*shared, folder / ".venv"])
         self._git_dir = self.scratch.path / "git"
         self._format = "sha1"
         self._borrowed: list[str] = []
@@ -193,12 +252,14 @@ class Store:
         env = self._locations(folder, index) | _NO_USER_SETTINGS
         return git(folder, *arguments, stdin=stdin, env=env)
 
-    def paths(self) -> dict[str, bool]:
-        if not self._folder.is_dir():
-            raise ConfigurationError(f"The folder {self._folder} is gone.")
-        if self._in_repository:
+    def paths(self, part: Path) -> dict[str, bool]:
+        if not self._in_repository:
+            empty = self._locations(self._folder, self._git_dir / "no")
+            return listed(self._folder, "--cached", empty)
+        if part == self._folder:
             return listed(self._folder, "--cached")
-        return listed(self._folder, "--cached", self._locations(self._folder, self._git_dir / "no"))
+        prefix = part.relative_to(self._folder)
+        return {f"{prefix}/{name}": False for name in listed(part, "--cached")}
 
     def record(self, names: list[str]) -> str:
         """The tree of these files of the folder. Git reads only those that have changed."""
@@ -259,8 +320,13 @@ class Store:
             try:
                 self.git(*command, stdin=patch.encode(), index=index)
             except GitError as error:
+                reason = _PROGRESS.sub("", str(error)).strip()
+                if unmerged := split(self.git("ls-files", "--unmerged", "-z", index=index)):
+                    names = dict.fromkeys(entry.partition("\t")[2] for entry in unmerged)
+                    reason = f"both change the same lines of {', '.join(names)}."
                 raise Conflict(
-                    f"The patch conflicts with {self._folder} as it is now: {error}"
+                    f"Nothing was changed, because the patch conflicts with edits in "
+                    f"{self._folder}: {reason}"
                 ) from None
             return line(self.git("write-tree", index=index))
 
@@ -344,8 +410,8 @@ class Store:
         )
 
 
-def inside(folder: Path, paths: object, argument: str) -> list[str]:
-    """The paths that the user gave, relative to the folder."""
+def inside(root: Path, folder: Path, paths: object, argument: str) -> list[str]:
+    """The paths that the user gave from the folder, made relative to the root."""
     if isinstance(paths, str | os.PathLike):
         paths = [paths]
     if not isinstance(paths, Collection) or not all(
@@ -355,9 +421,9 @@ def inside(folder: Path, paths: object, argument: str) -> list[str]:
     names = []
     for path in paths:
         place = Path(os.path.normpath(folder / path))
-        if not place.is_relative_to(folder):
-            raise ConfigurationError(f"{argument} names {place}, which is not inside {folder}.")
-        names.append(str(place.relative_to(folder)))
+        if not place.is_relative_to(root):
+            raise ConfigurationError(f"{argument} names {place}, which is not inside {root}.")
+        names.append(str(place.relative_to(root)))
     return names
 
 
@@ -365,17 +431,6 @@ def outside(paths: Collection[str], names: list[str]) -> list[str]:
     """The names that are not among the paths, or below one."""
     folders = tuple(f"{path}/" for path in paths)
     return [name for name in names if name not in paths and not name.startswith(folders)]
-
-
-def _is_in_repository(folder: Path) -> bool:
-    """A folder that the repository around it ignores is a plain one."""
-    try:
-        prefix = line(git(folder, "rev-parse", "--show-prefix"))
-    except GitError as error:
-        if "not a git repository" in str(error):
-            return False
-        raise ConfigurationError(f"Git cannot read {folder}: {error}") from None
-    return not (prefix and git(folder, "check-ignore", ".", check=False))
 
 
 def _saved_work(folder: Path, untracked: set[str]) -> Iterator[str]:
@@ -387,6 +442,10 @@ def _saved_work(folder: Path, untracked: set[str]) -> Iterator[str]:
                 first = file.readline()
             if (first.startswith(OPENING) and b'"format": ' in first) or (is_locked and not first):
                 yield from (name + suffix for suffix in ("", ".lock", ".replaced", ".tmp"))
+
+
+def _digest(patch: str) -> bytes:
+    return hashlib.sha256(patch.encode()).digest()
 
 
 def _by_file(patch: bytes) -> list[bytes]:

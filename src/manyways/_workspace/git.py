@@ -73,6 +73,25 @@ def check_system() -> None:
         raise ConfigurationError(f"A Workspace needs git 2.34 or later; this is {version}.")
 
 
+def is_in_repository(folder: Path) -> bool:
+    """A folder that the repository around it ignores is a plain one."""
+    try:
+        prefix = line(git(folder, "rev-parse", "--show-prefix"))
+    except GitError as error:
+        if "not a git repository" in str(error):
+            return False
+        raise ConfigurationError(f"Git cannot read {folder}: {error}") from None
+    return not (prefix and git(folder, "check-ignore", ".", check=False))
+
+
+def root_of(folder: Path) -> Path:
+    """The top of the folder's repository, or the folder itself if it is a plain one."""
+    check_system()
+    if not is_in_repository(folder):
+        return folder
+    return (folder / line(git(folder, "rev-parse", "--show-cdup"))).resolve()
+
+
 def listed(root: Path, which: str, env: Mapping[str, str] | None = None) -> dict[str, bool]:
     """The paths that git does not ignore, and whether it tracks each.
 

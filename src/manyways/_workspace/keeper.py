@@ -97,6 +97,8 @@ class _Tree:
 def main(parent: int, scratch: str, command: list[str]) -> int:
     stops = []
     signal.signal(signal.SIGTERM, lambda number, frame: stops.append(number))
+    # It is opened now, because another keeper may remove the scratch folder before it is read.
+    sites = os.open(os.path.join(scratch, "sites"), os.O_RDONLY)
     try:
         tree = _Tree(command)
     except OSError as error:
@@ -109,10 +111,21 @@ def main(parent: int, scratch: str, command: list[str]) -> int:
     end(tree.living)
     tree.reap()
     if os.getppid() != parent:
-        import shutil
-
-        shutil.rmtree(scratch, ignore_errors=True)
+        _clear_up(scratch, sites)
     return code if code >= 0 else 128 - code
+
+
+def _clear_up(scratch: str, sites: int) -> None:
+    """Do what our parent would have done, had it not been killed."""
+    import runpy
+    import shutil
+    from pathlib import Path
+
+    installs = runpy.run_path(str(Path(__file__).with_name("installs.py")))
+    with open(sites, "rb") as file:
+        folders = installs["sites_in"](file.read())
+    installs["repoint"](folders, Path(scratch), Path(os.environ["MANYWAYS_FOLDER"]))
+    shutil.rmtree(scratch, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,18 @@
 """Makes Python import from a copy what an editable install would import from the original.
 
 It is put on a command's PYTHONPATH as `sitecustomize`. Any version of Python may run it, so it
-imports nothing from manyways.
+imports nothing from manyways. The original may be named directly, or through a rival's copy.
 """
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.machinery
 import importlib.util
 import os
+import re
+import site
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
@@ -22,10 +25,23 @@ if TYPE_CHECKING:
 
 def in_copy(path: str) -> str:
     """The same place in the copy, or the path itself if the copy has no such place."""
-    relative = os.path.relpath(os.path.realpath(path), os.environ["MANYWAYS_FOLDER"])
-    moved = os.path.normpath(os.path.join(os.environ["MANYWAYS_COPY"], relative))
-    is_inside = relative.split(os.sep)[0] != os.pardir
-    return moved if is_inside and os.path.exists(moved) else path
+    copy = os.environ["MANYWAYS_COPY"]
+    workspaces, _, _, _, name = copy.rsplit(os.sep, 4)
+    any_copy = rf"{re.escape(workspaces)}/\w+/\w+/copy/{re.escape(name)}"
+    original = re.escape(os.environ["MANYWAYS_FOLDER"])
+    found = re.fullmatch(f"(?:{any_copy}|{original})(/.*)?", os.path.realpath(path))
+    if found and os.path.exists(moved := copy + (found[1] or "")):
+        return moved
+    return path
+
+
+def report_sites(listing: str) -> None:
+    """Say where this Python installs packages, so that installs.py looks there."""
+    sites = map(os.path.realpath, [*site.getsitepackages(), site.getusersitepackages()])
+    with contextlib.suppress(OSError), open(listing, "a+b") as file:
+        file.seek(0)
+        known = file.read().splitlines()
+        file.writelines(name + b"\n" for name in map(os.fsencode, sites) if name not in known)
 
 
 class Redirected:
@@ -48,6 +64,7 @@ class Redirected:
 
 def main() -> None:
     here = os.path.dirname(__file__)
+    report_sites(os.path.join(os.path.dirname(here), "sites"))
     sys.path[:] = [in_copy(path) for path in sys.path if path != here]
     for index, finder in enumerate(sys.meta_path):
         if "editable" in getattr(finder, "__module__", ""):

@@ -22,8 +22,9 @@ from .._runtime.scope import current, enter, threads_for
 from .._signature.fields import Field
 from .check import Check, patch_of
 from .command import Command, current_copy
-from .copies import Copy, off_loop, opened
+from .copies import Copy, end_of, in_seconds, off_loop, opened
 from .folder import Conflict, Folder, Settings, Snapshot, inside
+from .git import root_of
 
 _CARRY_ON = "The files already have that attempt's changes. Build on them, or undo them."
 
@@ -38,11 +39,13 @@ class Workspace(Module):
         module: A module or function, which finds the copy with `Workspace.path()`. Or a command
             as a list of arguments, in which `{name}` stands for an input and `{{name}}` for that
             text itself. The end of what a command prints is the output `output`.
-        folder: A git repository, a folder inside one, or a plain folder. A copy has its files as
-            they are now, committed or not, without those that git ignores.
+        folder: A git repository, a folder inside one, or a plain folder. A copy has the files as
+            they are now, committed or not, without those that git ignores. For a folder inside a
+            repository it has the whole repository, and a patch's paths start from the top.
         share: Paths that every copy gets as a link to the original, such as ".venv". What an
             agent writes there is in no patch, and is not undone.
-        timeout: The seconds after which a call is stopped and fails.
+        timeout: The seconds after which a call is stopped. It then fails, unless it is a command
+            that has changed something.
     """
 
     def __init__(
@@ -59,11 +62,14 @@ class Workspace(Module):
         path = Path(folder).expanduser().resolve()
         if not path.is_dir():
             raise ConfigurationError(f"There is no folder {path}.")
-        shared = inside(path, share, "share")
+        root = root_of(path)
+        shared = inside(root, path, share, "share")
         for name in shared:
-            if name == os.curdir or not (path / name).exists():
-                raise ConfigurationError(f"share names {name!r}, which is not inside {path}.")
-        self._folder = Folder(path, shared)
+            if path.is_relative_to(root / name):
+                raise ConfigurationError(f"share names {root / name}, which is not inside {path}.")
+            if not (root / name).exists():
+                raise ConfigurationError(f"share names {root / name}, which does not exist.")
+        self._folder = Folder(path, root, shared)
         _refuse_own_patch(describe(self._module).outputs)
         for found in walk(self._module):
             if found.description.settings.get("approval"):
@@ -97,6 +103,9 @@ class Workspace(Module):
     ) -> Check:
         """A reward that is 1 if the command exits with 0 on a fresh copy with the patch, or else 0.
 
+        The copy is of the folder as it was when the patch was made, so you can go on editing. For
+        a patch that was saved, it is of the folder as it is now.
+
         The feedback of a failure is the end of the output. A pass has feedback only if there is a
         reason to doubt it, which is also logged. An empty patch never passes, and nor does one
         with which fewer tests run. `await check.verify()` tries the command before any agent runs.
@@ -126,7 +135,7 @@ class Workspace(Module):
     async def forward(self, /, **inputs: Any) -> Prediction:
         if current().offline:  # A dry run must not start an agent.
             raise NotSent({})
-        base = await off_loop(self._folder.snapshot)
+        base = await off_loop(self._folder.base)
         start = await self._starting_tree(base)
         async with opened(self._folder, base, start) as copy:
             with (
@@ -135,7 +144,7 @@ class Workspace(Module):
             ):
                 pred = await self._module.acall(**inputs)
             if limit.cancelled_caught:
-                raise Error(f"The agent did not finish in {self._timeout:g} seconds.")
+                pred = await self._unfinished(copy)
             _refuse_own_patch(vars(pred))
             pred = with_details(pred)
             pred.patch = await off_loop(copy.patch)
@@ -158,13 +167,20 @@ class Workspace(Module):
     def _bind_any(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return describe(self._module).bind(args, kwargs)
 
+    async def _unfinished(self, copy: Copy) -> Prediction:
+        """A command that ran out of time may still have done the work, and a check can tell."""
+        assert self._timeout
+        if not (copy.ran_command and await off_loop(copy.has_changed)):
+            raise Error(f"The agent did not finish {in_seconds(self._timeout)}.")
+        return Prediction(output=end_of(await off_loop(copy.output)))
+
     async def _starting_tree(self, base: Snapshot) -> str:
         """An attempt that is asked to improve another starts from its patch, if that still fits."""
         earlier = revised.get()
         patch = earlier and earlier.prediction and vars(earlier.prediction).get("patch")
         if isinstance(patch, str):
             with contextlib.suppress(Conflict):
-                return await off_loop(lambda: self._folder.store.patched(base.tree, patch))
+                return await off_loop(base.store.patched, base.tree, patch)
         return base.tree
 
     @contextlib.contextmanager
