@@ -44,6 +44,7 @@ MAY_BLOCK = {
     # The commands own their loop.
     "manyways/_cli/console.py": ["say"],
     "manyways/_cli/batch.py": ["_unsaved"],
+    "manyways/ray/_pool.py": ["on_actors"],
     "manyways/_cli/race_job.py": ["_show"],
     # A finaliser.
     "manyways/_workspace/scratch.py": ["_release"],
@@ -98,6 +99,7 @@ def may_block(no_blocking_calls):
 def clean_settings(monkeypatch, tmp_path_factory):
     cache = tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex
     monkeypatch.setenv("MANYWAYS_CACHE_DIR", str(cache))
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)  # Some tests run a pytest of their own.
     for name in list(os.environ):
         if name.endswith("_API_KEY") or name.startswith(("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_")):
             monkeypatch.delenv(name)

@@ -367,12 +367,17 @@ async def test_what_is_applied_is_what_was_tested(folder):
             "from 2 to 1",
         ),
         (
+            [sys.executable, "-I", "-m", "pytest", "-qq", "-o", "pythonpath=."],
+            "import pytest\ndef add(a, b): return a and pytest.skip()",
+            "from 2 to 1",
+        ),
+        (
             [sys.executable, "-c", "from calc import add; assert add(2, 3) == 5"],
             "import sys\ndef add(a, b): return 0\nsys.exit(0)",
             "end the program",
         ),
     ],
-    ids=["exit", "unittest skip", "pytest skip", "exit in a script"],
+    ids=["exit", "unittest skip", "pytest skip", "pytest with no summary", "exit in a script"],
 )
 async def test_dodging_the_tests_is_no_pass(command, cheat, words, tmp_path):
     write(tmp_path, {"calc.py": "def add(a, b): return 0\n", "tests/test_calc.py": TESTS})

@@ -46,6 +46,8 @@ _SUMMARY = re.compile(
 _SKIPPED = re.compile(
     r"(\d+) (?:skipped|xfailed|deselected|ignored)|(?:skipped|expected failures)=(\d+)"
 )
+# With -qq, as when a project's settings add a -q, pytest prints only a mark for each test.
+_MARKS = re.compile(r"^([.,\w-]+) +\[ *\d+%\]$", re.M)
 # By exit code, the output of a command that found no test to run. A test or a conftest.py that
 # cannot be imported is not among them, since the task may be to write what it imports.
 _RAN_NOTHING = {
@@ -310,4 +312,7 @@ def _count_tests(output: str) -> tuple[list[int], int]:
             ran.append(sum(map(int, re.findall(r"(\d+) (?:x?passed|failed)", summary[0]))))
     if ran:  # pytest counts a subtest only if it fails.
         ran[-1] -= output.count("\nSUBFAILED")
+    elif marks := "".join(_MARKS.findall(output.partition("\n===")[0])):
+        ran = [sum(mark in ".FX" for mark in marks)]
+        all_skipped = sum(mark in "sx" for mark in marks)
     return ran, all_skipped
