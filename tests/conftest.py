@@ -44,7 +44,6 @@ MAY_BLOCK = {
     # The commands own their loop.
     "manyways/_cli/console.py": ["say"],
     "manyways/_cli/batch.py": ["_unsaved"],
-    "manyways/ray/_pool.py": ["on_actors"],
     "manyways/_cli/race_job.py": ["_show"],
     # A finaliser.
     "manyways/_workspace/scratch.py": ["_release"],

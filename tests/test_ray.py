@@ -24,6 +24,8 @@ from manyways.testing import FakeLM, Fault, Simulator
 pytestmark = [
     pytest.mark.ray,
     pytest.mark.timeout(300),
+    # Ray's own calls block, and the command runs in this process to save a start-up.
+    pytest.mark.usefixtures("may_block"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning:ray"),
 ]
 
@@ -61,11 +63,6 @@ agent = mw.ReAct("question -> answer", tools=[tool], lm=lm, store={folder!r} + "
 """
 
 
-@pytest.fixture(autouse=True)
-def no_blocking_calls():
-    """Ray's own calls block, and the command runs in this process to save a start-up."""
-
-
 @pytest.fixture(scope="module")
 def ray():
     ray = pytest.importorskip("ray", reason='Ray is missing; run: pip install ".[ray]"')
@@ -74,6 +71,7 @@ def ray():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS", raising=False)
         patch.setenv("OPENAI_API_KEY", "the-workers-key")
+        patch.setenv("RAY_worker_niceness", "0")  # Or the tests beside these starve the workers.
         patch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
         manyways.ray.connect(
             num_cpus=2,
@@ -338,7 +336,7 @@ def test_the_command_shares_a_quota_counts_throttles_and_stops_on_a_bad_key(shel
         (shell.folder / "job.py").write_text(IN_A_FUNCTION.format(url=sim.url))
         options = "--ray", "--concurrency", "1", "--rpm", "6000"
         code, output = shell.run(*options, program="job.py:solve")
-    assert (code, "401" in output) == (3, True)
+    assert (code, "401" in output) == (3, True), output
     assert ("2 done" in output, ", 1 throttled" in output) == (True, True)
     assert written == [0, 0, 1, 2]  # A row with no agent has no line until it is done.
     (quota,) = {tuple(line["outputs"]["quota"]) for line in shell.lines()}
