@@ -73,6 +73,7 @@ def replay(plans: Sequence[Plan], graded: Graded) -> Replayed:
                 checks[name][number] += met[name][grades].sum() / (orders * rows)
             spent = outcome.cost, outcome.seconds, outcome.samples
             totals[:, number] += [each.sum() / (orders * rows) for each in spent]
+        outcomes.clear()  # Or these would stay in memory while the next are made.
     # Only now is the lowest score known, since a merged answer may have it.
     return Replayed(scores + failures * grader.scores()[NO_GRADE], checks, *totals)
 
