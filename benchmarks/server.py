@@ -125,5 +125,5 @@ async def main(clients: int, seconds: float) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=500)
-    parser.add_argument("--seconds", type=float, default=3, help="of load, for each row")
+    parser.add_argument("--seconds", type=float, default=8, help="of load, for each row")
     uvloop.run(main(**vars(parser.parse_args())))

@@ -79,7 +79,7 @@ def processes_in(cache: Path) -> int:
 
 
 def finish_deleting() -> None:
-    """A large copy is moved away at once, and deleted by a thread."""
+    """A copy is moved away at once, and deleted by a thread."""
     for thread in threading.enumerate():
         if thread.name == "manyways-remove":
             thread.join()
@@ -208,7 +208,7 @@ if __name__ == "__main__":
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--files", type=int, default=10_000)
     parser.add_argument("--races", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         home = Path(temporary).resolve()

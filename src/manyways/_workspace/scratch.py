@@ -15,7 +15,6 @@ from .._files import cache_folder
 
 # A thread that is still writing can refill a folder while it is being emptied.
 _TRIES = 10
-_WAIT_SECONDS = 0.05
 
 
 class Scratch:
@@ -48,13 +47,11 @@ class Scratch:
 
 
 def discard(folder: Path) -> None:
-    """Remove a part of a scratch folder. A large one is finished while the caller goes on.
+    """Remove a part of a scratch folder, while the caller goes on.
 
     If the process exits first, the rest goes with the scratch folder.
     """
-    thread = threading.Thread(target=_remove, args=(folder,), name="manyways-remove", daemon=True)
-    thread.start()
-    thread.join(_WAIT_SECONDS)
+    threading.Thread(target=_remove, args=(folder,), name="manyways-remove", daemon=True).start()
 
 
 def _remove(folder: Path) -> None:
