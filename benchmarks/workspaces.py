@@ -182,7 +182,7 @@ def overhead(home: Path, files: int, rounds: int) -> None:
     steps = {
         "git worktree add": lambda: git(folder, "worktree", "add", "--detach", home / "tree"),
         "git worktree remove": lambda: git(folder, "worktree", "remove", home / "tree"),
-        "An attempt: snapshot, copy, command, patch and removal": coder.sync,
+        "An attempt: snapshot, copy, command and patch": coder.sync,
         "The first attempt of a new Workspace": lambda: mw.Workspace(command, folder).sync(),
         "A check, in its own copy": lambda: asyncio.run(tests({}, pred)),
     }
