@@ -359,6 +359,8 @@ def test_a_stored_review_goes_on_with_no_request(tmp_path):
     assert (job.sent, labels.waiting) == ((0, 0), 0)
     assert (tmp_path / "review.csv").read_bytes() == before
     stored = json.loads((tmp_path / "report.json").read_text())
+    # From Python 3.12, a sum of floats may differ in its last digit.
+    stored["usage"] = pytest.approx(stored["usage"], rel=1e-12)
     assert {name: labels.as_dict()[name] for name in stored} == stored
 
 
