@@ -23,6 +23,7 @@ from refund_worker import FINISH, Till, reply
 
 import manyways.blocking as mw
 from manyways._agent import stores
+from manyways._runtime import sqlite
 from manyways.testing import FakeLM, Fault, ToolCall
 
 FROZEN = Path(__file__).parent / "frozen"
@@ -112,6 +113,31 @@ def lines_of(path):
 
 def is_after_payment(request):
     return request.messages[-1]["role"] == "tool"
+
+
+def test_no_thread_can_connect_while_the_stores_file_is_being_made(till, tmp_path, monkeypatch):
+    """Closing the new file would drop the locks that such a connection has taken."""
+
+    def watched(path, *args, **options):
+        if path == store:
+            with ThreadPoolExecutor(1) as pool:
+                is_free = pool.submit(try_to_lock).result()
+            seen.append(is_free)
+        return real_open(path, *args, **options)
+
+    def try_to_lock():
+        is_free = sqlite._lock.acquire(blocking=False)
+        if is_free:
+            sqlite._lock.release()
+        return is_free
+
+    store = tmp_path / "runs.sqlite"
+    seen = []
+    real_open = os.open
+    monkeypatch.setattr(os, "open", watched)
+    agent = till.agent(approval=True, store=store)
+    agent.resume(**approval(agent, "A"))
+    assert seen == [False]
 
 
 @pytest.mark.slow

@@ -33,6 +33,7 @@ _LAYOUT = Layout(
         "CREATE INDEX runs_by_age ON runs (saved)",
     ),
     durable=True,
+    private=True,  # It holds inputs and tools' results.
 )
 
 # The number changes with the layout of the hash, so that two releases never misread each other.
@@ -101,7 +102,6 @@ class SQLiteStore:
         return rows[0][0] if rows else None
 
     def claim(self, record_id: str) -> str | None:
-        self._create()
         with self._database.connection() as db, transaction(db):
             self._prune(db)
             rows = db.execute("SELECT owner FROM runs WHERE id = ?", (record_id,)).fetchall()
@@ -127,15 +127,6 @@ class SQLiteStore:
             db.execute(
                 "UPDATE runs SET owner = NULL WHERE id = ? AND owner = ?", (record_id, owner)
             )
-
-    def _create(self) -> None:
-        """It holds inputs and tools' results, so nobody else may read it. Its log inherits that."""
-        path = self._database.path
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # Closing an existing database's file here would drop the locks that SQLite has on it.
-            with contextlib.suppress(FileExistsError):
-                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
 
     def _own_name(self) -> str:
         if self._process is None:

@@ -33,6 +33,8 @@ class Layout:
     tables: tuple[str, ...]
     # Whether each write must survive a power cut, and not only a crash.
     durable: bool
+    # Whether only its owner may read it. Its log inherits that.
+    private: bool = False
 
 
 class Database:
@@ -53,6 +55,11 @@ class Database:
 
     def _open(self) -> sqlite3.Connection:
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        if self._layout.private:
+            # Closing the file drops every lock that this process has on it. So only a new file is
+            # opened, and only under `_lock`, which keeps other threads from having connected.
+            with contextlib.suppress(FileExistsError):
+                os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
         db = sqlite3.connect(
             self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
